@@ -1,0 +1,1 @@
+"""The `turnout` command. Heavy imports wait inside each command, so that `--help` is quick."""

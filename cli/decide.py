@@ -1,0 +1,34 @@
+"""`turnout decide`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from turnout.cli.options import CacheGib, Device, Dtype, MaxTokens, Overwrite
+from turnout.heads.errors import TurnoutError
+
+
+def decide(
+    cases: Annotated[Path, Argument(help="JSON Lines, each with a state and questions. May be gzipped.")],
+    output: Annotated[Path, Option("--output", "-o", help="JSON Lines: one reply for each case, in order.")],
+    model: Annotated[str | None, Option(envvar="TURNOUT_MODEL", help="A Hub id or a folder.")] = None,
+    overwrite: Overwrite = False,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+    cache_gib: CacheGib = None,
+    max_tokens: MaxTokens = None,
+) -> None:
+    """Answer a file of cases. After an interruption, run it again and it goes on from where it stopped."""
+    from turnout.heads.cases import read_cases
+
+    total = sum(1 for _ in read_cases(cases))  # A bad line shows before the model is loaded.
+
+    from turnout.engine import Decider
+    from turnout.engine.answer_file import answer_file
+
+    with Decider(model, device=device, dtype=dtype, cache_gib=cache_gib, max_tokens=max_tokens) as decider:
+        refused = answer_file(decider, cases, output, total=total, overwrite=overwrite)
+    if refused:
+        raise TurnoutError(f"{refused} of {total} cases got no answer. Their lines in {output} have an `error`.")
+    print(f"{output} holds the answers to {total} cases.")

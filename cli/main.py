@@ -1,0 +1,30 @@
+"""The entry point."""
+
+import logging
+import sys
+
+import typer
+
+from turnout.cli.decide import decide
+from turnout.cli.serve import serve
+from turnout.heads.errors import TurnoutError
+
+app = typer.Typer(
+    help="Serve and train open decision models.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command()(serve)
+app.command()(decide)
+
+
+def main() -> None:
+    logger = logging.getLogger("turnout")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    try:
+        app()
+    except (TurnoutError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,17 @@
+"""Options that several commands share. Each is also a TURNOUT_* variable."""
+
+from typing import Annotated
+
+from typer import Option
+
+Device = Annotated[str, Option(envvar="TURNOUT_DEVICE", help="auto, cpu, cuda or cuda:N.")]
+Dtype = Annotated[str, Option(envvar="TURNOUT_DTYPE", help="auto, bfloat16, float16 or float32.")]
+CacheGib = Annotated[
+    float | None,
+    Option(envvar="TURNOUT_CACHE_GIB", min=0, help="Memory for all caches. The default suits the model and device."),
+]
+MaxTokens = Annotated[
+    int | None,
+    Option(envvar="TURNOUT_MAX_TOKENS", min=1, help="A lower limit on the tokens of a state and one question."),
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]

@@ -1,0 +1,147 @@
+"""A transformers model that runs token trees. transformers keeps the weights and the layer maths."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from turnout.engine import attention, recurrent
+from turnout.engine.passes import Pass
+from turnout.engine.plan import whole_pass
+from turnout.engine.pools import Footprint, Pools
+from turnout.engine.scheduler import Variant
+from turnout.engine.tree import Tree
+from turnout.heads.errors import LoadError
+from turnout.heads.segments import Segment
+
+# Not cuDNN, which is reported to give wrong answers over a cached prefix on recent cards.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
+
+
+class Backbone:
+    """Takes over a causal language model, or refuses it if a tree would change its answers.
+
+    `adapters` is the peft model that wraps it, if there is one.
+    """
+
+    def __init__(self, model: Any, adapters: Any = None) -> None:
+        self.model = model
+        self.adapters = adapters
+        self.decoder = model.get_decoder()
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.dtype
+        self.footprint = Footprint()
+        self._variant: Variant | None = None
+        try:
+            self._take_over()
+        except LoadError as error:
+            raise LoadError(f"Cannot serve this {model.config.model_type} model exactly: {error}.") from None
+
+    @property
+    def max_positions(self) -> int:
+        config = self.decoder.config
+        rope = getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # Past this, one long request would move its neighbours' positions.
+            return int(rope["original_max_position_embeddings"])
+        return int(config.max_position_embeddings)
+
+    def output_rows(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The vocabulary matrix's weight and bias for `ids`, as fp32 on the host, with the model's own scaling."""
+        config, head = self.decoder.config, self.model.get_output_embeddings()
+        scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
+        bias = torch.zeros(len(ids)) if head.bias is None else head.bias.detach()[list(ids)]
+        return head.weight.detach()[list(ids)].float().cpu() * scale, bias.float().cpu() * scale
+
+    def select(self, variant: Variant) -> None:
+        if variant == self._variant:
+            return
+        self.decoder.layers = self.layers[: variant.depth]
+        if self.adapters is not None:
+            self.adapters.base_model.set_adapter([variant.adapter] if variant.adapter else [], inference_mode=True)
+        self._variant = variant
+
+    def hidden(self, batch: Pass, pools: Pools | None = None, footprint: Footprint | None = None) -> Tensor:
+        """[rows, width] after the final norm. Only the rows that are read hold their true values."""
+        tree = Tree(batch, self.device, pools, footprint)
+        with sdpa_kernel(ATTENTION_KERNELS), self._last_mlp_only_at(tree.batch.read_rows):
+            output = self.decoder(
+                input_ids=tree.batch.tokens[None], position_ids=tree.batch.positions[None], use_cache=False, tree=tree
+            )
+        return output.last_hidden_state[0]
+
+    def vectors(self, segments: Sequence[Segment], footprint: Footprint | None = None) -> list[Tensor]:
+        """Each segment's [reads, width] from one pass with no cache. Gradients flow through it."""
+        batch = whole_pass(segments, self.recurrent)
+        means = read(self.hidden(batch, footprint=footprint), batch) / span_lengths(segments).to(self.device)
+        return list(means.split([len(segment.reads) for segment in segments]))
+
+    @contextmanager
+    def _last_mlp_only_at(self, rows: Tensor) -> Iterator[None]:
+        """Nothing attends to the last layer's output, so its MLP matters only where a row is read."""
+        mlp = getattr(self.decoder.layers[-1], "mlp", None)
+        # A checkpointed layer runs again in the backward pass, when these hooks would be gone.
+        if mlp is None or not self._skips_rows or torch.is_grad_enabled() or not len(rows):
+            yield
+            return
+        shape: list[int] = []
+
+        def narrow(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
+            shape[:] = inputs[0].shape if len(rows) < inputs[0].shape[1] else ()
+            return inputs[0].index_select(1, rows) if shape else None
+
+        def widen(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+            return output.new_zeros(shape).index_copy_(1, rows, output) if shape else output
+
+        with mlp.register_forward_pre_hook(narrow), mlp.register_forward_hook(widen):
+            yield
+
+    @torch.no_grad()
+    def _take_over(self) -> None:
+        config = self.decoder.config
+        nets = [module for module in self.decoder.modules() if type(module).__name__ in recurrent.CLASSES]
+        if unknown := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
+            raise LoadError(f"the tree engine cannot fork layers of type {', '.join(sorted(unknown))}")
+        if sum(isinstance(module, nn.Conv1d) for module in self.decoder.modules()) != len(nets):
+            raise LoadError("it has convolutions over the sequence that the tree engine cannot fork")
+        if getattr(config, "final_logit_softcapping", None):
+            raise LoadError("it uses `final_logit_softcapping`, which label rows do not implement")
+        if not hasattr(self.decoder, "layers") or not self.model._can_set_attn_implementation():
+            raise LoadError("its layers do not take an attention function from outside")
+        self.layers: nn.ModuleList = self.decoder.layers
+        self.recurrent = bool(nets)
+        self._skips_rows = type(getattr(self.layers[-1], "mlp", None)).__name__.endswith("MLP")
+
+        # The second branch comes after the first in the pass, so any leak between branches reaches it.
+        ids = list(range(1, min(config.vocab_size, 33)))
+        trunk = Segment(ids[:8])
+        branches = [Segment(tokens, trunk, [(3, 4)]) for tokens in (ids[8:12], ids[12:16])]
+        plain = torch.tensor([[*trunk.tokens, *branches[1].tokens]], device=self.device)
+        expected = self.model(plain, use_cache=False).logits[0, -1, ids].float().cpu()
+
+        self.model.set_attn_implementation(attention.NAME)
+        for net in nets:
+            net.forward = partial(recurrent.tree_delta_net, net)
+        vector = self.vectors(branches, self.footprint)[1][0].cpu()
+        if len({layer for layer, _ in self.footprint.tokens | self.footprint.states}) != len(self.layers):
+            raise LoadError("some of its layers mix tokens in a way that the tree engine does not know")
+        weight, bias = self.output_rows(ids)
+        error = (weight @ vector + bias - expected).norm() / expected.norm()
+        if not error < (1e-3 if self.dtype == torch.float32 else 0.1):
+            raise LoadError(f"on a test input its logits differ from stock transformers' by {error:.1%}")
+
+
+def read(hidden: Tensor, batch: Pass) -> Tensor:
+    """Each output's sum of hidden states, in fp32."""
+    rows, outputs = batch.read_rows.to(hidden.device), batch.read_outputs.to(hidden.device)
+    chosen = hidden.index_select(0, rows).float()
+    return chosen.new_zeros(batch.outputs, hidden.shape[1]).index_add(0, outputs, chosen)
+
+
+def span_lengths(segments: Sequence[Segment]) -> Tensor:
+    """[reads, 1], to turn sums into means."""
+    return torch.tensor([[stop - start] for segment in segments for start, stop in segment.reads], dtype=torch.float32)

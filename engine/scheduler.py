@@ -1,0 +1,111 @@
+"""The batching policy: which jobs share the next pass. It holds no tensors and no threads."""
+
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from turnout.engine.cache import Block, PrefixCache
+from turnout.engine.plan import Plan, Target
+
+# A held job pins the states at its frontier and its segments' ends, and needs one more to advance.
+STATES_PER_HELD_JOB = 5
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Which weights a pass runs: an adapter or none, and how many layers (None for all)."""
+
+    adapter: str | None = None
+    depth: int | None = None
+
+
+@dataclass(eq=False)
+class Job:
+    variant: Variant
+    targets: deque[Target]
+    future: Future[Any] = field(default_factory=Future)
+    alone: bool = False  # Set once it was in a pass that failed, to find out whose fault that was.
+    frontier: Block | None = None  # The last computed block on the way to its next target.
+    reserved_pages: int = 0  # Non-zero once a target of its was cut, which makes it a held job.
+
+
+J = TypeVar("J", bound=Job)
+
+
+class Scheduler(Generic[J]):
+    """First come, first served, except that a job longer than a pass goes to the back after each one."""
+
+    def __init__(self, cache: PrefixCache, max_batch_tokens: int) -> None:
+        self.cache = cache
+        self.max_batch_tokens = max_batch_tokens
+        self.queue: list[J] = []
+        self._cut_short: J | None = None
+
+    def admit(self, jobs: list[J]) -> None:
+        """Jobs that came during a long job's pass go ahead of its next one."""
+        self.queue += jobs
+        if self._cut_short in self.queue:
+            self.queue.remove(self._cut_short)
+            self.queue.append(self._cut_short)
+
+    def next_pass(self) -> tuple[Plan, list[J]]:
+        """Returns the plan, and the job that owns each of its `reads`."""
+        self.queue = [job for job in self.queue if not job.future.done()]
+        self.cache.begin([job.frontier for job in self.queue if job.reserved_pages and job.frontier])
+        plan, owners = Plan(self.cache), list[J]()
+        may_reserve = True
+        for job in self.queue:
+            if owners and (job.alone or job.variant != owners[0].variant):
+                continue
+            whole = self._add_whole_targets(plan, job)
+            owners += [job] * whole
+            if not owners:
+                if not (job.reserved_pages or (may_reserve and self._reserve(job))):
+                    may_reserve = False  # Later long jobs must not take the room that this one waits for.
+                    continue
+                self._add_part(plan, job.targets[0])
+                return plan, [job]
+            if job.alone or whole < len(job.targets):
+                break
+        return plan, owners
+
+    def advance(self, plan: Plan, owners: list[J]) -> None:
+        """Record a pass that succeeded."""
+        plan.commit()
+        for job, (target, reached) in zip(owners, plan.reads, strict=True):
+            target.unread = max(target.unread, reached.end)
+            job.frontier = reached
+            if reached is target.block:
+                job.targets.popleft()
+                job.frontier = _shared(reached, job.targets[0].block) if job.reserved_pages and job.targets else None
+        self._cut_short = owners[0] if owners[0].targets else None
+
+    def _add_whole_targets(self, plan: Plan, job: J) -> int:
+        for count, target in enumerate(job.targets):
+            chain = plan.missing(target)
+            if plan.tokens + plan.cost(chain) > self.max_batch_tokens:
+                return count
+            plan.add(target, chain)
+        return len(job.targets)
+
+    def _add_part(self, plan: Plan, target: Target) -> None:
+        chain = plan.missing(target)
+        plan.add(target, [block for block in chain if block.end - chain[0].start <= self.max_batch_tokens])
+
+    def _reserve(self, job: J) -> bool:
+        """A cut target lives in the cache between passes. Two that evicted each other would never end."""
+        held = [other.reserved_pages for other in self.queue if other.reserved_pages]
+        pages = max(target.block.depth for target in job.targets)
+        if sum(held) + pages > self.cache.pages.capacity:
+            return False
+        if self.cache.recurrent and (len(held) + 1) * STATES_PER_HELD_JOB > self.cache.states.capacity:
+            return False
+        job.reserved_pages = pages
+        return True
+
+
+def _shared(one: Block, other: Block) -> Block | None:
+    """The last block that two lineages have in common."""
+    keys = {block.key for block in other.lineage()}
+    return next((block for block in one.lineage() if block.key in keys), None)

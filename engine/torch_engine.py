@@ -1,0 +1,177 @@
+"""The torch engine: one thread that owns the device and turns segments into vectors."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from turnout.engine.backbone import Backbone, read, span_lengths
+from turnout.engine.budget import Budget
+from turnout.engine.cache import Block, PrefixCache, last_block
+from turnout.engine.plan import Plan, Target
+from turnout.engine.pools import Pools
+from turnout.engine.results import ResultCache
+from turnout.engine.scheduler import Job, Scheduler, Variant
+from turnout.heads.errors import NotFinite, OutOfMemory, Overloaded, TurnoutError
+from turnout.heads.segments import Segment
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass(eq=False, kw_only=True)
+class Work(Job):
+    keys: list[Hashable]  # One for each segment that was submitted.
+    vectors: dict[Hashable, Tensor]  # Complete for finished targets, and a running sum for a cut one.
+    finish: Callable[[list[Tensor]], Any]
+
+
+@dataclass
+class Counters:
+    passes: int = 0
+    tokens: int = 0  # Computed, so not those that were shared or cached.
+
+
+class TorchEngine:
+    def __init__(self, backbone: Backbone, budget: Budget, max_batch_tokens: int, max_queue: int) -> None:
+        self.backbone = backbone
+        self.budget = budget
+        self.results = ResultCache(budget.result_bytes)
+        self.counters = Counters()
+        self.max_queue = max_queue
+        self._pools = Pools(backbone.footprint, budget.pages, budget.states)
+        self._scheduler = Scheduler[Work](PrefixCache(budget.pages, budget.states, backbone.recurrent), max_batch_tokens)
+        self._changed = threading.Condition()  # Guards the three fields below.
+        self._arrived: list[Work] = []
+        self._unanswered = 0
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name="turnout-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, variant: Variant, segments: Sequence[Segment], finish: Callable[[list[Tensor]], T]) -> Future[T]:
+        """Resolves to `finish` of each segment's reads, as fp32 [reads, width] on the host.
+
+        Cancelling the future drops whatever of the job has not run yet.
+        """
+        keys: list[Hashable] = [_result_key(variant, segment) for segment in segments]
+        work = Work(variant, deque(), keys=keys, vectors={}, finish=finish)
+        salt, known = blake2b(repr(variant).encode(), digest_size=16).digest(), dict[bytes, Block]()
+        for key, segment in dict(zip(keys, segments, strict=True)).items():
+            if (cached := self.results.get(key)) is not None:
+                work.vectors[key] = cached
+            else:
+                work.targets.append(Target.of(segment, last_block(segment, known, salt)))
+        if not work.targets:
+            _answer(work)
+            return work.future
+        with self._changed:
+            if self._closed:
+                raise TurnoutError("This decider is closed.")
+            if self._unanswered >= self.max_queue:
+                raise Overloaded(f"The queue is full: {self.max_queue} requests are waiting. Retry shortly.")
+            self._unanswered += 1
+            work.future.add_done_callback(self._leave_queue)
+            self._arrived.append(work)
+            self._changed.notify()
+        return work.future
+
+    def close(self) -> None:
+        """Stop after the current pass, and cancel what still waits."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def _leave_queue(self, _: Future[Any]) -> None:
+        with self._changed:
+            self._unanswered -= 1
+
+    @torch.inference_mode()
+    def _serve(self) -> None:
+        try:
+            while self._wait_for_work():
+                plan, owners = self._scheduler.next_pass()
+                if owners:
+                    self._run(plan, owners)
+        finally:
+            with self._changed:
+                self._closed = True
+            for work in self._scheduler.queue + self._arrived:
+                _fail(work, TurnoutError("The engine stopped before it answered."))
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._arrived or self._scheduler.queue or self._closed)
+            self._scheduler.admit(self._arrived)
+            self._arrived = []
+            return not self._closed
+
+    def _run(self, plan: Plan, owners: list[Work]) -> None:
+        jobs = list(dict.fromkeys(owners))
+        batch = plan.build()
+        try:
+            self.backbone.select(jobs[0].variant)
+            hidden = self.backbone.hidden(batch, self._pools)
+            # Unread rows count too: their keys and values are about to be cached.
+            if not hidden.sum(dtype=torch.float32).isfinite():
+                raise NotFinite("The model produced NaN or infinity for this request. Try --dtype float32.")
+            sums = read(hidden, batch).cpu()
+        except Exception as error:
+            plan.abandon()
+            self._isolate(jobs, error)
+            return
+        self.counters.passes += 1
+        self.counters.tokens += plan.tokens
+        parts = sums.split([len(target.segment.reads) for target, _ in plan.reads])
+        for work, (target, reached), part in zip(owners, plan.reads, parts, strict=True):
+            key = _result_key(work.variant, target.segment)
+            work.vectors[key] = work.vectors[key] + part if key in work.vectors else part
+            if reached is target.block:
+                work.vectors[key] = work.vectors[key] / span_lengths([target.segment])
+                self.results.put(key, work.vectors[key])
+        self._scheduler.advance(plan, owners)
+        for work in jobs:
+            if not work.targets:
+                _answer(work)
+
+    def _isolate(self, jobs: list[Work], error: Exception) -> None:
+        """A failed pass fails a job only if that job was alone in it."""
+        if len(jobs) > 1:
+            for work in jobs:
+                work.alone = True
+        elif isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            # A new exception, since the old one's traceback keeps the pass's tensors alive.
+            _fail(jobs[0], OutOfMemory("This request does not fit in the device's memory. Send a shorter one."))
+        else:
+            if not isinstance(error, TurnoutError):
+                log.error("A pass failed", exc_info=error)
+            _fail(jobs[0], error.with_traceback(None))
+
+
+def _result_key(variant: Variant, segment: Segment) -> Hashable:
+    return variant, segment.key, segment.reads
+
+
+def _answer(work: Work) -> None:
+    if work.future.set_running_or_notify_cancel():
+        try:
+            work.future.set_result(work.finish([work.vectors[key] for key in work.keys]))
+        except Exception as error:
+            work.future.set_exception(error)
+
+
+def _fail(work: Work, error: BaseException) -> None:
+    if not work.future.done() and work.future.set_running_or_notify_cancel():
+        work.future.set_exception(error)

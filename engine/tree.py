@@ -1,0 +1,111 @@
+"""What the layers are told about a pass: which keys each row sees, and the order of recurrent scans."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from turnout.engine.passes import Pass
+from turnout.engine.pools import Footprint, Pools
+
+MAX_SCAN_RUNS = 32  # Each run of a scan holds its own copy of one layer's state.
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Consecutive rows, the keys that any of them sees, and an additive mask of [rows, keys].
+
+    Keys are numbered with the context first, then the pass's own rows.
+    """
+
+    rows: slice
+    keys: slice | Tensor
+    mask: Tensor
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Runs of similar length that do not depend on each other, as a right-padded batch."""
+
+    runs: list[int]
+    rows: Tensor  # [runs, longest]
+    real: Tensor  # The same shape, false on the padding.
+    lengths: Tensor
+
+
+class Tree:
+    """Travels to every layer as the `tree` keyword. It is worked out once, on the host."""
+
+    def __init__(self, batch: Pass, device: torch.device, pools: Pools | None, footprint: Footprint | None) -> None:
+        self.host = batch
+        self.batch = batch.to(device)
+        self.device = device
+        self.pools = pools
+        self.footprint = footprint  # If given, the layers note in it what they would keep.
+        self._tiles: dict[int | None, list[Tile]] = {}
+
+    def tiles(self, window: int | None, dtype: torch.dtype) -> list[Tile]:
+        if window not in self._tiles:
+            self._tiles[window] = self._cut_tiles(window, dtype)
+        return self._tiles[window]
+
+    def _cut_tiles(self, window: int | None, dtype: torch.dtype) -> list[Tile]:
+        # Small tiles skip more of the masked keys; a GPU would rather have few launches.
+        count, step = len(self.host.tokens), 128 if self.device.type == "cpu" else 1024
+        first, until, _ = (column.numpy() for column in _keys(self.host))
+        on_device = _keys(self.batch)
+        tiles = []
+        for start in range(0, count, step):
+            rows = slice(start, min(start + step, count))
+            seen = np.flatnonzero((first < rows.stop) & (until > rows.start))
+            keys: slice | Tensor = slice(int(seen[0]), int(seen[-1]) + 1)
+            if seen[-1] + 1 - seen[0] > len(seen):
+                keys = torch.from_numpy(seen).to(self.device)
+            seen_from, seen_until, positions = (column[keys] for column in on_device)
+            row = torch.arange(rows.start, rows.stop, device=self.device)[:, None]
+            hidden = (row < seen_from) | (row >= seen_until)
+            if window is not None:
+                hidden |= self.batch.positions[rows, None] - positions >= window
+            tiles.append(Tile(rows, keys, torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)))
+        return tiles
+
+    @cached_property
+    def runs(self) -> list[tuple[int, int, int]]:
+        """Each run's parent, state in and state out."""
+        host = self.host
+        return list(zip(host.run_parents.tolist(), host.run_state_in.tolist(), host.run_state_out.tolist(), strict=True))
+
+    @cached_property
+    def scans(self) -> list[Scan]:
+        """Level by level, so that a run's parent has always been scanned before it."""
+        levels: list[int] = []
+        groups = defaultdict(list)
+        for run, ((parent, _, _), length) in enumerate(zip(self.runs, self.host.run_lengths.tolist(), strict=True)):
+            levels.append(levels[parent] + 1 if parent >= 0 else 0)
+            if length:  # The kernel works in chunks of 64, and padding at most doubles their number.
+                groups[levels[run], ((length - 1) // 64).bit_length()].append(run)
+        return [
+            self._scan(runs[start : start + MAX_SCAN_RUNS])
+            for _, runs in sorted(groups.items())
+            for start in range(0, len(runs), MAX_SCAN_RUNS)
+        ]
+
+    def _scan(self, runs: list[int]) -> Scan:
+        lengths = self.host.run_lengths[runs]
+        offsets = torch.arange(int(lengths.max()))
+        real = offsets < lengths[:, None]
+        rows = self.host.run_starts[runs][:, None] + offsets * real
+        return Scan(runs, rows.to(self.device), real.to(self.device), lengths.to(self.device))
+
+
+def _keys(batch: Pass) -> tuple[Tensor, Tensor, Tensor]:
+    """For each key: the first row that sees it, the row after the last, and its position."""
+    own = torch.arange(len(batch.tokens), device=batch.tokens.device)
+    return (
+        torch.cat([batch.context_seen_from, own]),
+        torch.cat([batch.context_seen_until, batch.row_seen_until]),
+        torch.cat([batch.context_positions, batch.positions]),
+    )

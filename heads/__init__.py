@@ -1,0 +1,1 @@
+"""What a decider is: questions, answers, segments, formats, calibration and the saved folder."""

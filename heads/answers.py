@@ -1,0 +1,60 @@
+"""From probabilities to the answers that callers read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnout.heads.questions import Choice, Noul, Question
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The answers to one request, by question name, as they go on the wire."""
+
+    model: str
+    answers: dict[str, dict[str, Any]]
+    input_tokens: int
+
+    def reply(self) -> dict[str, Any]:
+        usage = {"input_tokens": self.input_tokens, "output_tokens": 0}
+        return {"model": self.model, "answers": self.answers, "usage": usage}
+
+
+def softmax(logits: Floats) -> Floats:
+    weights = np.exp(logits - logits.max())
+    return weights / weights.sum()
+
+
+def answer(question: Question, probabilities: Floats) -> dict[str, Any]:
+    """Every field is derived from the very numbers that are sent, which are not rounded."""
+    if isinstance(question, Noul):
+        return {"type": "noul", "noul": float(probabilities[1])}
+    outcomes = question.outcomes
+    count, top = len(outcomes), int(probabilities.argmax())
+    by_outcome = dict(zip(outcomes, probabilities.tolist(), strict=True))
+    if isinstance(question, Choice):
+        confidence = (count * probabilities[top] - 1) / (count - 1) if count > 1 else 1
+        return {
+            "type": "choice",
+            "choice": outcomes[top],
+            "confidence": _clamp(confidence, 1),
+            "probabilities": question.criteria | by_outcome,  # In the caller's order.
+        }
+    levels = np.arange(count)
+    uniform_spread = (count * count // 4) / count
+    confidence = 1 - probabilities @ abs(levels - top) / uniform_spread if count > 1 else 1
+    return {
+        "type": "score",
+        "score": _clamp(probabilities @ levels, count - 1),
+        "confidence": _clamp(confidence, 1),
+        "legend": dict(zip(outcomes, question.criteria, strict=True)),
+        "probabilities": by_outcome,
+    }
+
+
+def _clamp(value: Any, most: int) -> float:
+    return float(min(max(value, 0), most))

@@ -1,0 +1,34 @@
+"""A case: a request, with what is known of its right answers."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from turnout.heads.errors import TurnoutError
+from turnout.heads.questions import Request, parse
+from turnout.heads.textfiles import json_lines
+
+Label = str | bool | int | None
+
+
+class Case(Request):
+    id: str | int
+    labels: dict[str, Label] = {}
+    soft_labels: dict[str, dict[str, Annotated[float, Field(ge=0)]]] = {}
+    group: str | int | None = None
+    tags: list[str] = []
+    weight: float = Field(default=1.0, ge=0)
+
+
+def read_cases(path: Path) -> Iterator[Case]:
+    """A case without an `id` gets its number in the file, counting from 1."""
+    for number, (place, data) in enumerate(json_lines(path), 1):
+        if not isinstance(data, dict):
+            raise TurnoutError(f"{place}: each line must be one case, as a JSON object with a state and questions.")
+        try:
+            case = parse(Case, {"id": number} | {key: value for key, value in data.items() if value is not None})
+        except TurnoutError as error:
+            raise TurnoutError(f"{place}: {error}") from None
+        yield case

@@ -1,0 +1,43 @@
+"""Reading users' text files, gzipped or not, with errors that name the file and line."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from pydantic_core import from_json
+
+from turnout.heads.errors import TurnoutError
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    if not path.is_file():  # Files are read more than once, and a pipe would be empty the second time.
+        raise TurnoutError(f"{path} is not a file." if path.exists() else f"{path} does not exist.")
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", newline="") as stream:
+            yield stream
+    except UnicodeDecodeError:
+        raise TurnoutError(f"{path} is not UTF-8 text. Save it as UTF-8, or name it .gz if it is gzipped.") from None
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise TurnoutError(f"{path} is not a whole gzip file: {error}") from None
+
+
+def lines(path: Path) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, after its `file:number`."""
+    with open_text(path) as stream:
+        for number, line in enumerate(stream, 1):
+            if not line.isspace():
+                yield f"{path}:{number}", line
+
+
+def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    for place, line in lines(path):
+        try:
+            value = from_json(line)
+        except ValueError as error:
+            raise TurnoutError(f"{place}: each line must be one whole JSON value, and this is not ({error}).") from None
+        yield place, value

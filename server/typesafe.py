@@ -1,0 +1,91 @@
+"""TypeSafe's dialect: the schemas of `/v1/systemone` and `/v1/models`, and their error bodies."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from turnout.heads.errors import InvalidRequest, TooManyTokens, TurnoutError
+from turnout.heads.questions import Content, Request
+
+REQUEST_ID_HEADER = "x-typesafe-request-id"
+EXAMPLE = {
+    "model": "jev-latest",
+    "state": "I was charged twice for March. Please send one payment back.",
+    "questions": {
+        "refund": {"type": "noul", "instructions": "Does the customer want money back?"},
+        "team": {
+            "type": "choice",
+            "instructions": "Which team should handle this?",
+            "criteria": {"billing": None, "sales": None, "shipping": None},
+        },
+    },
+}
+
+
+class SystemOneRequest(Request):
+    model: str = Field(description="A served name. Hosted names such as `jev-latest` mean the default decider.")
+
+
+# The replies are built as plain dicts. These models describe them, and the tests hold the two together.
+class NoulAnswer(BaseModel):
+    type: Literal["noul"]
+    noul: float = Field(description="The probability of yes.")
+
+
+class ChoiceAnswer(BaseModel):
+    type: Literal["choice"]
+    choice: str
+    confidence: float
+    probabilities: dict[str, float]
+
+
+class ScoreAnswer(BaseModel):
+    type: Literal["score"]
+    score: float = Field(description="The expected level, counting from 0.")
+    confidence: float
+    legend: dict[str, Content]
+    probabilities: dict[str, float]
+
+
+class Usage(BaseModel):
+    input_tokens: int
+    output_tokens: int
+
+
+class SystemOneReply(BaseModel):
+    model: str
+    answers: dict[str, Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]]
+    usage: Usage
+
+
+class ModelEntry(BaseModel):
+    name: str
+    description: str
+    release_date: str
+
+
+class ModelList(BaseModel):
+    models: list[ModelEntry]
+
+
+class FieldError(BaseModel):
+    loc: list[str | int]
+    msg: str
+    type: str
+
+
+class OtherError(BaseModel):
+    error_type: str
+    message: str
+
+
+class ErrorReply(BaseModel):
+    detail: list[FieldError] | OtherError
+
+
+def error_body(error: TurnoutError, kind: str) -> dict[str, Any]:
+    if isinstance(error, InvalidRequest):
+        return {"detail": [{"loc": ["body", *p.loc], "msg": p.msg, "type": p.type} for p in error.problems]}
+    # The SDKs show only the message, and applications search it for this word.
+    message = f"{kind}: {error}" if isinstance(error, TooManyTokens) else str(error)
+    return {"detail": {"error_type": kind, "message": message}}

@@ -1,0 +1,30 @@
+import functools
+
+import pytest
+import tiny
+import torch
+
+from turnout.engine import Decider
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return torch.device(request.param, 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    return functools.cache(lambda kind: tiny.save(tmp_path_factory.mktemp("models") / f"tiny-{kind}", kind))
+
+
+@pytest.fixture(scope="session")
+def dense(folder_of):
+    return folder_of("dense")
+
+
+@pytest.fixture(scope="session")
+def decider(dense):
+    with Decider(dense, dtype="float32") as loaded:
+        yield loaded

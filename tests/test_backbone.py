@@ -1,0 +1,75 @@
+"""A pass over a token tree against stock transformers, one sequence at a time."""
+
+import random
+
+import pytest
+import tiny
+import torch
+
+from turnout.engine.backbone import Backbone, read
+from turnout.engine.plan import whole_pass
+from turnout.engine.tree import Tree
+from turnout.heads.errors import LoadError
+from turnout.heads.segments import Segment
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+@torch.no_grad()
+def test_random_forests_match_the_plain_path(kind, device):
+    stock, backbone = tiny.model(kind).to(device), Backbone(tiny.model(kind).to(device))
+    for seed in range(4):
+        segments = tiny.random_forest(random.Random(seed), reads=10)
+        for segment, vectors in zip(segments, backbone.vectors(segments), strict=True):
+            torch.testing.assert_close(vectors, tiny.plain_vectors(stock, segment), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("kind", ["dense", "moe", "hybrid", "hybrid_moe"])
+def test_gradients_match_the_plain_path(kind, checkpointing, device):
+    stock, backbone = tiny.model(kind).to(device), Backbone(tiny.model(kind).to(device))
+    if checkpointing:
+        backbone.model.gradient_checkpointing_enable({"use_reentrant": False})
+        backbone.model.train()
+    segments = tiny.random_forest(random.Random(1), reads=8)
+    assert any(segment.parent for segment in segments)
+    torch.cat(backbone.vectors(segments)).sin().sum().backward()
+    torch.cat([tiny.plain_vectors(stock, segment) for segment in segments]).sin().sum().backward()
+    for (name, ours), plain in zip(backbone.decoder.named_parameters(), stock.get_decoder().parameters(), strict=True):
+        assert (ours.grad - plain.grad).norm() <= 1e-3 * plain.grad.norm(), name
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+@torch.no_grad()
+def test_padding_a_pass_changes_nothing(kind, device):
+    backbone = Backbone(tiny.model(kind).to(device))
+    batch = whole_pass(tiny.random_forest(random.Random(2), reads=6), backbone.recurrent)
+    padded = batch.padded(rows=1024, context=0, runs=32, reads=512, outputs=16)
+    assert len(padded.tokens) == 1024 > len(batch.tokens)
+    expected = read(backbone.hidden(batch), batch)
+    torch.testing.assert_close(read(backbone.hidden(padded), padded)[: batch.outputs], expected, atol=1e-3, rtol=0)
+
+
+def test_a_shared_segment_is_computed_once():
+    branches = [Segment([n] * 7, Segment(list(range(100))), [(6, 7)]) for n in (1, 2, 3, 3)]
+    assert len(whole_pass(branches, recurrent=False).tokens) == 100 + 3 * 7
+
+
+def test_masks_do_not_grow_with_unrelated_requests():
+    batch = whole_pass([Segment([n] * 40, None, [(0, 1)]) for n in range(200)], recurrent=False)
+    tiles = Tree(batch, torch.device("cpu"), None, None).tiles(None, torch.float32)
+    assert sum(tile.mask.numel() for tile in tiles) < len(batch.tokens) ** 2 / 20
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "reason"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv"),
+        ("mamba", {}, "cannot fork"),
+        ("gemma2", {"head_dim": 8}, "softcap"),
+        ("gpt2", {}, "attention function"),
+        ("gemma3_text", {"head_dim": 8, "final_logit_softcapping": 30.0}, "softcapping"),
+    ],
+)
+def test_a_backbone_that_would_be_wrong_is_refused(kind, config, reason):
+    with pytest.raises(LoadError, match=reason):
+        Backbone(tiny.model(kind, **config))

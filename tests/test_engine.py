@@ -1,0 +1,200 @@
+"""Batching, caches and failures, on segments."""
+
+import random
+import threading
+from contextlib import contextmanager
+
+import pytest
+import tiny
+import torch
+
+from turnout.engine.backbone import Backbone
+from turnout.engine.budget import Budget, divide
+from turnout.engine.scheduler import Variant
+from turnout.engine.torch_engine import TorchEngine
+from turnout.heads.errors import LoadError, NotFinite, OutOfMemory, Overloaded
+from turnout.heads.segments import Segment
+
+POISON = tiny.VOCAB - 1
+
+
+@pytest.fixture
+def start(device):
+    engines = []
+
+    def start(kind="dense", pages=200, states=20, batch=256, queue=100, result_bytes=1 << 20):
+        backbone = Backbone(tiny.model(kind).to(device))
+        engines.append(TorchEngine(backbone, Budget(0, result_bytes, pages, states * backbone.recurrent), batch, queue))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+def submit(engine, *segments, variant=None):
+    return engine.submit(variant or Variant(), segments, lambda vectors: vectors)
+
+
+def tokens(count, seed):
+    return random.Random(seed).choices(range(POISON), k=count)
+
+
+def branch(trunk, seed=0, count=5):
+    return Segment(tokens(count, f"branch {seed}"), Segment(trunk), [(count - 1, count)])
+
+
+@torch.no_grad()
+def assert_plain(stock, segments, future):
+    for segment, vectors in zip(segments, future.result(60), strict=True):
+        torch.testing.assert_close(vectors, tiny.plain_vectors(stock, segment), atol=3e-4, rtol=0)
+
+
+@contextmanager
+def paused(engine, first=None):
+    """Holds the engine inside a pass, so that all that is submitted meanwhile waits together."""
+    entered, release = threading.Event(), threading.Event()
+
+    def hold(*_):
+        entered.set()
+        release.wait(60)
+
+    with engine.backbone.decoder.register_forward_pre_hook(hold):
+        future = submit(engine, first or Segment([7], None, [(0, 1)]))
+        assert entered.wait(60)
+        try:
+            yield future
+        finally:
+            release.set()
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid", "part_sliding"])
+@pytest.mark.parametrize(("pages", "states", "batch"), [(9, 5, 32), (20, 10, 70), (300, 60, 400)])
+def test_any_mix_of_jobs_and_any_cache_size_match_the_plain_path(start, kind, pages, states, batch):
+    engine, stock, rng = start(kind, pages, states, batch, result_bytes=0), tiny.model(kind), random.Random(pages)
+    forest = tiny.random_forest(rng, reads=40)
+    for _ in range(3):
+        jobs = [rng.sample(forest, rng.randint(1, 4)) for _ in range(12)]
+        futures = [submit(engine, *job) for job in jobs]
+        futures.pop().cancel()
+        for job, future in zip(jobs, futures, strict=False):
+            assert_plain(stock, job, future)
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_a_repeated_state_or_question_is_not_computed_again(start, kind):
+    engine, state = start(kind), tokens(100, 0)
+    for question, computed in [(0, 105), (1, 110), (1, 110)]:
+        segment = branch(state, question)
+        assert_plain(tiny.model(kind), [segment], submit(engine, segment))
+        assert engine.counters.tokens == computed
+
+
+@pytest.mark.parametrize(("kind", "costs"), [("dense", [121, 25, 25]), ("hybrid", [121, 121, 25])])
+def test_a_shared_opening_is_reused(start, kind, costs):
+    """A hybrid learns where the opening ends from the second state that has it."""
+    engine = start(kind)
+    for seed, cost in enumerate(costs):
+        before, segment = engine.counters.tokens, branch(tokens(96, "opening") + tokens(20, seed))
+        assert_plain(tiny.model(kind), [segment], submit(engine, segment))
+        assert engine.counters.tokens - before == cost
+
+
+def test_caches_keep_variants_and_reads_apart(start):
+    engine, shallow = start(), tiny.model("dense")
+    shallow.model.layers = shallow.model.layers[:1]
+    segment = branch(tokens(64, 0))
+    other_read = Segment(segment.tokens, segment.parent, [(0, 3)])
+    assert_plain(shallow, [segment], submit(engine, segment, variant=Variant(depth=1)))
+    assert_plain(tiny.model("dense"), [segment, other_read], submit(engine, segment, other_read))
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_a_long_state_gives_the_same_answer_from_the_cache_every_time(start, kind):
+    engine, stock, state = start(kind, batch=1024, result_bytes=0), tiny.model(kind), tokens(4000, 0)
+    segments = [branch(state, seed, 230) for seed in range(2)]
+    assert_plain(stock, segments, first := submit(engine, *segments))
+    for _ in range(20):
+        torch.testing.assert_close(submit(engine, *segments).result(), first.result(), atol=1e-4, rtol=0)
+    assert engine.counters.tokens <= 4000 + 21 * 460
+
+
+def test_waiting_jobs_share_a_pass(start):
+    engine = start()
+    with paused(engine):
+        futures = [submit(engine, branch(tokens(20, seed))) for seed in range(8)]
+    for future in futures:
+        future.result()
+    assert engine.counters.passes == 2
+
+
+def test_a_short_job_waits_for_one_pass_of_a_long_one(start):
+    engine = start(batch=64)
+    with paused(engine, branch(tokens(2000, 0))) as long:
+        short = engine.submit(Variant(), [branch(tokens(10, 1))], lambda _: engine.counters.passes)
+    assert short.result() == 2
+    long.result()
+    assert engine.counters.tokens == 2005 + 15
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_long_jobs_that_cannot_share_the_cache_take_turns(start, kind):
+    engine, segments = start(kind, pages=20, batch=64), [branch(tokens(500, seed)) for seed in range(3)]
+    with paused(engine):
+        futures = [submit(engine, segment) for segment in segments]
+    for segment, future in zip(segments, futures, strict=True):
+        assert_plain(tiny.model(kind), [segment], future)
+    assert engine.counters.tokens == 1 + 3 * 505
+
+
+def test_an_abandoned_job_is_dropped_even_part_way(start):
+    engine = start(batch=64)
+    with paused(engine, branch(tokens(2000, 0))) as long:
+        assert submit(engine, branch(tokens(30, 1))).cancel()
+        assert long.cancel()
+    submit(engine, branch(tokens(10, 2))).result()
+    assert engine.counters.tokens == 64 + 15
+
+
+def test_a_full_queue_refuses_and_then_recovers(start):
+    engine = start(queue=2)
+    with paused(engine):
+        waiting = submit(engine, branch([1]))
+        with pytest.raises(Overloaded):
+            submit(engine, branch([2]))
+    waiting.result()
+    assert_plain(tiny.model("dense"), [branch([2])], submit(engine, branch([2])))
+
+
+def poison_with_nan(_, inputs, output):
+    return output.masked_fill((inputs[0] == POISON)[..., None], torch.nan)
+
+
+def poison_with_huge_allocation(_, inputs, output):
+    if (inputs[0] == POISON).any():
+        output.new_empty(1 << 50)
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+@pytest.mark.parametrize(("hook", "error"), [(poison_with_nan, NotFinite), (poison_with_huge_allocation, OutOfMemory)])
+def test_a_failure_fails_only_its_own_job_and_is_not_cached(start, kind, hook, error):
+    engine, stock = start(kind), tiny.model(kind)
+    good, bad = [branch(tokens(20, seed)) for seed in range(4)], branch([*tokens(20, 9), POISON])
+    with engine.backbone.model.get_input_embeddings().register_forward_hook(hook):
+        with paused(engine):
+            futures = [submit(engine, segment) for segment in [*good[:2], bad, *good[2:]]]
+        with pytest.raises(error):
+            futures.pop(2).result()
+        for segment, future in zip(good, futures, strict=True):
+            assert_plain(stock, [segment], future)
+    assert_plain(stock, [bad], submit(engine, bad))
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_the_caches_stay_within_their_budget(kind):
+    footprint, cpu = Backbone(tiny.model(kind)).footprint, torch.device("cpu")
+    budget = divide(0.01, footprint, 4096, cpu)
+    pools = (budget.pages + 1) * footprint.page_bytes + (budget.states + 1) * footprint.state_bytes
+    assert 0.99 * budget.total_bytes < pools + budget.result_bytes <= budget.total_bytes == int(0.01 * 2**30)
+    with pytest.raises(LoadError, match="--cache-gib"):
+        divide(0.0001, footprint, 4096, cpu)
