@@ -14,6 +14,8 @@ from typing import Any
 import aiohttp
 from workloads import WORKLOADS
 
+SETTLE_S = 1.2  # A server may spin on the cores for a while after its last request.
+
 
 class Refused(Exception):
     pass
@@ -35,7 +37,10 @@ class Timing:
 
 async def drive(url: str, make_body: Callable[[], Any], clients: int, seconds: float, timing: Timing) -> None:
     """Each client sends one request after another, and at least one."""
-    headers = {"authorization": f"Bearer {os.environ.get('TURNOUT_API_KEY', 'none')}", "content-type": "application/json"}
+    headers = {
+        "authorization": f"Bearer {os.environ.get('TURNOUT_API_KEY', 'none')}",
+        "content-type": "application/json",
+    }
     async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=900)) as session:
 
         async def client() -> None:
@@ -69,6 +74,7 @@ def compare(servers: dict[str, tuple[str, str]], workload: str, clients: int, se
             def make_body(model: str = model) -> Any:
                 return {"model": model, "state": make_state(rng), "questions": questions}
 
+            time.sleep(SETTLE_S)
             try:
                 load = (clients, seconds / rounds, timings[name]) if turn else (1, 0.3, Timing())
                 asyncio.run(drive(url, make_body, *load))

@@ -1,5 +1,7 @@
 """Attention over the token tree, as a transformers attention implementation."""
 
+import math
+import platform
 from typing import Any
 
 import torch
@@ -7,11 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from turnout.engine.tree import Tree
+from turnout.engine.tree import Tile, Tree
 from turnout.heads.errors import LoadError
 
 NAME = "turnout_tree"
 UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi")
+# Between these totals a row's sigmoids are within 0.1% of exponentials, and none that matters has underflowed.
+# That admits top scores from -35 to 33.
+SHIFT, LEAST_TOTAL, MOST_TOTAL = 40.0, math.exp(-75), math.exp(-7)
+ON_X86 = platform.machine() == "x86_64"
 
 
 def tree_attention(
@@ -36,20 +42,44 @@ def tree_attention(
         key = _with_context(key, tree.pools[layer, "keys"], tree)
         value = _with_context(value, tree.pools[layer, "values"], tree)
 
-    # Key heads become the batch, and each is broadcast over its group of query heads without a copy.
     query = query[0].unflatten(0, (key.shape[1], -1))
+    by_products = query.is_cpu and ON_X86 and query.dtype == torch.bfloat16 and not torch.is_grad_enabled()
+    attend = _by_products if by_products else _fused
+    scale = scaling or query.shape[-1] ** -0.5
+    heads = torch.arange(key.shape[1], device=key.device)[:, None]
+    key, value = key.flatten(0, 1), value.flatten(0, 1)  # One row for each token and head: the quickest to gather.
+    output = value.new_zeros(query.shape[2], *query.shape[:2], value.shape[-1])
+    for tile in tree.tiles(sliding_window, query.dtype):
+        if tile.is_read or layer != tree.last_layer:
+            chosen = (tile.keys * len(heads) + heads).flatten()
+            keys, values = (part.index_select(0, chosen).unflatten(0, (len(heads), -1)) for part in (key, value))
+            output[tile.rows] = attend(query[:, :, tile.rows], keys, values, tile, scale).permute(2, 0, 1, 3)
+    return output.flatten(1, 2)[None], None
 
-    def spread(tensor: Tensor, keys: slice | Tensor) -> Tensor:
-        chosen = tensor[keys] if isinstance(keys, slice) else tensor.index_select(0, keys)
-        return chosen.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1)
 
-    outputs = [
-        F.scaled_dot_product_attention(
-            query[:, :, tile.rows], spread(key, tile.keys), spread(value, tile.keys), tile.mask, scale=scaling
-        ).permute(2, 0, 1, 3)
-        for tile in tree.tiles(sliding_window, query.dtype)
-    ]
-    return torch.cat(outputs).flatten(1, 2)[None], None
+def _fused(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: float) -> Tensor:
+    """`query` and the result are [key heads, group, rows, width]; `key` and `value` are [key heads, keys, width]."""
+    key, value = (part[:, None].expand(-1, query.shape[1], -1, -1) for part in (key, value))
+    return F.scaled_dot_product_attention(query, key, value, tile.mask, scale=scale)
+
+
+def _by_products(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: float) -> Tensor:
+    """The same from bf16 matrix products, which torch's fused CPU kernel does not use. Four times as fast.
+
+    oneDNN can apply a sigmoid to a product before rounding it, though not an exponential. Far below zero
+    the two are equal, so the scores are shifted there, and are never rounded or read a second time.
+    """
+    shift, mixed, totals = query.new_full(key.shape[1:2], -SHIFT), [], []
+    for queries, keys, values in zip((query * scale).contiguous(), key, value, strict=True):
+        weights = torch.ops.mkldnn._linear_pointwise.default(queries, keys, shift, "sigmoid", [], "")
+        weights[..., tile.open_keys :].mul_(tile.seen)
+        mixed.append(weights @ values)
+        totals.append(weights.sum(-1, keepdim=True))
+    total = torch.stack(totals)
+    least, most = total.aminmax()
+    if not (least > LEAST_TOTAL and most < MOST_TOTAL):
+        return _fused(query, key, value, tile, scale)
+    return torch.stack(mixed).div_(total)
 
 
 def _with_context(own: Tensor, pool: Tensor, tree: Tree) -> Tensor:

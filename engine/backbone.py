@@ -67,7 +67,7 @@ class Backbone:
 
     def hidden(self, batch: Pass, pools: Pools | None = None, footprint: Footprint | None = None) -> Tensor:
         """[rows, width] after the final norm. Only the rows that are read hold their true values."""
-        tree = Tree(batch, self.device, pools, footprint)
+        tree = Tree(batch, self.device, len(self.decoder.layers) - 1, pools, footprint)
         with sdpa_kernel(ATTENTION_KERNELS), self._last_mlp_only_at(tree.batch.read_rows):
             output = self.decoder(
                 input_ids=tree.batch.tokens[None], position_ids=tree.batch.positions[None], use_cache=False, tree=tree
@@ -85,10 +85,11 @@ class Backbone:
         """Nothing attends to the last layer's output, so its MLP matters only where a row is read."""
         mlp = getattr(self.decoder.layers[-1], "mlp", None)
         # A checkpointed layer runs again in the backward pass, when these hooks would be gone.
-        if mlp is None or not self._skips_rows or torch.is_grad_enabled() or not len(rows):
+        if mlp is None or not self._skips_rows or torch.is_grad_enabled():
             yield
             return
         shape: list[int] = []
+        rows = rows if len(rows) else rows.new_zeros(1)  # Not every kernel takes an empty input.
 
         def narrow(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
             shape[:] = inputs[0].shape if len(rows) < inputs[0].shape[1] else ()
@@ -117,7 +118,8 @@ class Backbone:
         self._skips_rows = type(getattr(self.layers[-1], "mlp", None)).__name__.endswith("MLP")
 
         # The second branch comes after the first in the pass, so any leak between branches reaches it.
-        ids = list(range(1, min(config.vocab_size, 33)))
+        # Ordinary tokens: the untrained ones at the ends of a vocabulary magnify rounding.
+        ids = [config.vocab_size // 32 + n for n in range(32)]
         trunk = Segment(ids[:8])
         branches = [Segment(tokens, trunk, [(3, 4)]) for tokens in (ids[8:12], ids[12:16])]
         plain = torch.tensor([[*trunk.tokens, *branches[1].tokens]], device=self.device)

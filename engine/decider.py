@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from turnout.engine.budget import GIB
+from turnout.engine.cpu import in_passing_thread
 from turnout.engine.loading import Served, Settings, load
 from turnout.heads.answers import Decision, answer, softmax
 from turnout.heads.errors import BadRequest, NotFinite, TurnoutError
@@ -33,7 +34,9 @@ class Decider:
     def __init__(
         self, model: str | Path | None = None, *, adapters: Mapping[str, str | Path] | None = None, **settings: Any
     ) -> None:
-        self.engine, served, self.max_tokens = load(model, adapters or {}, Settings(**settings))
+        self.engine, served, self.max_tokens = in_passing_thread(
+            lambda: load(model, adapters or {}, Settings(**settings))
+        )
         self.served = {decider.name: decider for decider in served}
         self.default = served[0]
         self._close = weakref.finalize(self, self.engine.close)

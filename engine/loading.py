@@ -19,7 +19,6 @@ from turnout.heads.vocabulary import Vocabulary
 log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "ibm-granite/granite-3.3-2b-instruct"
-BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +50,9 @@ class Served:
 
     @property
     def description(self) -> str:
-        return f"{self.name}: {'a LoRA adapter on ' if self.checkpoint.adapter else ''}{self.checkpoint.base.short_name}"
+        return (
+            f"{self.name}: {'a LoRA adapter on ' if self.checkpoint.adapter else ''}{self.checkpoint.base.short_name}"
+        )
 
     @property
     def fingerprint(self) -> str:
@@ -93,11 +94,18 @@ def load(
         )
         for name, found in checkpoints.items()
     ]
+    batch_tokens = settings.max_batch_tokens or _batch_tokens(backbone)
     if device.type == "cpu":
         cpu.tune(backbone)
     budget = divide(settings.cache_gib, backbone.footprint, max_tokens, device)
-    batch_tokens = settings.max_batch_tokens or BATCH_TOKENS[device.type]
     return TorchEngine(backbone, budget, batch_tokens, settings.max_queue), served, max_tokens
+
+
+def _batch_tokens(backbone: Backbone) -> int:
+    """Enough to keep the device busy, and no more: a new request waits for the pass that is running."""
+    if backbone.device.type == "cuda":
+        return 8192
+    return min(max(int(2.5e11 / sum(weight.numel() for weight in backbone.layers.parameters())), 512), 4096)
 
 
 def _recognise_all(model: str | Path | None, adapters: Mapping[str, str | Path]) -> dict[str, Checkpoint]:

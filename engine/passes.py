@@ -61,7 +61,9 @@ class Pass:
         own_row_only = torch.arange(len(self.tokens), rows) + 1
 
         def pad(size: int, *names: str, value: int = 0) -> dict[str, Tensor]:
-            return {name: F.pad(getattr(self, name), (0, size - len(getattr(self, name))), value=value) for name in names}
+            return {
+                name: F.pad(getattr(self, name), (0, size - len(getattr(self, name))), value=value) for name in names
+            }
 
         return replace(
             self,

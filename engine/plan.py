@@ -212,4 +212,6 @@ def _repeat(values: Sequence[int], blocks: Sequence[Block]) -> torch.Tensor:
 
 def _count_from(starts: Sequence[int], blocks: Sequence[Block]) -> torch.Tensor:
     """start, start + 1, ... through each block's tokens."""
-    return _tensor([n for start, block in zip(starts, blocks, strict=True) for n in range(start, start + len(block.tokens))])
+    return _tensor(
+        [n for start, block in zip(starts, blocks, strict=True) for n in range(start, start + len(block.tokens))]
+    )

@@ -35,7 +35,9 @@ class Pools:
         ):
             for name, example in examples.items():
                 # Left empty, so that a CPU commits the memory only as the cache fills.
-                self._pools[name] = torch.empty(spare + count, *example.shape, dtype=example.dtype, device=example.device)
+                self._pools[name] = torch.empty(
+                    spare + count, *example.shape, dtype=example.dtype, device=example.device
+                )
                 self._pools[name][:spare] = 0
 
     def __getitem__(self, name: tuple[int, str]) -> Tensor:

@@ -47,7 +47,9 @@ class TorchEngine:
         self.counters = Counters()
         self.max_queue = max_queue
         self._pools = Pools(backbone.footprint, budget.pages, budget.states)
-        self._scheduler = Scheduler[Work](PrefixCache(budget.pages, budget.states, backbone.recurrent), max_batch_tokens)
+        self._scheduler = Scheduler[Work](
+            PrefixCache(budget.pages, budget.states, backbone.recurrent), max_batch_tokens
+        )
         self._changed = threading.Condition()  # Guards the three fields below.
         self._arrived: list[Work] = []
         self._unanswered = 0
@@ -68,9 +70,6 @@ class TorchEngine:
                 work.vectors[key] = cached
             else:
                 work.targets.append(Target.of(segment, last_block(segment, known, salt)))
-        if not work.targets:
-            _answer(work)
-            return work.future
         with self._changed:
             if self._closed:
                 raise TurnoutError("This decider is closed.")
@@ -114,9 +113,14 @@ class TorchEngine:
     def _wait_for_work(self) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: self._arrived or self._scheduler.queue or self._closed)
-            self._scheduler.admit(self._arrived)
-            self._arrived = []
-            return not self._closed
+            if self._closed:
+                return False
+            arrived, self._arrived = self._arrived, []
+        self._scheduler.admit([work for work in arrived if work.targets])
+        for work in arrived:
+            if not work.targets:  # All of it was cached.
+                _answer(work)
+        return True
 
     def _run(self, plan: Plan, owners: list[Work]) -> None:
         jobs = list(dict.fromkeys(owners))

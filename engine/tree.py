@@ -11,6 +11,9 @@ from torch import Tensor
 from turnout.engine.passes import Pass
 from turnout.engine.pools import Footprint, Pools
 
+# Small tiles skip more of the masked keys; a GPU would rather have few launches.
+TILE_ROWS = {"cpu": 256, "cuda": 1024}
+KEY_ALIGNMENT = 32  # Matrix products are much faster on aligned rows, and have fewer shapes to compile.
 MAX_SCAN_RUNS = 32  # Each run of a scan holds its own copy of one layer's state.
 
 
@@ -22,8 +25,15 @@ class Tile:
     """
 
     rows: slice
-    keys: slice | Tensor
+    keys: Tensor
     mask: Tensor
+    open_keys: int  # This many of its first keys are seen by all of its rows.
+    is_read: bool  # If not, the last layer has no use for it.
+
+    @cached_property
+    def seen(self) -> Tensor:
+        """The mask past the open keys, as ones and zeros."""
+        return self.mask[:, self.open_keys :].exp()
 
 
 @dataclass(frozen=True)
@@ -39,10 +49,18 @@ class Scan:
 class Tree:
     """Travels to every layer as the `tree` keyword. It is worked out once, on the host."""
 
-    def __init__(self, batch: Pass, device: torch.device, pools: Pools | None, footprint: Footprint | None) -> None:
+    def __init__(
+        self,
+        batch: Pass,
+        device: torch.device,
+        last_layer: int,
+        pools: Pools | None = None,
+        footprint: Footprint | None = None,
+    ) -> None:
         self.host = batch
         self.batch = batch.to(device)
         self.device = device
+        self.last_layer = last_layer
         self.pools = pools
         self.footprint = footprint  # If given, the layers note in it what they would keep.
         self._tiles: dict[int | None, list[Tile]] = {}
@@ -53,30 +71,33 @@ class Tree:
         return self._tiles[window]
 
     def _cut_tiles(self, window: int | None, dtype: torch.dtype) -> list[Tile]:
-        # Small tiles skip more of the masked keys; a GPU would rather have few launches.
-        count, step = len(self.host.tokens), 128 if self.device.type == "cpu" else 1024
+        count, step = len(self.host.tokens), TILE_ROWS[self.device.type]
         first, until, _ = (column.numpy() for column in _keys(self.host))
         on_device = _keys(self.batch)
-        tiles = []
+        tiles, read_tiles = [], set((self.host.read_rows // step).tolist())
         for start in range(0, count, step):
             rows = slice(start, min(start + step, count))
             seen = np.flatnonzero((first < rows.stop) & (until > rows.start))
-            keys: slice | Tensor = slice(int(seen[0]), int(seen[-1]) + 1)
-            if seen[-1] + 1 - seen[0] > len(seen):
-                keys = torch.from_numpy(seen).to(self.device)
+            keys = torch.from_numpy(np.pad(seen, (0, -len(seen) % KEY_ALIGNMENT), "edge")).to(self.device)
             seen_from, seen_until, positions = (column[keys] for column in on_device)
             row = torch.arange(rows.start, rows.stop, device=self.device)[:, None]
             hidden = (row < seen_from) | (row >= seen_until)
+            hidden[:, len(seen) :] = True
             if window is not None:
                 hidden |= self.batch.positions[rows, None] - positions >= window
-            tiles.append(Tile(rows, keys, torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)))
+            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            is_open = (first[seen] <= rows.start) & (until[seen] >= rows.stop)
+            open_keys = int(is_open.argmin()) // KEY_ALIGNMENT * KEY_ALIGNMENT if window is None else 0
+            tiles.append(Tile(rows, keys, mask, open_keys, start // step in read_tiles))
         return tiles
 
     @cached_property
     def runs(self) -> list[tuple[int, int, int]]:
         """Each run's parent, state in and state out."""
         host = self.host
-        return list(zip(host.run_parents.tolist(), host.run_state_in.tolist(), host.run_state_out.tolist(), strict=True))
+        return list(
+            zip(host.run_parents.tolist(), host.run_state_in.tolist(), host.run_state_out.tolist(), strict=True)
+        )
 
     @cached_property
     def scans(self) -> list[Scan]:

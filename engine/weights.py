@@ -22,7 +22,9 @@ def choose_device(name: str) -> torch.device:
     if not name.startswith("cuda") or not index.isdecimal():
         raise LoadError(f"Unknown device {name!r}: use auto, cpu, cuda or cuda:N.")
     if int(index) >= torch.cuda.device_count():
-        raise LoadError(f"Device {name} was asked for, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs.")
+        raise LoadError(
+            f"Device {name} was asked for, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs."
+        )
     return torch.device("cuda", int(index))
 
 
@@ -46,7 +48,9 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
 
 def load_base(source: Source, device: torch.device, dtype: torch.dtype) -> Any:
     if not any(source.path.glob("*.safetensors")):
-        raise LoadError(f"{source.name} has no .safetensors weights. Pickled weights can run code, so they are not read.")
+        raise LoadError(
+            f"{source.name} has no .safetensors weights. Pickled weights can run code, so they are not read."
+        )
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             source.path,

@@ -46,7 +46,9 @@ def locate(model: str | Path, revision: str | None = None) -> Source:
         raise LoadError(f"{model} is neither a folder nor a Hub id of the form owner/name.")
     else:
         try:
-            path = Path(snapshot_download(str(model), revision=revision, allow_patterns=WANTED, ignore_patterns=UNWANTED))
+            path = Path(
+                snapshot_download(str(model), revision=revision, allow_patterns=WANTED, ignore_patterns=UNWANTED)
+            )
         except (OSError, ValueError) as error:
             raise LoadError(f"{model} is not a folder, and the Hub did not supply it: {error}") from None
         source = Source(str(model), path.name, path)

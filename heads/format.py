@@ -44,7 +44,9 @@ def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Read
     readouts, total, counted = [], 0, set[bytes]()
     for name, readout in zip(request.questions, format.render(request), strict=True):
         if (tokens := _count(readout.segments, set())) > max_tokens:
-            raise TooManyTokens(f"state and questions.{name[:80]} come to {tokens:,} tokens; the limit is {max_tokens:,}.")
+            raise TooManyTokens(
+                f"state and questions.{name[:80]} come to {tokens:,} tokens; the limit is {max_tokens:,}."
+            )
         total += _count(readout.segments, counted)
         if total > MAX_REQUEST_TOKENS:
             raise TooManyTokens(

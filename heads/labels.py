@@ -46,7 +46,9 @@ class LabelsFormat:
             found = ((label, vocabulary.next_token(closing, label)) for label in labels)
             ids = dict(islice(((label, id_) for label, id_ in found if id_ is not None), MAX_OPTIONS))
             if len(set(ids.values())) < max(fewest, len(ids)):
-                raise LoadError(f"This tokenizer lacks single tokens for the {kind} labels {', '.join(labels[:fewest])}.")
+                raise LoadError(
+                    f"This tokenizer lacks single tokens for the {kind} labels {', '.join(labels[:fewest])}."
+                )
             self._closing[kind] = vocabulary.markup(closing)
             self._labels[kind] = list(ids)
             self._rows[kind] = output_rows(list(ids.values()))

@@ -17,7 +17,9 @@ def bind(host: str, port: int) -> socket.socket:
         listener.bind((host, port))
     except OSError as error:
         listener.close()
-        raise TurnoutError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port.") from None
+        raise TurnoutError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --host or --port."
+        ) from None
     return listener
 
 

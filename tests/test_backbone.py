@@ -56,7 +56,7 @@ def test_a_shared_segment_is_computed_once():
 
 def test_masks_do_not_grow_with_unrelated_requests():
     batch = whole_pass([Segment([n] * 40, None, [(0, 1)]) for n in range(200)], recurrent=False)
-    tiles = Tree(batch, torch.device("cpu"), None, None).tiles(None, torch.float32)
+    tiles = Tree(batch, torch.device("cpu"), 0).tiles(None, torch.float32)
     assert sum(tile.mask.numel() for tile in tiles) < len(batch.tokens) ** 2 / 20
 
 

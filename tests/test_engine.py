@@ -1,12 +1,11 @@
 """Batching, caches and failures, on segments."""
 
 import random
-import threading
-from contextlib import contextmanager
 
 import pytest
 import tiny
 import torch
+from faults import paused, poison_with_huge_allocation, poison_with_nan
 
 from turnout.engine.backbone import Backbone
 from turnout.engine.budget import Budget, divide
@@ -48,24 +47,6 @@ def branch(trunk, seed=0, count=5):
 def assert_plain(stock, segments, future):
     for segment, vectors in zip(segments, future.result(60), strict=True):
         torch.testing.assert_close(vectors, tiny.plain_vectors(stock, segment), atol=3e-4, rtol=0)
-
-
-@contextmanager
-def paused(engine, first=None):
-    """Holds the engine inside a pass, so that all that is submitted meanwhile waits together."""
-    entered, release = threading.Event(), threading.Event()
-
-    def hold(*_):
-        entered.set()
-        release.wait(60)
-
-    with engine.backbone.decoder.register_forward_pre_hook(hold):
-        future = submit(engine, first or Segment([7], None, [(0, 1)]))
-        assert entered.wait(60)
-        try:
-            yield future
-        finally:
-            release.set()
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid", "part_sliding"])
@@ -166,21 +147,12 @@ def test_a_full_queue_refuses_and_then_recovers(start):
     assert_plain(tiny.model("dense"), [branch([2])], submit(engine, branch([2])))
 
 
-def poison_with_nan(_, inputs, output):
-    return output.masked_fill((inputs[0] == POISON)[..., None], torch.nan)
-
-
-def poison_with_huge_allocation(_, inputs, output):
-    if (inputs[0] == POISON).any():
-        output.new_empty(1 << 50)
-
-
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
 @pytest.mark.parametrize(("hook", "error"), [(poison_with_nan, NotFinite), (poison_with_huge_allocation, OutOfMemory)])
 def test_a_failure_fails_only_its_own_job_and_is_not_cached(start, kind, hook, error):
     engine, stock = start(kind), tiny.model(kind)
     good, bad = [branch(tokens(20, seed)) for seed in range(4)], branch([*tokens(20, 9), POISON])
-    with engine.backbone.model.get_input_embeddings().register_forward_hook(hook):
+    with engine.backbone.model.get_input_embeddings().register_forward_hook(hook(POISON)):
         with paused(engine):
             futures = [submit(engine, segment) for segment in [*good[:2], bad, *good[2:]]]
         with pytest.raises(error):

@@ -1,0 +1,55 @@
+"""Real servers on loopback, and the command line as a user runs it."""
+
+import os
+import re
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+from turnout.server.app import create_app
+from turnout.server.listen import bind, http_server, local_url
+
+BIN = Path(sys.executable).parent
+ENV = os.environ | {"NO_PROXY": "127.0.0.1"}
+
+
+@contextmanager
+def serving(decider, api_key=None):
+    listener, server = bind("127.0.0.1", 0), http_server(create_app(decider, api_key))
+    listener.listen()
+    url, thread = local_url(listener), threading.Thread(target=server.run, args=([listener],))
+    thread.start()
+    try:
+        yield url
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def turnout(*args, env=None):
+    command = [BIN / "turnout", *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, env=ENV | (env or {}), timeout=600)
+
+
+@contextmanager
+def started(*args, env=None):
+    process = subprocess.Popen(
+        [BIN / "turnout", *map(str, args)], stdout=subprocess.PIPE, text=True, env=ENV | (env or {})
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def banner(process):
+    """What `turnout serve` prints, up to its example request, and the URL in it."""
+    text = ""
+    for line in process.stdout:
+        text += line
+        if line.startswith("curl"):
+            return text, re.search(r"Listening on (\S+)", text)[1]
+    raise AssertionError(f"The server stopped after printing: {text}")
