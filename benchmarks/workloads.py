@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 Questions = dict[str, dict[str, Any]]
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Each of these is one token in the usual vocabularies, so a count of words is a count of tokens.
 WORDS = (

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -146,4 +147,5 @@ def read(hidden: Tensor, batch: Pass) -> Tensor:
 
 def span_lengths(segments: Sequence[Segment]) -> Tensor:
     """[reads, 1], to turn sums into means."""
-    return torch.tensor([[stop - start] for segment in segments for start, stop in segment.reads], dtype=torch.float32)
+    lengths = [stop - start for segment in segments for start, stop in segment.reads]
+    return torch.from_numpy(np.array(lengths, dtype=np.float32)[:, None])

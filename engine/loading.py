@@ -50,9 +50,9 @@ class Served:
 
     @property
     def description(self) -> str:
-        return (
-            f"{self.name}: {'a LoRA adapter on ' if self.checkpoint.adapter else ''}{self.checkpoint.base.short_name}"
-        )
+        if self.checkpoint.adapter:
+            return f"{self.name}, a LoRA adapter on {self.checkpoint.base.short_name}"
+        return f"{self.name}, a stock model with no training for decisions"
 
     @property
     def fingerprint(self) -> str:

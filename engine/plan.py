@@ -1,7 +1,7 @@
 """Choosing the blocks that a pass computes, and laying them out as a `Pass`."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -85,18 +85,19 @@ class Plan:
                 until.setdefault(block.parent.key, until[block.key])
 
         computed = [block for block in self._order if block.key in self._computed]
-        context = [block for block in self._order if block.key not in self._computed]
-        written = [block for block in computed if block.key in self._new_pages]
+        own = _Tokens(computed)
+        context = _Tokens([block for block in self._order if block.key not in self._computed])
+        written = _Tokens([block for block in computed if block.key in self._new_pages])
         return Pass(
             tokens=_tensor([token for block in computed for token in block.tokens]),
-            positions=_count_from([block.start for block in computed], computed),
-            row_seen_until=_repeat([until[block.key] for block in computed], computed),
-            context_slots=_count_from([self.cache.pages[block.key] * BLOCK_TOKENS for block in context], context),
-            context_positions=_count_from([block.start for block in context], context),
-            context_seen_from=_repeat([first_row[block.key] for block in context], context),
-            context_seen_until=_repeat([until[block.key] for block in context], context),
-            write_rows=_count_from([first_row[block.key] for block in written], written),
-            write_slots=_count_from([self._new_pages[block.key] * BLOCK_TOKENS for block in written], written),
+            positions=own.each(lambda block: block.start, counting=True),
+            row_seen_until=own.each(lambda block: until[block.key]),
+            context_slots=context.each(lambda block: self.cache.pages[block.key] * BLOCK_TOKENS, counting=True),
+            context_positions=context.each(lambda block: block.start, counting=True),
+            context_seen_from=context.each(lambda block: first_row[block.key]),
+            context_seen_until=context.each(lambda block: until[block.key]),
+            write_rows=written.each(lambda block: first_row[block.key], counting=True),
+            write_slots=written.each(lambda block: self._new_pages[block.key] * BLOCK_TOKENS, counting=True),
             **self._runs(computed, first_row),
             **self._read_indices(first_row),
             outputs=sum(len(target.segment.reads) for target, _ in self.reads),
@@ -205,13 +206,16 @@ def _tensor(values: Sequence[int]) -> torch.Tensor:
     return torch.from_numpy(np.array(values, dtype=np.int64))
 
 
-def _repeat(values: Sequence[int], blocks: Sequence[Block]) -> torch.Tensor:
-    """Each block's value, once for each of its tokens."""
-    return torch.from_numpy(np.repeat(np.array(values, dtype=np.int64), [len(block.tokens) for block in blocks]))
+class _Tokens:
+    """Spreads one number for each block over that block's tokens."""
 
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self._blocks = blocks
+        lengths = np.array([len(block.tokens) for block in blocks], dtype=np.int64)
+        self._owners = np.arange(len(blocks)).repeat(lengths)
+        self._offsets = np.arange(len(self._owners)) - (lengths.cumsum() - lengths)[self._owners]
 
-def _count_from(starts: Sequence[int], blocks: Sequence[Block]) -> torch.Tensor:
-    """start, start + 1, ... through each block's tokens."""
-    return _tensor(
-        [n for start, block in zip(starts, blocks, strict=True) for n in range(start, start + len(block.tokens))]
-    )
+    def each(self, value: Callable[[Block], int], counting: bool = False) -> torch.Tensor:
+        """With `counting`, a block's tokens get its value, the value + 1, and so on."""
+        values = np.array([value(block) for block in self._blocks], dtype=np.int64)[self._owners]
+        return torch.from_numpy(values + self._offsets if counting else values)

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
@@ -37,6 +38,7 @@ class Work(Job):
 class Counters:
     passes: int = 0
     tokens: int = 0  # Computed, so not those that were shared or cached.
+    model_s: float = 0.0
 
 
 class TorchEngine:
@@ -124,7 +126,7 @@ class TorchEngine:
 
     def _run(self, plan: Plan, owners: list[Work]) -> None:
         jobs = list(dict.fromkeys(owners))
-        batch = plan.build()
+        batch, started = plan.build(), time.perf_counter()
         try:
             self.backbone.select(jobs[0].variant)
             hidden = self.backbone.hidden(batch, self._pools)
@@ -136,14 +138,16 @@ class TorchEngine:
             plan.abandon()
             self._isolate(jobs, error)
             return
+        self.counters.model_s += time.perf_counter() - started
         self.counters.passes += 1
         self.counters.tokens += plan.tokens
-        parts = sums.split([len(target.segment.reads) for target, _ in plan.reads])
+        segments = [target.segment for target, _ in plan.reads]
+        parts = (sums / span_lengths(segments)).split([len(segment.reads) for segment in segments])
         for work, (target, reached), part in zip(owners, plan.reads, parts, strict=True):
             key = _result_key(work.variant, target.segment)
-            work.vectors[key] = work.vectors[key] + part if key in work.vectors else part
+            # Either way a new tensor, so that a cached part does not keep the whole pass's output alive.
+            work.vectors[key] = work.vectors[key] + part if key in work.vectors else part.clone()
             if reached is target.block:
-                work.vectors[key] = work.vectors[key] / span_lengths([target.segment])
                 self.results.put(key, work.vectors[key])
         self._scheduler.advance(plan, owners)
         for work in jobs:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -71,25 +72,33 @@ class Tree:
         return self._tiles[window]
 
     def _cut_tiles(self, window: int | None, dtype: torch.dtype) -> list[Tile]:
-        count, step = len(self.host.tokens), TILE_ROWS[self.device.type]
         first, until, _ = (column.numpy() for column in _keys(self.host))
-        on_device = _keys(self.batch)
-        tiles, read_tiles = [], set((self.host.read_rows // step).tolist())
-        for start in range(0, count, step):
-            rows = slice(start, min(start + step, count))
-            seen = np.flatnonzero((first < rows.stop) & (until > rows.start))
+        on_device, reads, tiles = _keys(self.batch), self.host.read_rows.numpy(), []
+        for start, stop in pairwise(self._tile_edges()):
+            seen = np.flatnonzero((first < stop) & (until > start))
             keys = torch.from_numpy(np.pad(seen, (0, -len(seen) % KEY_ALIGNMENT), "edge")).to(self.device)
             seen_from, seen_until, positions = (column[keys] for column in on_device)
-            row = torch.arange(rows.start, rows.stop, device=self.device)[:, None]
+            row = torch.arange(start, stop, device=self.device)[:, None]
             hidden = (row < seen_from) | (row >= seen_until)
             hidden[:, len(seen) :] = True
+            open_keys = int(((first[seen] <= start) & (until[seen] >= stop)).argmin())
             if window is not None:
-                hidden |= self.batch.positions[rows, None] - positions >= window
+                hidden |= self.batch.positions[start:stop, None] - positions >= window
+                open_keys = 0
             mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
-            is_open = (first[seen] <= rows.start) & (until[seen] >= rows.stop)
-            open_keys = int(is_open.argmin()) // KEY_ALIGNMENT * KEY_ALIGNMENT if window is None else 0
-            tiles.append(Tile(rows, keys, mask, open_keys, start // step in read_tiles))
+            is_read = bool(((reads >= start) & (reads < stop)).any())
+            tiles.append(Tile(slice(start, stop), keys, mask, open_keys - open_keys % KEY_ALIGNMENT, is_read))
         return tiles
+
+    def _tile_edges(self) -> list[int]:
+        """Cut between unrelated requests where possible: a tile pays for all keys that any of its rows sees."""
+        reach, most = np.maximum.accumulate(self.host.row_seen_until.numpy()), TILE_ROWS[self.device.type]
+        edges = [0]
+        for end in np.unique(reach).tolist():
+            if (rows := end - edges[-1]) >= most // 3 or end == len(reach):
+                count = -(-rows // most)
+                edges += [end - rows + rows * part // count for part in range(1, count + 1)]
+        return edges
 
     @cached_property
     def runs(self) -> list[tuple[int, int, int]]:
