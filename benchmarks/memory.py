@@ -33,7 +33,9 @@ def gigabytes(proc: Path, field: str) -> float:
 
 
 def ask(client: httpx.Client, state: str, questions: dict[str, Any]) -> None:
-    client.post("/v1/systemone", json={"model": "jev-latest", "state": state, "questions": questions}).raise_for_status()
+    client.post(
+        "/v1/systemone", json={"model": "jev-latest", "state": state, "questions": questions}
+    ).raise_for_status()
 
 
 def varied(seed: int) -> tuple[str, dict[str, Any]]:

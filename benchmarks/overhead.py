@@ -31,7 +31,9 @@ def main() -> None:
             state = make_state(rng)
             body = json.dumps({"model": "jev-latest", "state": state, "questions": questions}).encode()
             model_s, started = decider.engine.counters.model_s, time.perf_counter()
-            client.sendall(b"POST /v1/systemone HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
+            client.sendall(
+                b"POST /v1/systemone HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+            )
             reply = b""
             while not reply.endswith(b"}"):
                 reply += client.recv(1 << 20)
@@ -41,7 +43,9 @@ def main() -> None:
             decider.default.format.vocabulary.text(str(state))
             tokenising.append(time.perf_counter() - started)
             outside[-1] -= tokenising[-1]
-        print(f"| {name} | {1000 * statistics.median(outside):.2f} ms | {1000 * statistics.median(tokenising):.2f} ms |")
+        print(
+            f"| {name} | {1000 * statistics.median(outside):.2f} ms | {1000 * statistics.median(tokenising):.2f} ms |"
+        )
 
 
 if __name__ == "__main__":

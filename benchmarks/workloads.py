@@ -1,4 +1,4 @@
-"""The requests that the serving benchmarks send. Every state is new; the questions stay, as they do in an application."""
+"""What the serving benchmarks send. Every state is new; the questions stay, as they do in an application."""
 
 import random
 from collections.abc import Callable

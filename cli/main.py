@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from turnout.cli import training
 from turnout.cli.decide import decide
 from turnout.cli.serve import serve
 from turnout.heads.errors import TurnoutError
@@ -18,6 +19,10 @@ app = typer.Typer(
 )
 app.command()(serve)
 app.command()(decide)
+app.command("import")(training.import_)
+app.command()(training.train)
+app.command()(training.calibrate)
+app.command("eval")(training.eval_)
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from turnout.engine.tree import Tile, Tree
@@ -17,6 +18,10 @@ UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi")
 # Between these totals a row's sigmoids are within 0.1% of exponentials, and none that matters has underflowed.
 # That admits top scores from -35 to 33.
 SHIFT, LEAST_TOTAL, MOST_TOTAL = 40.0, math.exp(-75), math.exp(-7)
+# Up to here, rounding a score to bf16 moves it about as much as rounding its query and key did.
+MAX_BF16_SCORE, MAX_STORED_KEYS = 32, 2048
+# Not cuDNN, which is reported to give wrong answers over a cached prefix on recent cards.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 ON_X86 = platform.machine() == "x86_64"
 
 
@@ -43,8 +48,9 @@ def tree_attention(
         value = _with_context(value, tree.pools[layer, "values"], tree)
 
     query = query[0].unflatten(0, (key.shape[1], -1))
-    by_products = query.is_cpu and ON_X86 and query.dtype == torch.bfloat16 and not torch.is_grad_enabled()
-    attend = _by_products if by_products else _fused
+    attend = _fused
+    if query.is_cpu and ON_X86 and query.dtype == torch.bfloat16:
+        attend = _by_softmax if torch.is_grad_enabled() else _by_products
     scale = scaling or query.shape[-1] ** -0.5
     heads = torch.arange(key.shape[1], device=key.device)[:, None]
     key, value = key.flatten(0, 1), value.flatten(0, 1)  # One row for each token and head: the quickest to gather.
@@ -60,7 +66,8 @@ def tree_attention(
 def _fused(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: float) -> Tensor:
     """`query` and the result are [key heads, group, rows, width]; `key` and `value` are [key heads, keys, width]."""
     key, value = (part[:, None].expand(-1, query.shape[1], -1, -1) for part in (key, value))
-    return F.scaled_dot_product_attention(query, key, value, tile.mask, scale=scale)
+    with sdpa_kernel(KERNELS):
+        return F.scaled_dot_product_attention(query, key, value, tile.mask, scale=scale)
 
 
 def _by_products(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: float) -> Tensor:
@@ -80,6 +87,15 @@ def _by_products(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: f
     if not (least > LEAST_TOTAL and most < MOST_TOTAL):
         return _fused(query, key, value, tile, scale)
     return torch.stack(mixed).div_(total)
+
+
+def _by_softmax(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: float) -> Tensor:
+    """The bf16 products again, in a form that has a gradient. It stores the weights, so only for short contexts."""
+    if key.shape[1] <= MAX_STORED_KEYS:
+        scores = torch.bmm((query * scale).flatten(1, 2), key.mT).unflatten(1, query.shape[1:3]) + tile.mask
+        if scores.detach().amax(-1).abs().max() < MAX_BF16_SCORE:
+            return torch.bmm(scores.softmax(-1).flatten(1, 2), value).unflatten(1, query.shape[1:3])
+    return _fused(query, key, value, tile, scale)
 
 
 def _with_context(own: Tensor, pool: Tensor, tree: Tree) -> Tensor:

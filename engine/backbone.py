@@ -1,14 +1,13 @@
 """A transformers model that runs token trees. transformers keeps the weights and the layer maths."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from turnout.engine import attention, recurrent
 from turnout.engine.passes import Pass
@@ -19,8 +18,6 @@ from turnout.engine.tree import Tree
 from turnout.heads.errors import LoadError
 from turnout.heads.segments import Segment
 
-# Not cuDNN, which is reported to give wrong answers over a cached prefix on recent cards.
-ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
 
 
@@ -66,10 +63,15 @@ class Backbone:
             self.adapters.base_model.set_adapter([variant.adapter] if variant.adapter else [], inference_mode=True)
         self._variant = variant
 
+    def checkpoint_layers(self) -> None:
+        """For training: keep only each layer's input, and run the layer again in the backward pass."""
+        for layer in self.layers:
+            override_forward(layer, _checkpointed)
+
     def hidden(self, batch: Pass, pools: Pools | None = None, footprint: Footprint | None = None) -> Tensor:
         """[rows, width] after the final norm. Only the rows that are read hold their true values."""
         tree = Tree(batch, self.device, len(self.decoder.layers) - 1, pools, footprint)
-        with sdpa_kernel(ATTENTION_KERNELS), self._last_mlp_only_at(tree.batch.read_rows):
+        with self._last_mlp_only_at(tree.batch.read_rows):
             output = self.decoder(
                 input_ids=tree.batch.tokens[None], position_ids=tree.batch.positions[None], use_cache=False, tree=tree
             )
@@ -78,8 +80,8 @@ class Backbone:
     def vectors(self, segments: Sequence[Segment], footprint: Footprint | None = None) -> list[Tensor]:
         """Each segment's [reads, width] from one pass with no cache. Gradients flow through it."""
         batch = whole_pass(segments, self.recurrent)
-        means = read(self.hidden(batch, footprint=footprint), batch) / span_lengths(segments).to(self.device)
-        return list(means.split([len(segment.reads) for segment in segments]))
+        vectors = means(self.hidden(batch, footprint=footprint), batch, segments)
+        return list(vectors.split([len(segment.reads) for segment in segments]))
 
     @contextmanager
     def _last_mlp_only_at(self, rows: Tensor) -> Iterator[None]:
@@ -128,7 +130,7 @@ class Backbone:
 
         self.model.set_attn_implementation(attention.NAME)
         for net in nets:
-            net.forward = partial(recurrent.tree_delta_net, net)
+            override_forward(net, recurrent.tree_delta_net)
         vector = self.vectors(branches, self.footprint)[1][0].cpu()
         if len({layer for layer, _ in self.footprint.tokens | self.footprint.states}) != len(self.layers):
             raise LoadError("some of its layers mix tokens in a way that the tree engine does not know")
@@ -138,6 +140,15 @@ class Backbone:
             raise LoadError(f"on a test input its logits differ from stock transformers' by {error:.1%}")
 
 
+def override_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    """By subclass, since libraries discard a `forward` that is set on the instance when the mode changes."""
+    module.__class__ = type(type(module).__name__, (type(module),), {"forward": forward})
+
+
+def _checkpointed(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(super(type(layer), layer).forward, *args, use_reentrant=False, **kwargs)
+
+
 def read(hidden: Tensor, batch: Pass) -> Tensor:
     """Each output's sum of hidden states, in fp32."""
     rows, outputs = batch.read_rows.to(hidden.device), batch.read_outputs.to(hidden.device)
@@ -145,7 +156,7 @@ def read(hidden: Tensor, batch: Pass) -> Tensor:
     return chosen.new_zeros(batch.outputs, hidden.shape[1]).index_add(0, outputs, chosen)
 
 
-def span_lengths(segments: Sequence[Segment]) -> Tensor:
-    """[reads, 1], to turn sums into means."""
-    lengths = [stop - start for segment in segments for start, stop in segment.reads]
-    return torch.from_numpy(np.array(lengths, dtype=np.float32)[:, None])
+def means(hidden: Tensor, batch: Pass, segments: Sequence[Segment]) -> Tensor:
+    """Each read's mean, or for a span that takes several passes, this one's share of it."""
+    lengths = np.array([stop - start for segment in segments for start, stop in segment.reads], dtype=np.float32)
+    return read(hidden, batch) / torch.from_numpy(lengths[:, None]).to(hidden.device)

@@ -5,14 +5,13 @@ import platform
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from turnout.engine.attention import ON_X86, tree_attention
-from turnout.engine.backbone import Backbone
+from turnout.engine.backbone import Backbone, override_forward
 
 T = TypeVar("T")
 onednn: Any = torch.ops.mkldnn
@@ -95,12 +94,16 @@ def in_passing_thread(work: Callable[[], T]) -> T:
     return outcome.result()
 
 
-def tune(backbone: Backbone) -> None:
+def keep_freed_memory() -> None:
+    """By default each large activation is handed back to the kernel, and faulted in again by the next layer."""
     if platform.libc_ver()[0] == "glibc":
-        # By default each large activation is handed back to the kernel, and faulted in again by the next layer.
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(M_TRIM_THRESHOLD, 128 << 20)
+
+
+def tune(backbone: Backbone) -> None:
+    keep_freed_memory()
     if not ON_X86 or backbone.dtype == torch.float16:
         return
     for layer in backbone.layers:
@@ -120,7 +123,7 @@ def _tune_children(parent: nn.Module) -> None:
         elif _is(child, "MLP") and unadapted and child.config.hidden_act == "silu":
             setattr(parent, name, FusedMLP(child))
         elif _is(child, "RMSNorm"):
-            child.forward = partial(_rms_norm, child)
+            override_forward(child, _rms_norm)
         elif not hasattr(child, "base_layer"):  # peft reads the weights of the layers that it wraps.
             _tune_children(child)
 

@@ -4,24 +4,28 @@ import re
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from turnout.engine.budget import GIB
 from turnout.engine.cpu import in_passing_thread
 from turnout.engine.loading import Served, Settings, load
-from turnout.heads.answers import Decision, answer, softmax
+from turnout.heads.answers import Decision
+from turnout.heads.calibration import Calibrator
 from turnout.heads.errors import BadRequest, NotFinite, TurnoutError
 from turnout.heads.format import render
 from turnout.heads.questions import Request, parse
 
 HOSTED_NAME = re.compile(r"(~?typesafe(-ai)?/)?jev(-latest|-preview|-[\d.]+(-\d{8})?)?|gpt-6-luna")
-REQUESTS_IN_FLIGHT = 64
+REQUESTS_IN_FLIGHT = 128
+WARM_UP = parse(Request, {"state": "Hi", "questions": {"q": {"type": "noul", "instructions": "Polite?"}}})
 
 
 class Decider:
@@ -41,8 +45,8 @@ class Decider:
         self.default = served[0]
         self._close = weakref.finalize(self, self.engine.close)
         # A model that cannot give a finite answer never counts as loaded.
-        for name in self.served:
-            self.decide("Hello.", {"greets": {"type": "noul", "instructions": "A greeting?"}}, name)
+        for decider in served:
+            self._submit(WARM_UP, replace(decider, calibrator=Calibrator())).result()
 
     def decide(self, state: Any, questions: Mapping[str, Any], model: str | None = None) -> dict[str, Any]:
         """Takes and returns the same JSON values as `POST /v1/systemone`."""
@@ -77,19 +81,33 @@ class Decider:
 
     def submit(self, request: Request, model: str | None = None) -> Future[Decision]:
         """Start a request without waiting for it. Cancel the future to abandon it."""
-        served = self._find(model)
+        return self._submit(request, self._find(model))
+
+    def _submit(self, request: Request, served: Served) -> Future[Decision]:
         readouts, tokens = render(served.format, request, self.max_tokens)
 
+        segments = [segment for readout in readouts for segment in readout.segments]
+        asked, lists = len(segments), {readout.options.key: readout.options for readout in readouts if readout.options}
+        encoded = {key: self.engine.results.get((served.name, key)) for key in lists}
+        uncached = [options for key, options in lists.items() if encoded[key] is None]
+        segments += [segment for options in uncached for segment in options.segments]
+
         def finish(vectors: list[Tensor]) -> Decision:
+            remaining = iter(vectors[asked:])
+            for options in uncached:
+                matrix = served.format.encode_options(torch.cat(list(islice(remaining, len(options.segments)))))
+                self.engine.results.put((served.name, options.key), matrix)
+                encoded[options.key] = matrix
             remaining, answers = iter(vectors), {}
             for name, readout in zip(request.questions, readouts, strict=True):
-                logits = served.format.logits(readout, list(islice(remaining, len(readout.segments)))).double().numpy()
-                if not np.isfinite(logits).all():
+                reads = list(islice(remaining, len(readout.segments)))
+                raw = served.format.logits(readout, reads, encoded[readout.options.key] if readout.options else None)
+                if not np.isfinite(logits := raw.numpy().astype(np.float64)).all():
                     raise NotFinite(f"The model produced NaN or infinity for questions.{name[:80]}.")
-                answers[name] = answer(readout.question, softmax(logits))
+                answers[name] = served.calibrator.answer(name, readout.question, request.state, logits)
             return Decision(served.name, answers, tokens)
 
-        return self.engine.submit(served.variant, [s for readout in readouts for s in readout.segments], finish)
+        return self.engine.submit(served.variant, segments, finish)
 
     def summary(self) -> str:
         lines = [f"Model   {served.description}" for served in self.served.values()]

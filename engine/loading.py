@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
 
 from turnout.engine import cpu, weights
@@ -11,6 +13,7 @@ from turnout.engine.budget import divide
 from turnout.engine.cache import BLOCK_TOKENS
 from turnout.engine.scheduler import Variant
 from turnout.engine.torch_engine import TorchEngine
+from turnout.heads.calibration import Calibrator
 from turnout.heads.checkpoint import Checkpoint, recognise
 from turnout.heads.errors import LoadError
 from turnout.heads.format import MAX_QUESTION_TOKENS, Format
@@ -31,6 +34,7 @@ class Settings:
     max_tokens: int | None = None
     max_batch_tokens: int | None = None
     max_queue: int = 256
+    calibrated: bool = True  # False gives the head's own probabilities, which is what a new calibration is fitted to.
 
     def __post_init__(self) -> None:
         for name, least in (("max_tokens", 1), ("max_batch_tokens", BLOCK_TOKENS), ("max_queue", 1)):
@@ -45,19 +49,25 @@ class Served:
     name: str
     checkpoint: Checkpoint
     format: Format
+    calibrator: Calibrator
     variant: Variant
     dtype: str
 
     @property
     def description(self) -> str:
-        if self.checkpoint.adapter:
-            return f"{self.name}, a LoRA adapter on {self.checkpoint.base.short_name}"
-        return f"{self.name}, a stock model with no training for decisions"
+        found = self.checkpoint
+        if not found.files:
+            kind = "a stock model, not trained for decisions"
+        else:
+            kind = f"a {found.head} head {'with a LoRA adapter ' * bool(found.adapter)}on {found.base.short_name}"
+        return f"{self.name}: {kind}, {'calibrated' if self.calibrator.applies else 'not calibrated'}"
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """Changes when its answers may."""
-        return f"{self.checkpoint.digest}:{self.dtype}"
+        fits = self.calibrator.calibration
+        fitted = fits and fits.model_dump_json(exclude={"questions": {"__all__": {"options"}}})
+        return sha256(f"{self.checkpoint.digest} {self.dtype} {fitted}".encode()).hexdigest()
 
 
 def load(
@@ -72,6 +82,9 @@ def load(
     log.info("Loading %s", base.name)
     tokenizer = weights.load_tokenizer(base)
     network, switch = weights.load_base(base, device, dtype), None
+    depths = [found.depth for found in checkpoints.values()]
+    if all(depths):
+        network.get_decoder().layers = network.get_decoder().layers[: max(filter(None, depths))]
     # Served names are free text, and peft's must be attribute names.
     adapter_ids = {name: f"adapter{n}" for n, (name, found) in enumerate(checkpoints.items()) if found.adapter}
     if folders := {adapter_ids[name]: found.adapter for name, found in checkpoints.items() if found.adapter}:
@@ -89,7 +102,8 @@ def load(
             name,
             found,
             found.format(vocabulary, backbone.output_rows),
-            Variant(adapter_ids.get(name)),
+            found.calibrator() if settings.calibrated else Calibrator(),
+            Variant(adapter_ids.get(name), found.depth),
             str(dtype).removeprefix("torch."),
         )
         for name, found in checkpoints.items()
@@ -111,7 +125,7 @@ def _batch_tokens(backbone: Backbone) -> int:
 def _recognise_all(model: str | Path | None, adapters: Mapping[str, str | Path]) -> dict[str, Checkpoint]:
     if model is None and adapters:
         base = recognise(next(iter(adapters.values()))).base
-        default = Checkpoint(base, base, None)
+        default = Checkpoint(base, base)
     else:
         default = recognise(model or DEFAULT_MODEL)
     if default.source.short_name in adapters:

@@ -57,6 +57,7 @@ def tree_delta_net(net: Any, hidden_states: Tensor, *, tree: Tree, **_: Any) -> 
     return net.out_proj(gated.reshape(1, len(hidden), -1))
 
 
+@torch.autocast("cpu", enabled=False)  # The rule needs its fp32 products.
 def _delta_rule(net: Any, history: Tensor, decay: Tensor, beta: Tensor, memories: Tensor) -> tuple[Tensor, Tensor]:
     # Imported here, since it takes a second and most backbones never need it.
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule as rule

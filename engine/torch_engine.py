@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from turnout.engine.backbone import Backbone, read, span_lengths
+from turnout.engine.backbone import Backbone, means
 from turnout.engine.budget import Budget
 from turnout.engine.cache import Block, PrefixCache, last_block
 from turnout.engine.plan import Plan, Target
@@ -126,6 +126,7 @@ class TorchEngine:
 
     def _run(self, plan: Plan, owners: list[Work]) -> None:
         jobs = list(dict.fromkeys(owners))
+        segments = [target.segment for target, _ in plan.reads]
         batch, started = plan.build(), time.perf_counter()
         try:
             self.backbone.select(jobs[0].variant)
@@ -133,7 +134,7 @@ class TorchEngine:
             # Unread rows count too: their keys and values are about to be cached.
             if not hidden.sum(dtype=torch.float32).isfinite():
                 raise NotFinite("The model produced NaN or infinity for this request. Try --dtype float32.")
-            sums = read(hidden, batch).cpu()
+            vectors = means(hidden, batch, segments).cpu()
         except Exception as error:
             plan.abandon()
             self._isolate(jobs, error)
@@ -141,8 +142,7 @@ class TorchEngine:
         self.counters.model_s += time.perf_counter() - started
         self.counters.passes += 1
         self.counters.tokens += plan.tokens
-        segments = [target.segment for target, _ in plan.reads]
-        parts = (sums / span_lengths(segments)).split([len(segment.reads) for segment in segments])
+        parts = vectors.split([len(segment.reads) for segment in segments])
         for work, (target, reached), part in zip(owners, plan.reads, parts, strict=True):
             key = _result_key(work.variant, target.segment)
             # Either way a new tensor, so that a cached part does not keep the whole pass's output alive.

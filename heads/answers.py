@@ -24,12 +24,33 @@ class Decision:
         return {"model": self.model, "answers": self.answers, "usage": usage}
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """What a head says of one question, before calibration."""
+
+    logits: Floats
+    none: float | None  # The probability that no option is right, if the head has one.
+
+    @classmethod
+    def of(cls, question: Question, logits: Floats) -> "Outcome":
+        if isinstance(question, Choice) and len(logits) > len(question.criteria):
+            return cls(logits[:-1], float(softmax(logits)[-1]))
+        return cls(logits, None)
+
+    def probabilities(self, temperature: float = 1.0) -> Floats:
+        return softmax(self.logits / temperature)
+
+    def certainty(self, temperature: float = 1.0) -> float:
+        """The probability that the top answer is right, which is what thresholds are set on."""
+        return float(self.probabilities(temperature).max()) * (1 - (self.none or 0))
+
+
 def softmax(logits: Floats) -> Floats:
     weights = np.exp(logits - logits.max())
     return weights / weights.sum()
 
 
-def answer(question: Question, probabilities: Floats) -> dict[str, Any]:
+def answer(question: Question, probabilities: Floats, none: float | None = None) -> dict[str, Any]:
     """Every field is derived from the very numbers that are sent, which are not rounded."""
     if isinstance(question, Noul):
         return {"type": "noul", "noul": float(probabilities[1])}
@@ -43,7 +64,7 @@ def answer(question: Question, probabilities: Floats) -> dict[str, Any]:
             "choice": outcomes[top],
             "confidence": _clamp(confidence, 1),
             "probabilities": question.criteria | by_outcome,  # In the caller's order.
-        }
+        } | ({} if none is None else {"x_none": none})
     levels = np.arange(count)
     uniform_spread = (count * count // 4) / count
     confidence = 1 - probabilities @ abs(levels - top) / uniform_spread if count > 1 else 1

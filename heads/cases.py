@@ -15,10 +15,10 @@ Label = str | bool | int | None
 
 class Case(Request):
     id: str | int
-    labels: dict[str, Label] = {}
-    soft_labels: dict[str, dict[str, Annotated[float, Field(ge=0)]]] = {}
+    labels: dict[str, Label] = Field(default_factory=dict)
+    soft_labels: dict[str, dict[str, Annotated[float, Field(ge=0)]]] = Field(default_factory=dict)
     group: str | int | None = None
-    tags: list[str] = []
+    tags: list[str] = Field(default_factory=list)
     weight: float = Field(default=1.0, ge=0)
 
 

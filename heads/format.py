@@ -1,6 +1,6 @@
 """What a format is: one prompt layout and one head."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,11 +18,21 @@ OutputRows = Callable[[Sequence[int]], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
+class Options:
+    """A question's options as segments that do not see the state, so that their encodings can be cached."""
+
+    key: bytes
+    segments: list[Segment]
+    tokens: int
+
+
+@dataclass(frozen=True)
 class Readout:
     """The segments whose reads answer one question."""
 
     question: Question
     segments: list[Segment]
+    options: Options | None = None
 
 
 class Format(Protocol):
@@ -31,8 +41,12 @@ class Format(Protocol):
     def render(self, request: Request) -> Iterator[Readout]:
         """One readout for each question, in order. None depends on the other questions, or on its name."""
 
-    def logits(self, readout: Readout, vectors: Sequence[Tensor]) -> Tensor:
-        """From each segment's reads to one logit for each of the question's outcomes."""
+    def encode_options(self, vectors: Tensor) -> Tensor:
+        """From the reads of a readout's `options` to what `logits` needs of them. The result is cached."""
+        return vectors
+
+    def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None) -> Tensor:
+        """One logit for each of the question's outcomes, and last, if the head has it, one for "none of these"."""
 
 
 def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Readout], int]:
@@ -47,7 +61,7 @@ def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Read
             raise TooManyTokens(
                 f"state and questions.{name[:80]} come to {tokens:,} tokens; the limit is {max_tokens:,}."
             )
-        total += _count(readout.segments, counted)
+        total += _count(readout.segments, counted) + (readout.options.tokens if readout.options else 0)
         if total > MAX_REQUEST_TOKENS:
             raise TooManyTokens(
                 f"state and questions come to at least {total:,} tokens; the limit is {MAX_REQUEST_TOKENS:,}. "
@@ -57,14 +71,14 @@ def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Read
     return readouts, total
 
 
-def _count(segments: Iterable[Segment], counted: set[bytes]) -> int:
-    """Shared ancestors count once. A repeated question counts each time, which bounds their number."""
+def _count(segments: Sequence[Segment], counted: set[bytes]) -> int:
+    """Shared segments count once, but a repeated question's last one each time, which bounds their number."""
+    counted.discard(segments[-1].key)
     total = 0
-    for segment in segments:
-        total += len(segment.tokens)
-        ancestor = segment.parent
-        while ancestor and ancestor.key not in counted:
-            counted.add(ancestor.key)
-            total += len(ancestor.tokens)
-            ancestor = ancestor.parent
+    for start in segments:
+        segment: Segment | None = start
+        while segment and segment.key not in counted:
+            counted.add(segment.key)
+            total += len(segment.tokens)
+            segment = segment.parent
     return total

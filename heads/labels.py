@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, product
 from string import ascii_uppercase, digits
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from turnout.heads.errors import LoadError
-from turnout.heads.format import OutputRows, Readout
+from turnout.heads.format import Format, OutputRows, Readout
 from turnout.heads.questions import Choice, Noul, Question, Request, Schema, as_text, option_text
 from turnout.heads.segments import Segment, last
 from turnout.heads.vocabulary import Vocabulary
@@ -29,8 +30,13 @@ class Wording(Schema):
     list_first_options: int | None = 27
 
 
-class LabelsFormat:
-    def __init__(self, vocabulary: Vocabulary, output_rows: OutputRows, wording: Wording) -> None:
+class LabelsFormat(Format):
+    """`none` is a trained decider's own row for "none of these". It is not an option in the prompt."""
+
+    def __init__(
+        self, vocabulary: Vocabulary, output_rows: OutputRows, wording: Wording, none: nn.Linear | None = None
+    ) -> None:
+        self.none = none
         self.vocabulary = vocabulary
         self.wording = wording
         before, after = vocabulary.chat_frame(wording.system)
@@ -66,11 +72,14 @@ class LabelsFormat:
             tokens = [*phrase(asked + options), *self._closing[question.type]]
             yield Readout(question, [Segment(tokens, parent, [last(tokens)])])
 
-    def logits(self, readout: Readout, vectors: Sequence[Tensor]) -> Tensor:
+    def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None = None) -> Tensor:
         question = readout.question
         weight, bias = self._rows[question.type]
         count = 2 if isinstance(question, Noul) else len(question.criteria)
-        return weight[:count] @ vectors[0][0] + bias[:count]
+        logits = torch.addmv(bias[:count], weight[:count], vectors[0][0])
+        if self.none is None or not isinstance(question, Choice):
+            return logits
+        return torch.cat([logits, logits.mean() + self.none(vectors[0][0])])
 
     def _lists_first(self, question: Question, options: str, state: Segment) -> bool:
         fewest = self.wording.list_first_options

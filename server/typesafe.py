@@ -27,19 +27,24 @@ class SystemOneRequest(Request):
 
 
 # The replies are built as plain dicts. These models describe them, and the tests hold the two together.
-class NoulAnswer(BaseModel):
+class Answer(BaseModel):
+    x_accept: bool = Field(False, description="Only from a calibrated decider: whether this clears its threshold.")
+
+
+class NoulAnswer(Answer):
     type: Literal["noul"]
     noul: float = Field(description="The probability of yes.")
 
 
-class ChoiceAnswer(BaseModel):
+class ChoiceAnswer(Answer):
     type: Literal["choice"]
     choice: str
     confidence: float
     probabilities: dict[str, float]
+    x_none: float = Field(0, description="Only from a trained head: the probability that no option is right.")
 
 
-class ScoreAnswer(BaseModel):
+class ScoreAnswer(Answer):
     type: Literal["score"]
     score: float = Field(description="The expected level, counting from 0.")
     confidence: float

@@ -28,8 +28,8 @@ def test_random_forests_match_the_plain_path(kind, device):
 def test_gradients_match_the_plain_path(kind, checkpointing, device):
     stock, backbone = tiny.model(kind).to(device), Backbone(tiny.model(kind).to(device))
     if checkpointing:
-        backbone.model.gradient_checkpointing_enable({"use_reentrant": False})
-        backbone.model.train()
+        backbone.checkpoint_layers()
+    backbone.model.train()
     segments = tiny.random_forest(random.Random(1), reads=8)
     assert any(segment.parent for segment in segments)
     torch.cat(backbone.vectors(segments)).sin().sum().backward()

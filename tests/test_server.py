@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 import tiny
+from faults import paused, poison_with_huge_allocation, poison_with_nan
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from running import BIN, ENV, serving
-from faults import paused, poison_with_huge_allocation, poison_with_nan
 from typesafe_sdk import TypeSafeClient
 
 from turnout.engine import Decider
@@ -73,7 +73,7 @@ def test_the_official_sdk_works_with_a_body_that_it_compresses(url, decider):
 def test_replies_match_the_openapi_document(url, post):
     rated = {"type": "score", "criteria": ["low", {"a": [1]}]}
     reply = post(GOOD | {"questions": GOOD["questions"] | {"rate": rated}}).json()
-    assert typesafe.SystemOneReply.model_validate(reply).model_dump() == reply
+    assert typesafe.SystemOneReply.model_validate(reply).model_dump(exclude_unset=True) == reply
     document = httpx.get(f"{url}/openapi.json").json()
     body = document["paths"]["/v1/systemone"]["post"]["requestBody"]["content"]["application/json"]
     assert set(body["schema"]["required"]) == {"model", "state", "questions"}

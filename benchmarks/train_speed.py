@@ -1,0 +1,74 @@
+"""Cases a second when training on five questions each: token trees, against peft with one padded row a question."""
+
+import argparse
+import random
+import time
+
+import torch
+from peft import get_peft_model
+from torch.nn.utils.rnn import pad_sequence
+from workloads import MIXED, SMALL_MODEL, text
+
+from turnout.engine import cpu, weights
+from turnout.engine.backbone import Backbone
+from turnout.heads.cases import Case
+from turnout.heads.files import locate
+from turnout.heads.questions import parse
+from turnout.heads.segments import Segment
+from turnout.heads.vocabulary import Vocabulary
+from turnout.training import lora
+from turnout.training.labels_learner import LabelsLearner
+
+QUESTIONS = dict(list(MIXED.items())[:5])
+LABELS = {"team": "billing", "refund": True, "urgency": 1, "repeat": False, "tone": "calm"}
+
+
+def whole(segment: Segment | None) -> list[int]:
+    return [*whole(segment.parent), *segment.tokens] if segment else []
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--cases", type=int, default=2, help="in each step")
+    args = parser.parse_args()
+    base, device, rng = locate(args.model), weights.choose_device("auto"), random.Random(0)
+    dtype = weights.choose_dtype("auto", device)
+    cpu.keep_freed_memory()
+    backbone, stock = Backbone(weights.load_base(base, device, dtype)), weights.load_base(base, device, dtype)
+    vocabulary = Vocabulary(weights.load_tokenizer(base), 8192)
+    padded = get_peft_model(stock, lora.attach(backbone, base).active_peft_config)
+
+    for tokens in (50, 300):
+        data = [
+            {"id": n, "state": text(rng, tokens), "questions": QUESTIONS, "labels": LABELS} for n in range(args.cases)
+        ]
+        cases = [parse(Case, case) for case in data]
+        learner = LabelsLearner(backbone, vocabulary, cases, cases, 0)
+        rows = [torch.tensor(whole(readout.segments[0])) for readout in learner.training.readouts]
+
+        def tree_loss(learner: LabelsLearner = learner) -> torch.Tensor:
+            return learner.loss(range(args.cases), 0)
+
+        def padded_loss(rows: list[torch.Tensor] = rows) -> torch.Tensor:
+            # Right padding needs no mask, and only the last token meets the vocabulary matrix, and ten rows of that.
+            with lora.mixed_precision(backbone):
+                hidden = padded.get_decoder()(pad_sequence(rows, True).to(device), use_cache=False).last_hidden_state
+            last = hidden[range(len(rows)), [len(row) - 1 for row in rows]]
+            return -(last @ stock.lm_head.weight[:10].T).float().log_softmax(-1)[:, 0].sum()
+
+        rates = []
+        for loss in (tree_loss, padded_loss):
+            times = []
+            for _ in range(3):
+                started = time.perf_counter()
+                loss().backward()
+                if device.type == "cuda":
+                    torch.cuda.synchronize()
+                times.append(time.perf_counter() - started)
+            rates.append(args.cases / min(times))
+        print(f"{tokens}-token states: {rates[0]:.2f} cases/s against {rates[1]:.2f} ({rates[0] / rates[1]:.1f}x)")
+
+
+if __name__ == "__main__":
+    main()

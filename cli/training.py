@@ -1,0 +1,137 @@
+"""`turnout import`, `train`, `calibrate` and `eval`"""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+from turnout.cli.options import Device, Dtype, Overwrite
+
+MaxError = Annotated[float, Option(help="The share of accepted answers that may be wrong.")]
+Folder = Annotated[Path, Option("--output", "-o", help="The folder to write the decider to.")]
+
+
+def import_(
+    traces: Annotated[list[Path], Argument(help="Trace files or tables, or folders of them. They may be gzipped.")],
+    output: Annotated[Path, Option("--output", "-o", help="The file of cases to write.")],
+    tools: Annotated[Path | None, Option(help="Tool definitions, for traces that list none.")] = None,
+    group_by: Annotated[str | None, Option(help="The field or column that names the task.")] = None,
+    state_tokens: Annotated[int | None, Option(help="The budget for a state.  [default: 768]")] = None,
+    error_pattern: Annotated[str | None, Option(help="A regular expression for failed results with no flag.")] = None,
+    mask: Annotated[bool, Option(help="Mask keys, tokens and passwords.")] = True,
+    text_column: Annotated[str | None, Option(help="For a table.")] = None,
+    label_column: Annotated[str | None, Option(help="For a table.")] = None,
+    instructions: Annotated[str | None, Option(help="For a table: the question that its labels answer.")] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Turn agent traces, or a table of text and label, into cases."""
+    from turnout.training.importing import Import
+    from turnout.training.readers.table import Columns
+    from turnout.training.state import StateOptions
+
+    state = StateOptions(mask_secrets=mask, **_given(state_tokens=state_tokens, error_pattern=error_pattern))
+    columns = Columns(text_column, label_column, group_by)
+    job = Import(
+        paths=traces, state=state, tools=tools, group_by=group_by, columns=columns, **_given(instructions=instructions)
+    )
+    print(*job.write(output, overwrite), f"Wrote {output}", sep="\n")
+
+
+def train(
+    cases: Annotated[list[Path], Argument(help="Files of labelled cases.")],
+    output: Folder,
+    base: Annotated[str | None, Option(help="A Hub id or a folder. The default suits the hardware.")] = None,
+    head: Annotated[str | None, Option(help="labels or set. The default suits the data.")] = None,
+    frozen: Annotated[bool, Option("--frozen", help="Train only a set head, and no adapter.")] = False,
+    max_error: MaxError = 0.05,
+    test: Annotated[Path | None, Option(help="Report on these cases, and hold out no test split.")] = None,
+    epochs: Annotated[float | None, Option(help="For the adapter. The default suits the data and hardware.")] = None,
+    made_errors: Annotated[bool, Option(help="Make post-error cases for next_tool where real ones are few.")] = True,
+    seed: int = 0,
+    overwrite: Overwrite = False,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+) -> None:
+    """Train, calibrate and test a decider. After an interruption, run it again and it goes on."""
+    from turnout.training.truth import read_labelled
+
+    labelled, held_out = read_labelled(cases), read_labelled([test]) if test else None
+
+    from turnout.training import train as trainer
+    from turnout.training.recipe import Recipe
+    from turnout.training.report import as_lines
+
+    recipe = Recipe(
+        base=base,
+        head=head,
+        frozen=frozen,
+        epochs=epochs,
+        made_errors=made_errors,
+        max_error=max_error,
+        seed=seed,
+        device=device,
+        dtype=dtype,
+    )
+    if result := trainer.train(labelled, output, recipe, held_out, overwrite):
+        print("", *result["thresholds"], "", *as_lines([result]), "", f"Next: turnout serve {output}", sep="\n")
+
+
+def calibrate(
+    model: Annotated[str, Argument(help="A Hub id or a folder.")],
+    cases: Annotated[Path, Argument(help="Labelled cases that it was not trained on.")],
+    output: Folder,
+    max_error: MaxError = 0.05,
+    overwrite: Overwrite = False,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+) -> None:
+    """Fit each question's temperature, and the threshold behind x_accept."""
+    from turnout.training.truth import read_labelled
+
+    labelled = read_labelled([cases])
+
+    from turnout.training import calibrate as calibrator
+
+    lines = calibrator.calibrate(model, labelled, output, max_error, overwrite, device=device, dtype=dtype)
+    print(*lines, f"Next: turnout serve {output}", sep="\n")
+
+
+def eval_(
+    models: Annotated[list[str], Argument(metavar="MODEL_OR_URL...", help="Hub ids, folders, or URL[#MODEL].")],
+    cases: Annotated[Path, Option(help="Labelled cases.")],
+    json_file: Annotated[Path | None, Option("--json", help="Also write the figures here.")] = None,
+    html: Annotated[Path | None, Option(help="Also write a page with plots here.")] = None,
+    key: Annotated[
+        list[str] | None, Option(metavar="URL=VARIABLE", help="Send this URL the API key in that variable. Repeatable.")
+    ] = None,
+    device: Device = "auto",
+    dtype: Dtype = "auto",
+) -> None:
+    """Measure deciders side by side, on this machine or behind any compatible URL."""
+    from turnout.training.truth import read_labelled
+
+    keys = {url: os.environ.get(variable) for url, _, variable in (pair.rpartition("=") for pair in key or ())}
+    if not all(url in models and value for url, value in keys.items()):
+        raise BadParameter(
+            "Give one of the URLs as written, then the name of a variable that is set.", param_hint="--key"
+        )
+    for path in filter(None, (json_file, html)):
+        if not path.parent.is_dir() or path.resolve() == cases.resolve():
+            raise BadParameter(f"{path} is the file of cases, or its folder does not exist.")
+    labelled = read_labelled([cases])
+
+    from turnout.training.evaluate import compare
+    from turnout.training.report import as_html, as_lines
+
+    results = compare(models, labelled, keys, device=device, dtype=dtype)
+    print(*as_lines(results), sep="\n")
+    if json_file:
+        json_file.write_text(json.dumps(results, indent=1), encoding="utf-8")
+    if html:
+        html.write_text(as_html(results), encoding="utf-8")
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

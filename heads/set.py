@@ -1,0 +1,125 @@
+"""The `set` head: each option is encoded alone, once, and scored against the request's own vector."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from hashlib import blake2b
+
+import torch
+import torch.nn.functional as F
+from cachetools import LRUCache
+from pydantic_core import to_json
+from torch import Tensor, nn
+
+from turnout.heads.errors import TooManyTokens
+from turnout.heads.format import MAX_REQUEST_TOKENS, Format, Options, Readout
+from turnout.heads.questions import Choice, Noul, Question, Request, as_text, option_text
+from turnout.heads.segments import Segment, last
+from turnout.heads.vocabulary import Vocabulary
+
+# Stored deciders were trained on this layout. Changing it needs a new version of the folder format.
+RECENT_TOKENS = (64, 16)  # Besides the whole state, its end is read twice: that is where the newest steps are.
+REQUEST_READS = 1 + len(RECENT_TOKENS) + 2
+HIDDEN, SPACE = 768, 256
+REMEMBERED_OPTION_TOKENS = 4 * MAX_REQUEST_TOKENS
+
+
+class Tower(nn.Module):
+    """Hidden states to a vector. They are standardised first, since a few of their dimensions dwarf the rest."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, inputs: int, outputs: int, dropout: float) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(inputs))
+        self.register_buffer("spread", torch.ones(inputs))
+        self.layers = nn.Sequential(
+            nn.Dropout(dropout), nn.Linear(inputs, HIDDEN), nn.GELU(), nn.Dropout(dropout), nn.Linear(HIDDEN, outputs)
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.layers((features - self.mean) / self.spread).float()
+
+
+class SetHead(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.request = Tower(REQUEST_READS * width, SPACE + 1, dropout=0.3)
+        self.option = Tower(width, SPACE, dropout=0.0)
+        self.log_scale = nn.Parameter(torch.tensor(2.5))
+
+    def encode_options(self, features: Tensor) -> Tensor:
+        return F.normalize(self.option(features), dim=-1) * self.log_scale.exp()
+
+    def encode_requests(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """A unit vector, whose product with an encoded option is its logit, and the logit of "none of these"."""
+        vector, none = self.request(features).split([SPACE, 1], dim=-1)
+        return F.normalize(vector, dim=-1), none
+
+
+class SetFormat(Format):
+    max_options = 4096
+
+    def __init__(self, vocabulary: Vocabulary, head: SetHead) -> None:
+        self.vocabulary = vocabulary
+        self.head = head
+        # A model's first token takes on a role of its own, so no read may fall on it.
+        self._state_opening = Segment(vocabulary.text("Text:\n"))
+        self._option_opening = Segment(vocabulary.text("Option:\n"))
+        self._lists: LRUCache[bytes, Options] = LRUCache(REMEMBERED_OPTION_TOKENS, getsizeof=lambda known: known.tokens)
+        self._lock = threading.Lock()
+
+    def render(self, request: Request) -> Iterator[Readout]:
+        tokens = self.vocabulary.text(as_text(request.state) + "\n")
+        state = Segment(tokens, self._state_opening, [last(tokens, n) for n in (len(tokens), *RECENT_TOKENS)])
+        for question in request.questions.values():
+            tokens_asked = self.vocabulary.phrase(_asked(question))
+            asked = Segment(tokens_asked, state, [(0, len(tokens_asked)), last(tokens_asked)])
+            yield Readout(question, [state, asked], self._options(question))
+
+    def encode_options(self, vectors: Tensor) -> Tensor:
+        return self.head.encode_options(vectors)
+
+    def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None) -> Tensor:
+        assert options is not None
+        vector, none = self.head.encode_requests(torch.cat(list(vectors)).flatten())
+        return torch.cat([options @ vector, none]) if isinstance(readout.question, Choice) else options @ vector
+
+    def _options(self, question: Question) -> Options:
+        key = blake2b(to_json(None if isinstance(question, Noul) else question.criteria), digest_size=16).digest()
+        with self._lock:
+            known = self._lists.get(key)
+        if known is None:
+            known = self._tokenise(key, _option_texts(question))
+            with self._lock:
+                self._lists[key] = known
+        return known
+
+    def _tokenise(self, key: bytes, texts: list[str]) -> Options:
+        segments, total = [], 0
+        for text in texts:
+            tokens = self.vocabulary.text(text + "\n")
+            segments.append(Segment(tokens, self._option_opening, [(0, len(tokens))]))
+            total += len(tokens)
+            if segments[-1].end > self.vocabulary.max_tokens or total > MAX_REQUEST_TOKENS:
+                raise TooManyTokens(
+                    f"criteria: the option {text[:40]!r} has {len(tokens):,} tokens, and brings the options to "
+                    f"{total:,}; the limits are {self.vocabulary.max_tokens:,} and {MAX_REQUEST_TOKENS:,}."
+                )
+        return Options(key, segments, total)
+
+
+def _asked(question: Question) -> str:
+    text = as_text(question.instructions or "")
+    if isinstance(question, Noul):
+        sides = (("Yes", (question.criteria or {}).get("true")), ("No", (question.criteria or {}).get("false")))
+        text += "".join(f"\n{label}: {as_text(side)}" for label, side in sides if side is not None)
+    return f"\n{text}\n"
+
+
+def _option_texts(question: Question) -> list[str]:
+    if isinstance(question, Noul):
+        return ["no", "yes"]
+    if isinstance(question, Choice):
+        return [option_text(name, question.criteria[name]) for name in question.outcomes]
+    return [f"level {n} of {len(question.criteria)}: {as_text(text)}" for n, text in enumerate(question.criteria, 1)]

@@ -1,0 +1,163 @@
+"""`turnout import`: trace files and tables to a file of cases."""
+
+import gzip
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_json
+
+from turnout.heads.errors import TurnoutError
+from turnout.training.episodes import Episode, Skips, whole_episodes
+from turnout.training.masking import MASK, mask
+from turnout.training.readers import atif, chat, claude_code, conversations, langfuse, otel, table
+from turnout.training.readers.records import readable, records
+from turnout.training.state import StateOptions
+from turnout.training.steps import step_cases
+
+READERS = (atif, otel, langfuse, claude_code, conversations)
+TRACE_NAME = re.compile(r"[^.].*\.(json|jsonl|ndjson|csv|tsv)(\.gz)?", re.IGNORECASE)
+RECOGNISE_RECORDS = 200
+MAX_LABELS = 4096
+YES_NO = [{"yes": True, "no": False}, {"true": True, "false": False}]
+
+
+@dataclass(kw_only=True)
+class Import:
+    paths: Sequence[Path]
+    state: StateOptions = field(default_factory=StateOptions)
+    tools: Path | None = None
+    group_by: str | None = None
+    columns: table.Columns = field(default_factory=table.Columns)
+    instructions: str = "Which label fits this text?"
+
+    def __post_init__(self) -> None:
+        self.skips, self.counts, self.notes = Skips(), Counter[str](), dict[str, None]()
+        found = (
+            sorted(p for p in path.rglob("*") if TRACE_NAME.fullmatch(p.name)) if path.is_dir() else [path]
+            for path in self.paths
+        )
+        files = {path.resolve(): path for paths in found for path in paths}
+        self.readers = {path: self._recognise(path) for path in files.values()}
+
+    def write(self, output: Path, overwrite: bool = False) -> list[str]:
+        """Returns the lines of a summary. The output appears whole or not at all."""
+        if output.exists() and (not overwrite or any(map(output.samefile, self.readers))):
+            raise TurnoutError(f"{output} exists. Choose another output or, if it is not an input, pass --overwrite.")
+        partial = output.with_name(f"{output.name}.partial")
+        try:
+            with gzip.open(partial, "wb", 3) if output.suffix.lower() == ".gz" else partial.open("wb") as stream:
+                for case in self.cases():
+                    stream.write(to_json(case) + b"\n")
+                    self.counts.update(["cases", *(f"{name} labels" for name in case["labels"])])
+                    self.counts.update(f"{tag} cases" for tag in case.get("tags", ()))
+            if not self.counts["cases"]:
+                raise TurnoutError("\n".join(["No case came of these files.", *self._summary()]))
+            partial.replace(output)
+        finally:
+            partial.unlink(missing_ok=True)
+        return self._summary()
+
+    def cases(self) -> Iterator[dict[str, Any]]:
+        yield from self._table_cases()
+        for number, episode in enumerate(self._episodes(self.skips), 1):
+            episode.tools = episode.tools or self._fallback_tools
+            if not episode.tools:
+                self.skips.add("episodes with no tools on offer (give --tools)", episode.place)
+            elif not any(message.role == "assistant" for message in episode.messages):
+                self.skips.add("episodes with no step by the agent", episode.place)
+            else:
+                self.counts["episodes"] += 1
+                yield from step_cases(episode, f"episode{number}", self.group_by, self.state, self.skips)
+
+    def _summary(self) -> list[str]:
+        kinds = Counter(reader.NAME for reader in self.readers.values())
+        return [
+            "Read " + ", ".join(f"{count:,} file{'s' * (count > 1)} ({kind})" for kind, count in kinds.items()),
+            "Kept " + (", ".join(f"{count:,} {what}" for what, count in self.counts.items()) or "nothing"),
+            *(f"Skipped {line}" for line in self.skips.describe()),
+            *self.notes,
+        ]
+
+    def _recognise(self, path: Path) -> Any:
+        if table.is_delimited(path):
+            return table
+        fields: list[str] = []
+        for _, record in islice(records(path, Skips()), RECOGNISE_RECORDS):
+            if isinstance(record, dict):
+                if reader := next((reader for reader in READERS if reader.recognises(record)), None):
+                    return reader
+                if self.columns.find(list(record)):
+                    return table
+                fields = fields or list(record)
+        raise TurnoutError(
+            f"{path} is in none of the formats that are read: {'; '.join(reader.NAME for reader in READERS)}; "
+            "or a table, whose fields --text-column and --label-column name. "
+            f"Its first record has the fields: {', '.join(fields[:12]) or 'none'}."
+        )
+
+    def _episodes(self, skips: Skips) -> Iterator[Episode]:
+        traces = ((path, reader) for path, reader in self.readers.items() if reader is not table)
+        return whole_episodes(
+            episode for path, reader in traces for episode in reader.read(records(path, skips), skips)
+        )
+
+    @cached_property
+    def _fallback_tools(self) -> dict[str, str | None]:
+        """For traces that do not say which tools were on offer."""
+        if self.tools:
+            problems, offered = Skips(), dict[str, str | None]()
+            for place, record in records(self.tools, problems):
+                with readable(place, problems):
+                    offered |= chat.tools(record.get("tools", [record]))
+            if problems.counts or not offered:
+                raise TurnoutError(f"{self.tools} is not a list of tool definitions. {' '.join(problems.describe())}")
+            return offered
+        bare = (episode for episode in self._episodes(Skips()) if not episode.tools)
+        called = sorted({call.name for episode in bare for message in episode.messages for call in message.calls})
+        if called:
+            self.notes[f"Where a trace lists no tools, the {len(called)} that were called stand in. Give --tools."] = (
+                None
+            )
+        return dict.fromkeys(called)
+
+    def _table_cases(self) -> Iterator[dict[str, Any]]:
+        def rows(skips: Skips) -> Iterator[table.Row]:
+            for path in (path for path, reader in self.readers.items() if reader is table):
+                yield from table.read(path, self.columns, skips)
+
+        # Labels that differ only in letter case are one label, under its commonest spelling.
+        spellings = Counter(row.label for row in rows(Skips()))
+        names = {label.casefold(): label for label, _ in reversed(spellings.most_common())}
+        if len(names) > MAX_LABELS:
+            raise TurnoutError(f"The label column has {len(names):,} different values; the limit is {MAX_LABELS:,}.")
+        if len(names) < len(spellings):
+            self.notes[f"{len(spellings) - len(names)} labels were merged with others that differ in letter case."] = (
+                None
+            )
+        labels: dict[str, Any] = next((pair for pair in YES_NO if names.keys() == pair.keys()), names)
+        question: dict[str, Any] = {"type": "noul", "instructions": self.instructions}
+        if labels is names:
+            question |= {"type": "choice", "criteria": dict.fromkeys(sorted(names.values()))}
+        for number, row in enumerate(rows(self.skips), 1):
+            yield {
+                "id": f"row{number}",
+                "state": _masked(row.text) if self.state.mask_secrets else row.text,
+                "questions": {"label": question},
+                "labels": {"label": labels[row.label.casefold()]},
+            } | ({} if row.group is None else {"group": row.group})
+
+
+def _masked(value: Any, name: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: _masked(inner, key) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_masked(inner, name) for inner in value]
+    if isinstance(value, str) and name and mask(f'{name}="x"') != f'{name}="x"':
+        return MASK
+    return mask(value) if isinstance(value, str) else value

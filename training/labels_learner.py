@@ -1,0 +1,84 @@
+"""Training the `labels` head."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from turnout.engine.backbone import Backbone
+from turnout.heads.cases import Case
+from turnout.heads.labels import LabelsFormat, Wording
+from turnout.heads.questions import Choice, Question, Request
+from turnout.heads.vocabulary import Vocabulary
+from turnout.training.batches import by_tokens
+from turnout.training.lora import PASS_TOKENS, mixed_precision
+from turnout.training.losses import Target, Targets, answer_loss, none_loss
+from turnout.training.rendered import Rendered
+from turnout.training.truth import Truth, truths
+
+REMOVED_SHARE = 0.1  # Of choices, how many lose their right option, to teach "none of these".
+
+
+class Shuffled(Choice):
+    """Keeps its options in the order given."""
+
+    @property
+    def outcomes(self) -> list[str]:
+        return list(self.criteria)
+
+
+class LabelsLearner:
+    learning_rates = (5e-4, 1e-3)
+
+    def __init__(
+        self, backbone: Backbone, vocabulary: Vocabulary, training: list[Case], validation: list[Case], seed: int
+    ) -> None:
+        self.backbone, self.seed = backbone, seed
+        weight, _ = backbone.output_rows([0])
+        none = nn.Linear(weight.shape[1], 1)
+        nn.init.zeros_(none.weight)
+        nn.init.zeros_(none.bias)
+        self.head: nn.Module = none
+        self.format = LabelsFormat(vocabulary, backbone.output_rows, Wording(), none)
+        self.training, self.validation = (Rendered(cases, self.format, vocabulary) for cases in (training, validation))
+
+    def begin_step(self, step: int, resumed: bool) -> bool:
+        return True
+
+    def loss(self, cases: Sequence[int], step: int) -> Tensor:
+        return self._loss([self.training.cases[index] for index in cases], step)
+
+    def validation_loss(self) -> float:
+        passes = by_tokens(self.validation.packs, PASS_TOKENS)
+        total = sum(float(self._loss([self.validation.cases[n] for n in cases], None)) for cases in passes)
+        return total / len(self.validation.targets)
+
+    def _loss(self, cases: Sequence[Case], step: int | None) -> Tensor:
+        readouts, wanted = [], []
+        for case in cases:
+            questions = {}
+            for name, truth in truths(case).items():
+                questions[name] = case.questions[name]
+                if step is not None:
+                    questions[name], truth = self._vary(questions[name], truth, step)
+                wanted.append(Target.of(questions[name], truth, case.weight))
+            readouts += self.format.render(Request.model_construct(state=case.state, questions=questions))
+        with mixed_precision(self.backbone):
+            vectors = torch.stack(self.backbone.vectors([readout.segments[0] for readout in readouts])).cpu()
+        rows = [self.format.logits(readout, [vector]) for readout, vector in zip(readouts, vectors, strict=True)]
+        logits = pad_sequence([row[: t.count] for row, t in zip(rows, wanted, strict=True)], True, -torch.inf)
+        targets = Targets.of(wanted, logits.device)
+        none = none_loss(logits, torch.stack([row[-1] for row in rows]), ~targets.answerable) * targets.is_choice
+        return (answer_loss(logits, targets) + none) @ targets.weights
+
+    def _vary(self, question: Question, truth: Truth, step: int) -> tuple[Question, Truth]:
+        if not isinstance(question, Choice):
+            return question, truth
+        # One order for each step, so that its cases can still share a list that comes ahead of the state.
+        names = random.Random(f"{self.seed} {step}").sample(question.outcomes, len(question.criteria))
+        if len(truth.shares) < len(names) and torch.rand(()) < REMOVED_SHARE:
+            names, truth = [name for name in names if name not in truth.shares], Truth(None, {})
+        criteria = {name: question.criteria[name] for name in names}
+        return Shuffled(type="choice", instructions=question.instructions, criteria=criteria), truth

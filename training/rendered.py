@@ -1,0 +1,38 @@
+"""Labelled cases as a format's segments, exactly as a server would render them."""
+
+from collections.abc import Sequence
+
+from turnout.heads.cases import Case
+from turnout.heads.errors import TurnoutError
+from turnout.heads.format import Format, Readout, render
+from turnout.heads.vocabulary import Vocabulary
+from turnout.training.batches import packs
+from turnout.training.losses import Target
+from turnout.training.truth import truths
+
+
+class Rendered:
+    """`readouts` and `targets` have one row for each label; `rows` says which are each case's."""
+
+    def __init__(self, cases: Sequence[Case], format: Format, vocabulary: Vocabulary) -> None:
+        self.cases = cases
+        self.readouts: list[Readout] = []
+        self.targets: list[Target] = []
+        self.rows: list[range] = []
+        for case in cases:
+            known = truths(case)
+            labelled = case.model_copy(update={"questions": {name: case.questions[name] for name in known}})
+            self.readouts += render_case(labelled, format, vocabulary)
+            self.targets += [Target.of(case.questions[name], truth, case.weight) for name, truth in known.items()]
+            self.rows.append(range(len(self.targets) - len(known), len(self.targets)))
+        self.packs = packs(cases, [[s for row in rows for s in self.readouts[row].segments] for rows in self.rows])
+
+    def rows_of(self, cases: Sequence[int]) -> list[int]:
+        return [row for case in cases for row in self.rows[case]]
+
+
+def render_case(case: Case, format: Format, vocabulary: Vocabulary) -> list[Readout]:
+    try:
+        return render(format, case, vocabulary.max_tokens)[0]
+    except TurnoutError as error:
+        raise TurnoutError(f"Case {case.id!r}: {error}") from None

@@ -1,0 +1,136 @@
+"""The state and questions of an agent's step. The importer and a live agent both build them here."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from turnout.heads.errors import TurnoutError
+from turnout.training.episodes import Message
+from turnout.training.masking import mask
+from turnout.training.readers import chat
+
+# Stored cases and deciders depend on these words and on the state's layout.
+NEXT_TOOL, CALL_WORKS, REPLY = "next_tool", "call_works", "reply_to_user"
+BYTES_PER_TOKEN = 3  # No tokenizer is at hand here. English and JSON need fewer tokens than this says.
+MIN_STATE_TOKENS, STATE_TOKENS = 128, 768
+ERROR_PATTERN = (
+    r"(?i)\A\W{0,3}(?:(?:error|exception|fatal)\b(?!\W{1,4}(?:null|none|false)\b|\W{1,3}\"\"|\ (?:rate|count|log))"
+    r"|failed\ to\b|traceback\b|an\ error\ occurred|tool_use_error|[\w.]{1,60}(?:error|exception)[:(])"
+    r"|\bTraceback\ \(most\ recent|:\ (?:command\ not\ found|no\ such\ file\ or\ directory|permission\ denied)"
+    r"|\b(?:exit\ ?(?:code|status)|returncode)\W{1,3}[1-9]|\bfix\ the\ errors\ and\ try\ again"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateOptions:
+    """A live agent must use the options that its cases were imported with."""
+
+    state_tokens: int = STATE_TOKENS
+    error_pattern: str = ERROR_PATTERN
+    mask_secrets: bool = True
+
+    def __post_init__(self) -> None:
+        if self.state_tokens < MIN_STATE_TOKENS:
+            raise TurnoutError(f"The state budget is {self.state_tokens} tokens; the least is {MIN_STATE_TOKENS}.")
+        try:
+            re.compile(self.error_pattern)
+        except re.error as error:
+            raise TurnoutError(f"The error pattern is not a regular expression: {error}.") from None
+
+    def failed(self, result: Message) -> bool:
+        return bool(re.search(self.error_pattern, result.text)) if result.failed is None else result.failed
+
+    def clean(self, text: str, share: float) -> str:
+        """Masked, then cut in the middle to a share of the budget. The cut is marked."""
+        text = mask(text) if self.mask_secrets else text
+        most = keep = int(share * self.state_tokens * BYTES_PER_TOKEN)
+        shown = text
+        while len(shown) > most or _size(shown) > most:
+            keep = min(keep * 9 // 10, len(text) - 1)
+            shown = f"{text[: keep * 2 // 3]} [...] {text[len(text) - keep // 3 :]}"
+        return shown
+
+
+class History:
+    """An episode so far.
+
+    Past the budget, the oldest steps go half a budget at a time, not one by one. Successive states
+    then mostly extend each other, and share their tokens in training and in the server's cache.
+    """
+
+    def __init__(self, options: StateOptions) -> None:
+        self.options = options
+        self._task: str | None = None
+        self._system = ""
+        self._earlier_calls: list[str] = []
+        self._steps: list[dict[str, str]] = []
+        self._after_error = False
+
+    def add(self, message: Message) -> None:
+        clean = self.options.clean
+        if message.role == "system":
+            self._system = self._system or message.text
+        elif message.role == "user" and self._task is None:
+            self._task = clean(message.text, 1 / 5)
+        elif message.role == "tool":
+            failed = self.options.failed(message)
+            self._after_error |= failed
+            self._steps.append({"error" if failed else "result": clean(message.text, 1 / 8)})
+        elif message.calls:  # Text beside a call is the agent thinking aloud, which logs keep only sometimes.
+            self._after_error = False
+            self._steps += [{"call": call.name, "arguments": clean(call.arguments, 1 / 8)} for call in message.calls]
+        else:
+            self._after_error &= message.role == "user"
+            self._steps.append({message.role: clean(message.text, 1 / 7)})
+        self._fit_budget()
+
+    def state(self) -> dict[str, Any]:
+        task = self.options.clean(self._system, 1 / 5) if self._task is None else self._task
+        earlier = {"earlier_calls": list(self._earlier_calls)} if self._earlier_calls else {}
+        return {"task": task, **earlier, "steps": list(self._steps), "after_error": self._after_error}
+
+    def _fit_budget(self) -> None:
+        budget = self.options.state_tokens * BYTES_PER_TOKEN
+        if _size(self.state()) <= budget:
+            return
+        while len(self._steps) > 1 and _size(self.state()) > budget * 0.6:
+            if name := self._steps.pop(0).get("call"):
+                self._earlier_calls = [*(other for other in self._earlier_calls if other != name), name]
+                while _size(self._earlier_calls) > budget / 8:
+                    self._earlier_calls.pop(0)
+
+
+def agent_state(messages: Iterable[Mapping[str, Any]], **options: Any) -> dict[str, Any]:
+    """The state that `turnout import` would give the step after `messages`, in OpenAI's or Anthropic's form.
+
+    The keywords are the fields of `StateOptions`.
+    """
+    history = History(StateOptions(**options))
+    for message in chat.messages(list(messages)):
+        history.add(message)
+    return history.state()
+
+
+def next_tool_question(tools: Any, **options: Any) -> dict[str, Any]:
+    """`tools` is a list of definitions in OpenAI's or Anthropic's form, or descriptions by name."""
+    settings, offered = StateOptions(**options), chat.tools(tools)
+    if REPLY in offered:
+        raise TurnoutError(f"A tool is named {REPLY!r}, which is the option for calling no tool. Rename it.")
+    criteria = {name: settings.clean(text, 1 / 8) if text else None for name, text in offered.items()}
+    return {
+        "type": "choice",
+        "instructions": "What should the agent do next?",
+        "criteria": criteria | {REPLY: "Call no tool, and write to the user."},
+    }
+
+
+def call_works_question(name: str, arguments: Any, **options: Any) -> dict[str, Any]:
+    """The call is in the criteria, since a threshold belongs to the instructions, and they must stay the same."""
+    proposed = f"{name} {StateOptions(**options).clean(chat.arguments_text(arguments), 1 / 4)}"
+    return {"type": "noul", "instructions": "Will this call work?", "criteria": {"true": proposed}}
+
+
+def _size(value: Any) -> int:
+    return len(json.dumps(value, ensure_ascii=False).encode())

@@ -1,0 +1,155 @@
+"""`turnout train`: from cases to a calibrated decider's folder and its report."""
+
+import gc
+import json
+import logging
+from collections.abc import Sequence
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import broadcast_object_list
+from safetensors.torch import save_file
+
+from turnout.engine import Decider, cpu, weights
+from turnout.engine.backbone import Backbone
+from turnout.engine.scheduler import Variant
+from turnout.heads import folder
+from turnout.heads.cases import Case
+from turnout.heads.checkpoint import base_digest, recognise
+from turnout.heads.errors import TurnoutError
+from turnout.heads.files import Source
+from turnout.heads.format import MAX_QUESTION_TOKENS
+from turnout.heads.vocabulary import Vocabulary
+from turnout.training import lora
+from turnout.training.batches import oversampled, schedule
+from turnout.training.calibrate import write_calibration
+from turnout.training.card import write_card
+from turnout.training.evaluate import evaluate
+from turnout.training.labels_learner import LabelsLearner
+from turnout.training.made_errors import made_errors
+from turnout.training.predictions import Local
+from turnout.training.recipe import BATCH_CASES, DEFAULT_BASES, Recipe, choose_epochs, choose_head
+from turnout.training.rendered import render_case
+from turnout.training.report import as_html, as_lines
+from turnout.training.set_learner import SetLearner
+from turnout.training.splits import Splits, split
+from turnout.training.truth import seen_keys
+from turnout.training.workspace import Workspace, building, check_output
+
+log = logging.getLogger(__name__)
+
+# Past this many layers x width x tokens in a pass, a CPU too recomputes activations instead of keeping them.
+CHECKPOINT_ABOVE = 1e8
+
+
+def train(
+    cases: Sequence[Case], output: Path, recipe: Recipe, test: Sequence[Case] | None = None, overwrite: bool = False
+) -> dict[str, Any]:
+    """Returns the evaluation on the test split. Under accelerate, processes other than the first return {}."""
+    check_output(output, overwrite)
+    splits = split(cases, recipe.seed, test)
+    device = weights.choose_device(recipe.device)
+    accelerator = Accelerator(cpu=device.type == "cpu")
+    device = accelerator.device if accelerator.num_processes > 1 and device.type == "cuda" else device
+    found = recognise(recipe.base or DEFAULT_BASES[device.type])
+    if found.source != found.base:
+        raise TurnoutError(f"--base must be a whole model, and {recipe.base} is built on one: {found.base.name}.")
+    made = made_errors(splits.training, recipe.seed) if recipe.made_errors else []
+    data = splits.describe() + [f"{len(made):,} post-error cases are made for the training split"] * bool(made)
+    log.info("\n".join(data))
+
+    run = blake2b(repr((recipe, base_digest(found.base), accelerator.num_processes)).encode(), digest_size=8)
+    for case in splits.training + splits.validation:
+        run.update(case.model_dump_json().encode())
+    work = Workspace(output.resolve(), run.hexdigest(), accelerator.is_main_process)
+    with building(work, overwrite):
+        manifest = cpu.in_passing_thread(lambda: _fit(splits, made, found.base, recipe, device, work, accelerator))
+        gc.collect()
+        torch.cuda.empty_cache()
+        if not work.writes:
+            return {}
+        (work.staged / folder.SEEN).write_text(json.dumps(sorted(seen_keys(splits.training))))
+
+        # From here on the folder is used as a server would use it, so the report is of what will be served.
+        settings: dict[str, Any] = {"device": str(device), "dtype": recipe.dtype}
+        with Decider(work.staged, calibrated=False, **settings) as decider:
+            thresholds = write_calibration(decider, splits.calibration, recipe.max_error, work.staged)
+        with Decider(work.staged, **settings) as decider:
+            result = evaluate(Local(decider), splits.test, seen_keys(splits.training))
+        (work.staged / "report.html").write_text(as_html([result]), encoding="utf-8")
+        (work.staged / "report.json").write_text(json.dumps([result], indent=1), encoding="utf-8")
+        write_card(work.staged, manifest, {"Data": data, "Calibration": thresholds, "Test split": as_lines([result])})
+    return result | {"thresholds": thresholds}
+
+
+def _fit(
+    splits: Splits,
+    made: list[Case],
+    base: Source,
+    recipe: Recipe,
+    device: torch.device,
+    work: Workspace,
+    accelerator: Accelerator,
+) -> folder.Manifest:
+    """Train, and write the weights and the manifest."""
+    dtype = weights.choose_dtype(recipe.dtype, device)
+    if dtype == torch.float16:
+        log.info("Training in float32, since gradients underflow in float16.")
+    backbone = Backbone(weights.load_base(base, device, torch.float32 if dtype == torch.float16 else dtype))
+    if device.type == "cpu":
+        cpu.keep_freed_memory()
+    vocabulary = Vocabulary(weights.load_tokenizer(base), min(MAX_QUESTION_TOKENS, backbone.max_positions))
+    head, training = choose_head(recipe, splits.training, device.type), splits.training + made
+    log.info("Training a %s head on %s (%s, %s)", head, base.name, device, backbone.dtype)
+    torch.manual_seed(recipe.seed)
+    kind = SetLearner if head == "set" else LabelsLearner
+    learner = kind(backbone, vocabulary, training, splits.validation, recipe.seed)
+    for case in splits.calibration + splits.test:  # A case that is too long must show now, not after the training.
+        render_case(case, learner.format, vocabulary)
+
+    depth = None
+    if isinstance(learner, SetLearner):
+        if not (saved := work.load("frozen")):
+            saved = {"depth": learner.fit_frozen(), "head": learner.head.state_dict()}
+            saved = broadcast_object_list([saved])[0]  # Processes must agree, and GPUs round differently.
+            work.save("frozen", saved)
+        learner.head.load_state_dict(saved["head"])
+        backbone.select(Variant(depth=(depth := saved["depth"])))
+    files = [folder.HEAD]
+    if not recipe.frozen:
+        adapter = _fit_adapter(learner, base, recipe, work, accelerator)
+        files += [folder.ADAPTER, folder.ADAPTER_CONFIG]
+
+    manifest = folder.Manifest(
+        head="set" if isinstance(learner, SetLearner) else "labels",
+        base=folder.Base(name=base.name, revision=base.revision, digest=base_digest(base)),
+        depth=depth,
+        wording=None if isinstance(learner, SetLearner) else learner.format.wording,
+        files=files,
+    )
+    if work.writes:
+        if not recipe.frozen:
+            adapter.save_pretrained(work.staged, save_embedding_layers=False)
+        save_file(learner.head.state_dict(), work.staged / folder.HEAD)
+        folder.write_json(work.staged / folder.MANIFEST, manifest)
+    return manifest
+
+
+def _fit_adapter(
+    learner: SetLearner | LabelsLearner, base: Source, recipe: Recipe, work: Workspace, accelerator: Accelerator
+) -> Any:
+    backbone, data = learner.backbone, learner.training
+    layers, packs = backbone.decoder.layers, oversampled(data.cases, data.packs)
+    work_per_epoch = sum(weight.numel() for weight in layers.parameters()) * sum(pack.tokens for pack in packs)
+    epochs = recipe.epochs or choose_epochs(len(data.cases), work_per_epoch, backbone.device.type)
+    longest = max(lora.PASS_TOKENS, *(pack.tokens for pack in packs))
+    if backbone.device.type == "cuda" or len(layers) * backbone.decoder.config.hidden_size * longest > CHECKPOINT_ABOVE:
+        backbone.checkpoint_layers()
+    torch.manual_seed(recipe.seed)
+    adapter = lora.attach(backbone, base)
+    log.info("Training a LoRA adapter for %.3g epochs", epochs)
+    lora.fit(learner, schedule(packs, BATCH_CASES, epochs, recipe.seed), work, accelerator, recipe.seed)
+    return adapter
