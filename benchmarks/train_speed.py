@@ -34,7 +34,7 @@ def main() -> None:
     args = parser.parse_args()
     base, device, rng = locate(args.model), weights.choose_device("auto"), random.Random(0)
     dtype = weights.choose_dtype("auto", device)
-    cpu.keep_freed_memory()
+    cpu.tune_memory()
     backbone, stock = Backbone(weights.load_base(base, device, dtype)), weights.load_base(base, device, dtype)
     vocabulary = Vocabulary(weights.load_tokenizer(base), 8192)
     padded = get_peft_model(stock, lora.attach(backbone, base).active_peft_config)

@@ -76,17 +76,17 @@ def _by_products(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: f
     oneDNN can apply a sigmoid to a product before rounding it, though not an exponential. Far below zero
     the two are equal, so the scores are shifted there, and are never rounded or read a second time.
     """
-    shift, mixed, totals = query.new_full(key.shape[1:2], -SHIFT), [], []
-    for queries, keys, values in zip((query * scale).contiguous(), key, value, strict=True):
-        weights = torch.ops.mkldnn._linear_pointwise.default(queries, keys, shift, "sigmoid", [], "")
+    shift, totals = query.new_full(key.shape[1:2], -SHIFT), query.new_empty(*query.shape[:3], 1)
+    scaled, mixed = query.new_empty(query.shape), query.new_empty(*query.shape[:3], value.shape[-1])
+    for head, queries in enumerate(torch.mul(query, scale, out=scaled)):
+        weights = torch.ops.mkldnn._linear_pointwise.default(queries, key[head], shift, "sigmoid", [], "")
         weights[..., tile.open_keys :].mul_(tile.seen)
-        mixed.append(weights @ values)
-        totals.append(weights.sum(-1, keepdim=True))
-    total = torch.stack(totals)
-    least, most = total.aminmax()
-    if not (least > LEAST_TOTAL and most < MOST_TOTAL):
+        torch.sum(weights, -1, keepdim=True, out=totals[head])
+        torch.mm(weights.flatten(0, 1), value[head], out=mixed[head].flatten(0, 1))
+    least, most = totals.aminmax()
+    if not LEAST_TOTAL < float(least) <= float(most) < MOST_TOTAL:
         return _fused(query, key, value, tile, scale)
-    return torch.stack(mixed).div_(total)
+    return mixed.div_(totals)
 
 
 def _by_softmax(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: float) -> Tensor:

@@ -1,6 +1,7 @@
 """Speed on a CPU: stand-ins for a backbone's modules (for inference only), and care for threads and memory."""
 
 import ctypes
+import os
 import platform
 import threading
 from collections.abc import Callable
@@ -18,7 +19,7 @@ onednn: Any = torch.ops.mkldnn
 
 # transformers gives each family a copy of these Llama modules under its own name.
 LLAMA_LIKE = ("Llama", "Granite", "GraniteMoe")
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 
 
 class PackedLinear(nn.Module):
@@ -51,8 +52,7 @@ class FusedAttention(nn.Module):
         turned = plain * cos
         turned[..., :half].addcmul_(plain[..., half:], sin[..., :half], value=-1)
         turned[..., half:].addcmul_(plain[..., :half], sin[..., half:])
-        parts = (part.transpose(1, 2) for part in (*turned.split(self.heads, dim=2), value))
-        query, key, value = parts
+        query, key, value = (part.transpose(1, 2) for part in (*turned.split(self.heads, dim=2), value))
         mixed, _ = tree_attention(self, query, key, value, None, tree=kwargs["tree"], scaling=self.scaling)
         return self.out(mixed.flatten(2)), None
 
@@ -94,16 +94,18 @@ def in_passing_thread(work: Callable[[], T]) -> T:
     return outcome.result()
 
 
-def keep_freed_memory() -> None:
-    """By default each large activation is handed back to the kernel, and faulted in again by the next layer."""
+def tune_memory() -> None:
+    """Settings for the whole process. Call it before the first pass."""
+    # oneDNN and torch each keep 1,024 compiled kernels by default. As shapes vary, those grow past a gigabyte.
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "160")
+    # By default each large activation is handed back to the kernel, and faulted in again by the next layer.
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(M_TRIM_THRESHOLD, 128 << 20)
+        for option, megabytes in ((M_MMAP_THRESHOLD, 32), (M_TRIM_THRESHOLD, 128), (M_TOP_PAD, 64)):
+            ctypes.CDLL(None).mallopt(option, megabytes << 20)
 
 
 def tune(backbone: Backbone) -> None:
-    keep_freed_memory()
     if not ON_X86 or backbone.dtype == torch.float16:
         return
     for layer in backbone.layers:

@@ -80,6 +80,8 @@ def load(
     base = next(iter(checkpoints.values())).base
 
     log.info("Loading %s", base.name)
+    if device.type == "cpu":
+        cpu.tune_memory()
     tokenizer = weights.load_tokenizer(base)
     network, switch = weights.load_base(base, device, dtype), None
     depths = [found.depth for found in checkpoints.values()]

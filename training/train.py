@@ -98,9 +98,9 @@ def _fit(
     dtype = weights.choose_dtype(recipe.dtype, device)
     if dtype == torch.float16:
         log.info("Training in float32, since gradients underflow in float16.")
-    backbone = Backbone(weights.load_base(base, device, torch.float32 if dtype == torch.float16 else dtype))
     if device.type == "cpu":
-        cpu.keep_freed_memory()
+        cpu.tune_memory()
+    backbone = Backbone(weights.load_base(base, device, torch.float32 if dtype == torch.float16 else dtype))
     vocabulary = Vocabulary(weights.load_tokenizer(base), min(MAX_QUESTION_TOKENS, backbone.max_positions))
     head, training = choose_head(recipe, splits.training, device.type), splits.training + made
     log.info("Training a %s head on %s (%s, %s)", head, base.name, device, backbone.dtype)
