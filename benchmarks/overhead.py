@@ -24,6 +24,15 @@ def main() -> None:
     listener.listen()
     threading.Thread(target=http_server(create_app(decider)).run, args=([listener],), daemon=True).start()
     client = socket.create_connection(listener.getsockname())  # An HTTP library would add its own time.
+    vocabulary, spent = decider.default.format.vocabulary, []
+    tokenise = vocabulary.text
+
+    def timed(text: str) -> list[int]:
+        started, tokens = time.perf_counter(), tokenise(text)
+        spent.append(time.perf_counter() - started)
+        return tokens
+
+    vocabulary.text = timed
     print("| Workload | HTTP, validation, scheduling and reply | Tokenising the state |\n|---|---|---|")
     for name, (make_state, questions) in WORKLOADS.items():
         outside, tokenising = [], []
@@ -39,9 +48,8 @@ def main() -> None:
                 reply += client.recv(1 << 20)
             outside.append(time.perf_counter() - started - (decider.engine.counters.model_s - model_s))
             assert reply.startswith(b"HTTP/1.1 200")
-            started = time.perf_counter()
-            decider.default.format.vocabulary.text(str(state))
-            tokenising.append(time.perf_counter() - started)
+            tokenising.append(sum(spent))
+            spent.clear()
             outside[-1] -= tokenising[-1]
         print(
             f"| {name} | {1000 * statistics.median(outside):.2f} ms | {1000 * statistics.median(tokenising):.2f} ms |"

@@ -44,6 +44,9 @@ class LabelsLearner:
         self.format = LabelsFormat(vocabulary, backbone.output_rows, Wording(), none)
         self.training, self.validation = (Rendered(cases, self.format, vocabulary) for cases in (training, validation))
 
+    def begin(self) -> None:
+        pass
+
     def begin_step(self, step: int, resumed: bool) -> bool:
         return True
 

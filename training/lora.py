@@ -36,6 +36,9 @@ class Learner(Protocol):
     head: nn.Module
     learning_rates: tuple[float, float]  # The adapter's and the head's.
 
+    def begin(self) -> None:
+        """Called once the weights as they stand are noted as the ones to beat."""
+
     def begin_step(self, step: int, resumed: bool) -> bool:
         """Returns whether a run that resumed at this step would go on just as this one does."""
 
@@ -83,6 +86,7 @@ def fit(
     else:
         _average(weights, accelerator)
         start, best, best_loss = 0, _copy(weights), _validate(learner)
+        learner.begin()
 
     def save(step: int) -> None:
         state = {"weights": _copy(weights), "optimizer": optimizer.state_dict(), "best": best, "best_loss": best_loss}

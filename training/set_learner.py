@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,12 +29,13 @@ log = logging.getLogger(__name__)
 
 DEPTH_SHARES = (1 / 8, 1 / 4, 1 / 2, 1)
 TRIAL_CASES, TRIAL_TOKENS = 1500, 120_000  # Depths are compared on this much of the training split.
-HEAD_BATCH, HEAD_EPOCHS, HEAD_STEPS = 128, 30, (200, 4000)
+HEAD_BATCH, HEAD_EPOCHS, BRIEF_EPOCHS = 128, 30, 4
+EPOCH_STEPS = (7, 150)  # A very small set is gone over more often than that, and a very large one less.
 ABSENT_WEIGHT = 0.2  # The share of made-up option lists that lack the right option.
 
 
 class SetLearner:
-    learning_rates = (1e-3, 2e-4)
+    learning_rates = (1e-3, 4e-4)
 
     def __init__(
         self, backbone: Backbone, vocabulary: Vocabulary, training: list[Case], validation: list[Case], seed: int
@@ -52,9 +54,16 @@ class SetLearner:
         step_tokens = 32 * sum(pack.tokens for pack in self.training.packs) / len(training)
         self._refresh_steps = math.ceil(2 * sum(len(s.tokens) for s in self.options) / step_tokens)
 
-    def fit_frozen(self) -> int:
-        """Fit the head at the shallowest depth that is about as good as the best, and return that depth."""
-        depths = sorted({max(1, round(share * len(self.backbone.layers))) for share in DEPTH_SHARES})
+    def fit_frozen(self, max_work: float, for_adapter: bool) -> dict[str, Any]:
+        """Choose a depth and fit the head there. The result is for `take`, and can be saved.
+
+        Deep cuts are tried only if an epoch on them, in parameters times tokens, is within `max_work`.
+        """
+        layers, tokens = self.backbone.layers, sum(pack.tokens for pack in self.training.packs)
+        cuts = sorted({max(1, round(share * len(layers))) for share in DEPTH_SHARES})
+        depths = cuts[:2] + [
+            d for d in cuts[2:] if tokens * sum(w.numel() for w in layers[:d].parameters()) <= max_work
+        ]
         options = self._encode_options(depths)
         trial, checks = self._sample(self.training.packs, 1), self._sample(self.validation.packs, 1 / 2)
         (rows, features), (check_rows, check_features) = (
@@ -64,19 +73,37 @@ class SetLearner:
         losses = {}
         for n, depth in enumerate(depths):
             self._option_features = options[n]
-            losses[depth] = self._fit_head(rows, features[n], check_rows, check_features[n])
+            losses[depth] = self._fit_head(rows, features[n], check_rows, check_features[n], HEAD_EPOCHS)
         best = min(losses.values(), key=lambda loss: float(loss.mean()))
-        # Within two standard errors of the paired difference, the data cannot tell two depths apart.
-        depth = next(d for d, loss in losses.items() if (loss - best).mean() <= 2 * _standard_error(loss - best))
+        # Within two standard errors of the paired difference, the data cannot tell two depths apart. A frozen
+        # base then takes the cheaper one. An adapter gains from more layers, so it takes the best.
+        margin = 0 if for_adapter else 2
+        depth = next(d for d, loss in losses.items() if (loss - best).mean() <= margin * _standard_error(loss - best))
         scores = ", ".join(f"{loss.mean():.3f} at {d}" for d, loss in losses.items())
         log.info("Validation loss by depth: %s. Using %d of %d layers.", scores, depth, len(self.backbone.layers))
 
         self._option_features = options[depths.index(depth)]
         rows, features = self._features(self.training, self.training.packs, [depth], "Reading cases")
         check_rows, check_features = self._features(self.validation, self.validation.packs, [depth], None)
-        loss = self._fit_head(rows, features[0], check_rows, check_features[0])
-        log.info("Validation loss with the base frozen: %.4f", loss.mean())
-        return depth
+        fits = []
+        for epochs in (BRIEF_EPOCHS, HEAD_EPOCHS):
+            loss = float(self._fit_head(rows, features[0], check_rows, check_features[0], epochs).mean())
+            fits.append((loss, self.head.state_dict()))
+        log.info(
+            "Validation loss with the base frozen: %.4f after a brief fit, %.4f after a long one", fits[0][0], loss
+        )
+        return {"depth": depth, "best": min(fits, key=lambda fit: fit[0])[1], "brief": fits[0][1]}
+
+    def take(self, fitted: dict[str, Any]) -> int:
+        """Take up the result of `fit_frozen`, and return its depth."""
+        self.head.load_state_dict(fitted["best"])
+        self._brief = fitted["brief"]
+        self.backbone.select(Variant(depth=fitted["depth"]))
+        return int(fitted["depth"])
+
+    def begin(self) -> None:
+        # A head that already knows the training split by heart would leave the adapter nothing to learn from.
+        self.head.load_state_dict(self._brief)
 
     def begin_step(self, step: int, resumed: bool) -> bool:
         if fresh := step % self._refresh_steps == 0 or resumed:
@@ -113,7 +140,9 @@ class SetLearner:
             losses = losses + _subset_loss(logits, none[:, 0], targets) * targets.is_choice
         return losses * targets.weights
 
-    def _fit_head(self, rows: list[int], features: Tensor, check_rows: list[int], check_features: Tensor) -> Tensor:
+    def _fit_head(
+        self, rows: list[int], features: Tensor, check_rows: list[int], check_features: Tensor, epochs: int
+    ) -> Tensor:
         """Replaces `self.head`, and returns its loss on each validation row."""
         torch.manual_seed(self.seed)
         self.head = SetHead(self.width).to(self.backbone.device)
@@ -126,7 +155,7 @@ class SetLearner:
             [n for p in oversampled(self.training.cases, self.training.packs) for n in p.cases]
         )
         pool = torch.tensor([place[row] for row in repeated if row in place])
-        steps = min(max(HEAD_EPOCHS * len(pool) // HEAD_BATCH, HEAD_STEPS[0]), HEAD_STEPS[1])
+        steps = int(epochs * min(max(len(pool) / HEAD_BATCH, EPOCH_STEPS[0]), EPOCH_STEPS[1]))
         optimizer = torch.optim.AdamW(self.head.parameters(), weight_decay=0.05, fused=True)
         rate = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=steps, pct_start=0.1)
         best, best_state = None, {}

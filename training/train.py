@@ -15,7 +15,6 @@ from safetensors.torch import save_file
 
 from turnout.engine import Decider, cpu, weights
 from turnout.engine.backbone import Backbone
-from turnout.engine.scheduler import Variant
 from turnout.heads import folder
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import base_digest, recognise
@@ -31,7 +30,7 @@ from turnout.training.evaluate import evaluate
 from turnout.training.labels_learner import LabelsLearner
 from turnout.training.made_errors import made_errors
 from turnout.training.predictions import Local
-from turnout.training.recipe import BATCH_CASES, DEFAULT_BASES, Recipe, choose_epochs, choose_head
+from turnout.training.recipe import BATCH_CASES, DEFAULT_BASES, WORK_BUDGET, Recipe, choose_epochs, choose_head
 from turnout.training.rendered import render_case
 from turnout.training.report import as_html, as_lines
 from turnout.training.set_learner import SetLearner
@@ -112,12 +111,11 @@ def _fit(
 
     depth = None
     if isinstance(learner, SetLearner):
-        if not (saved := work.load("frozen")):
-            saved = {"depth": learner.fit_frozen(), "head": learner.head.state_dict()}
-            saved = broadcast_object_list([saved])[0]  # Processes must agree, and GPUs round differently.
-            work.save("frozen", saved)
-        learner.head.load_state_dict(saved["head"])
-        backbone.select(Variant(depth=(depth := saved["depth"])))
+        if not (fitted := work.load("frozen")):
+            fitted = learner.fit_frozen(WORK_BUDGET[device.type], not recipe.frozen)
+            fitted = broadcast_object_list([fitted])[0]  # Processes must agree, and GPUs round differently.
+            work.save("frozen", fitted)
+        depth = learner.take(fitted)
     files = [folder.HEAD]
     if not recipe.frozen:
         adapter = _fit_adapter(learner, base, recipe, work, accelerator)
