@@ -115,7 +115,7 @@ def tune(backbone: Backbone) -> None:
         weight.data = weight.data.clone()
 
 
-def _tune_children(parent: nn.Module) -> None:
+def _tune_children(parent: Any) -> None:
     for name, child in list(parent.named_children()):
         unadapted = not any(hasattr(part, "base_layer") for part in child.children())
         if type(child) is nn.Linear:

@@ -20,6 +20,7 @@ from turnout.engine.plan import Plan, Target
 from turnout.engine.pools import Pools
 from turnout.engine.results import ResultCache
 from turnout.engine.scheduler import Job, Scheduler, Variant
+from turnout.engine.weights import use_device
 from turnout.heads.errors import NotFinite, OutOfMemory, Overloaded, TurnoutError
 from turnout.heads.segments import Segment
 
@@ -102,6 +103,7 @@ class TorchEngine:
     @torch.inference_mode()
     def _serve(self) -> None:
         try:
+            use_device(self.backbone.device)
             while self._wait_for_work():
                 plan, owners = self._scheduler.next_pass()
                 if owners:

@@ -28,6 +28,12 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", int(index))
 
 
+def use_device(device: torch.device) -> None:
+    """Triton launches its kernels on the thread's current GPU, whichever one their tensors are on."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     """`auto` is the narrowest type that the hardware multiplies natively."""
     if name in DTYPES:
@@ -47,12 +53,13 @@ def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
 
 
 def load_base(source: Source, device: torch.device, dtype: torch.dtype) -> Any:
+    use_device(device)
     if not any(source.path.glob("*.safetensors")):
         raise LoadError(
             f"{source.name} has no .safetensors weights. Pickled weights can run code, so they are not read."
         )
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             source.path,
             dtype=dtype,
             device_map=device,
@@ -62,6 +69,7 @@ def load_base(source: Source, device: torch.device, dtype: torch.dtype) -> Any:
         )
     except (OSError, ValueError, RuntimeError, ImportError) as error:
         raise LoadError(f"Cannot load {source.name}: {error}") from None
+    model, report = loaded
     _refuse(source.name, "lacks", report["missing_keys"])
     return model.eval().requires_grad_(False)
 

@@ -52,7 +52,7 @@ def option_keys(question: Question) -> frozenset[str]:
     if isinstance(question, Choice):
         return frozenset(option_text(name, text) for name, text in question.criteria.items())
     if isinstance(question, Noul):
-        return frozenset([_digest(json.dumps([(question.criteria or {}).get(side) for side in question.outcomes]))])
+        return frozenset([_digest(json.dumps(question.sides))])
     return frozenset()
 
 

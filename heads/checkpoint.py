@@ -23,6 +23,7 @@ from turnout.heads.labels import LabelsFormat, Wording
 from turnout.heads.set import SetFormat, SetHead
 from turnout.heads.vocabulary import Vocabulary
 
+BASE_CONFIGS = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 H = TypeVar("H", bound=nn.Module)
 
 
@@ -72,8 +73,9 @@ class Checkpoint:
     def digest(self) -> str:
         """The same for the same weights and prompt, wherever they are kept."""
         added = [_file_digest(self.source.path / name) for name in sorted(self.files)]
+        configs = [_file_digest(path) for name in BASE_CONFIGS if (path := self.base.path / name).exists()]
         layout = [self.head, self.depth, self.wording and self.wording.model_dump()]
-        return sha256(json.dumps([base_digest(self.base), added, layout]).encode()).hexdigest()
+        return sha256(json.dumps([base_digest(self.base), configs, added, layout]).encode()).hexdigest()
 
     def _load_head(self, head: H) -> H:
         path = self.source.path / folder.HEAD

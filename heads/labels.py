@@ -89,9 +89,7 @@ class LabelsFormat(Format):
 
     def _options(self, question: Question) -> str:
         if isinstance(question, Noul):
-            sides = question.criteria or {}
-            described = (("Yes", sides.get("true")), ("No", sides.get("false")))
-            return "".join(f"\n{label}: {_one_line(side)}" for label, side in described if side is not None)
+            return "".join(f"\n{word}: {_one_line(side)}" for word, side in question.sides.items())
         if isinstance(question, Choice):
             texts = [option_text(name, question.criteria[name]) for name in question.outcomes]
         else:

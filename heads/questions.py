@@ -40,13 +40,21 @@ class Noul(Schema):
 
     @model_validator(mode="after")
     def _asks_something(self) -> Self:
-        if self.instructions is None and all(side is None for side in (self.criteria or {}).values()):
+        if self.instructions is None and not self.sides:
             raise PydanticCustomError("empty_noul", "A noul needs instructions, or a true or false criterion")
         return self
 
     @property
     def outcomes(self) -> list[str]:
         return ["false", "true"]
+
+    @property
+    def sides(self) -> dict[str, Any]:
+        """The criteria that are given, as prompts word them."""
+        given = self.criteria or {}
+        return {
+            word: side for word, side in (("Yes", given.get("true")), ("No", given.get("false"))) if side is not None
+        }
 
 
 class Choice(Schema):

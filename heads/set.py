@@ -112,8 +112,7 @@ class SetFormat(Format):
 def _asked(question: Question) -> str:
     text = as_text(question.instructions or "")
     if isinstance(question, Noul):
-        sides = (("Yes", (question.criteria or {}).get("true")), ("No", (question.criteria or {}).get("false")))
-        text += "".join(f"\n{label}: {as_text(side)}" for label, side in sides if side is not None)
+        text += "".join(f"\n{word}: {as_text(side)}" for word, side in question.sides.items())
     return f"\n{text}\n"
 
 

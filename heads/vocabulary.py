@@ -91,7 +91,7 @@ class Vocabulary:
     def _spell(self, control: int) -> list[int]:
         if control == self._tokenizer.unk_token_id:
             return [control]
-        return [piece for char in self._markup.id_to_token(control) for piece in _encode(self._text, char)]
+        return [piece for char in str(self._markup.id_to_token(control)) for piece in _encode(self._text, char)]
 
     def _refuse_if_huge(self, text: str) -> None:
         """Tokenising megabytes takes seconds, so stop once the text is far past the limit."""

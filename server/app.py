@@ -69,7 +69,8 @@ def create_app(decider: Decider, api_key: str | None = None) -> FastAPI:
 
 async def _unless_abandoned(pending: Future[Decision], request: Request) -> Decision:
     """Once the body is read, the only message left to receive is that the caller has gone."""
-    answer, gone = asyncio.wrap_future(pending), asyncio.ensure_future(request.receive())
+    answer = asyncio.wrap_future(pending)
+    gone: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
         if not answer.done():

@@ -19,7 +19,7 @@ else:
     from backports import zstd
 
 MAX_BODY_BYTES = 32 << 20
-ZSTD_OPTIONS = {zstd.DecompressionParameter.window_log_max: 23}  # 8 MiB.
+ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 23}  # 8 MiB.
 
 
 async def receive(request: Request) -> bytes:

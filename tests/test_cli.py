@@ -12,6 +12,7 @@ import httpx
 import pytest
 import tiny
 from running import banner, started, turnout
+from typesafe_sdk import TypeSafeClient
 
 from turnout.engine import Decider
 from turnout.engine.answer_file import answer_file
@@ -41,6 +42,25 @@ def test_serve_takes_variables_and_prints_a_request_that_works(dense, tmp_path):
         assert httpx.post(f"{url}/v1/systemone", content=body, headers=headers).json()["model"] == "tiny-dense"
         listed = httpx.get(f"{url}/v1/models", headers=headers).json()["models"]
         assert [model["name"] for model in listed] == ["tiny-dense", "mine", "jev-latest"]
+
+
+@pytest.mark.pretrained
+def test_the_default_model_serves_the_sdk_and_follows_the_text_not_the_label_words():
+    asked = {"instructions": "Is the reviewer happy with the product?"}
+    questions = {
+        "noul": {"type": "noul", **asked},
+        "words": {"type": "choice", "criteria": {"yes": None, "no": None}, **asked},
+        "letters": {"type": "choice", "criteria": {"A": "happy", "B": "unhappy"}, **asked},
+    }
+    reviews = {
+        "A wonderful kettle. I love it!": (True, "yes", "A"),
+        "Junk. It broke in a day. I am furious.": (False, "no", "B"),
+    }
+    with started("serve", "--port", 0) as process:
+        client = TypeSafeClient(api_key="unused", base_url=banner(process)[1], timeout=120)
+        for review, expected in reviews.items():
+            answers = client.system_one(state=review, questions=questions).answers
+            assert (answers["noul"].noul > 0.5, answers["words"].choice, answers["letters"].choice) == expected
 
 
 @pytest.mark.parametrize("env", [{}, {"TURNOUT_API_KEY": ""}])

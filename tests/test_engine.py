@@ -1,5 +1,6 @@
 """Batching, caches and failures, on segments."""
 
+import gc
 import random
 
 import pytest
@@ -98,6 +99,21 @@ def test_a_long_state_gives_the_same_answer_from_the_cache_every_time(start, kin
     for _ in range(20):
         torch.testing.assert_close(submit(engine, *segments).result(), first.result(), atol=1e-4, rtol=0)
     assert engine.counters.tokens <= 4000 + 21 * 460
+
+
+def test_nothing_accumulates_over_many_varied_jobs(start):
+    engine, rng = start("hybrid", pages=30, states=8, result_bytes=20_000), random.Random(0)
+
+    def live_tensors(jobs):
+        for _ in range(jobs):
+            submit(engine, branch(tokens(rng.randint(1, 400), rng.random()))).result()
+        gc.collect()
+        return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+
+    full = live_tensors(30)
+    assert live_tensors(100) <= full + 20
+    for slots in (engine._scheduler.cache.pages, engine._scheduler.cache.states):
+        assert sorted([*slots._free, *slots._entries.values()]) == list(range(1, slots.capacity + 1))
 
 
 def test_waiting_jobs_share_a_pass(start):

@@ -159,6 +159,30 @@ def test_a_changed_or_damaged_folder_never_accepts_quietly(trained, folder_of, t
         Decider(copy)
 
 
+def test_a_hub_id_gives_the_same_calibrated_answers_as_the_folder(trained, tmp_path):
+    repository, commit = tmp_path / "hub/models--owner--mine", "a" * 40
+    shutil.copytree(trained, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    case, env = make_cases(1, seed=5)[0], {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+    options = ["--model", "owner/mine", "--dtype", "float32", "-o", tmp_path / "out.jsonl"]
+    assert turnout("decide", write(tmp_path / "case.jsonl", [case]), *options, env=env).returncode == 0
+    with Decider(trained, dtype="float32") as decider:
+        assert json.loads((tmp_path / "out.jsonl").read_text())["answers"] == ask(decider, case)
+
+
+def test_the_set_layout_that_stored_deciders_depend_on(trained):
+    with Decider(trained) as decider:
+        readouts, _ = render(decider.default.format, make_cases(1)[0].model_copy(update={"state": "card"}), 9999)
+
+    def texts(segments):
+        return [tiny.tokenizer().decode(tiny.path_tokens(segment)) for segment in segments]
+
+    assert texts(readouts[0].segments) == ["Text:\ncard\n", "Text:\ncard\n\nwhich team\n"]
+    firsts = [texts(readout.options.segments)[0] for readout in readouts]
+    assert firsts == ["Option:\nbilling\n", "Option:\nno\n", "Option:\nlevel 1 of 3: late\n"]
+
+
 def test_calibrate_takes_a_stock_model_and_refuses_training_rows(trained, dense, tmp_path):
     run = turnout("calibrate", dense, write(tmp_path / "cases.jsonl", make_cases(80)), "-o", tmp_path / "stock")
     assert "accepts nothing" in run.stdout, run.stderr
@@ -167,7 +191,7 @@ def test_calibrate_takes_a_stock_model_and_refuses_training_rows(trained, dense,
     with pytest.raises(TurnoutError, match="trained on all"):
         calibrate(str(trained), split(make_cases(600), 0).training, tmp_path / "again", 0.05, False)
     lines = calibrate(str(trained), make_cases(600) + make_cases(50, seed=1), tmp_path / "again", 0.1, False)
-    assert lines[0].startswith("Left out 360 cases")
+    assert lines[0].startswith("Left out 420 cases")
     with Decider(tmp_path / "again") as decider:
         assert decider.default.calibrator.applies and decider.default.calibrator.calibration.max_error == 0.1
 

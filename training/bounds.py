@@ -14,7 +14,7 @@ RISK = 0.05  # One less the confidence.
 def by_group(groups: NDArray[np.int64], events: NDArray[np.bool_]) -> tuple[Floats, Floats]:
     """Each group's count of events, and its size."""
     sizes = np.bincount(groups).astype(np.float64)
-    return np.bincount(groups, events, len(sizes))[sizes > 0], sizes[sizes > 0]
+    return np.bincount(groups, events, len(sizes)).astype(np.float64)[sizes > 0], sizes[sizes > 0]
 
 
 def independent_groups(sizes: Floats) -> float:

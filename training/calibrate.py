@@ -53,7 +53,7 @@ def calibrate(
             else []
         )
         with building(work, overwrite):
-            for name in [*found.files, *([folder.SEEN] if found.manifest and found.files else [])]:
+            for name in [*found.files, folder.SEEN] if found.files else []:
                 if (found.source.path / name).exists():
                     copyfile(found.source.path / name, work.staged / name)
             base = folder.Base(name=found.base.name, revision=found.base.revision, digest=base_digest(found.base))
@@ -84,7 +84,9 @@ def write_calibration(decider: Decider, cases: Sequence[Case], max_error: float,
 
 
 def fit(predictions: Sequence[Prediction], max_error: float, weights: str) -> tuple[Calibration, list[str]]:
-    by_type = {kind: temperature(alike) for kind, alike in grouped(predictions, lambda p: p.question.type).items()}
+    by_type: dict[str, float] = {
+        kind: temperature(alike) for kind, alike in grouped(predictions, lambda p: p.question.type).items()
+    }
     fits, lines = [], []
     for name, named in grouped(predictions, lambda p: p.name).items():
         wordings = grouped(named, lambda p: question_key(p.question))
@@ -92,7 +94,9 @@ def fit(predictions: Sequence[Prediction], max_error: float, weights: str) -> tu
             if len(alike) < MIN_LABELS and len(wordings) > 1:
                 continue
             parts: dict[bool, Part] = {}
-            for post_error, some in sorted(({False: []} | grouped(alike, lambda p: is_post_error(p.case))).items()):
+            kinds = grouped(alike, lambda p: is_post_error(p.case))
+            for post_error in sorted({False, *kinds}):
+                some = kinds.get(post_error, [])
                 pool = some if len(some) >= MIN_LABELS else alike
                 fitted = temperature(pool) if len(pool) >= MIN_LABELS else by_type[alike[0].question.type]
                 parts[post_error], verdict = _fit_part(some, fitted, max_error)

@@ -1,5 +1,6 @@
 """Measuring a decider on labelled cases, overall and by slice."""
 
+import gc
 import random
 import time
 from bisect import bisect
@@ -37,6 +38,7 @@ def compare(
                     evaluate(Local(decider), cases, read_seen(decider.default.checkpoint)) | {"model": model}
                 )
             del decider
+            gc.collect()  # Its weights must be gone before the next one's arrive.
     return results
 
 

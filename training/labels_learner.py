@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from turnout.engine.backbone import Backbone
 from turnout.heads.cases import Case
+from turnout.heads.format import Readout
 from turnout.heads.labels import LabelsFormat, Wording
 from turnout.heads.questions import Choice, Question, Request
 from turnout.heads.vocabulary import Vocabulary
@@ -59,7 +60,7 @@ class LabelsLearner:
         return total / len(self.validation.targets)
 
     def _loss(self, cases: Sequence[Case], step: int | None) -> Tensor:
-        readouts, wanted = [], []
+        readouts, wanted = list[Readout](), list[Target]()
         for case in cases:
             questions = {}
             for name, truth in truths(case).items():

@@ -33,8 +33,10 @@ class Learner(Protocol):
     """A head's side of training."""
 
     backbone: Backbone
-    head: nn.Module
     learning_rates: tuple[float, float]  # The adapter's and the head's.
+
+    @property
+    def head(self) -> nn.Module: ...
 
     def begin(self) -> None:
         """Called once the weights as they stand are noted as the ones to beat."""

@@ -56,7 +56,7 @@ def auroc(scores: Floats, positive: NDArray[np.bool_]) -> float | None:
     if positive.all() or not positive.any():
         return None
     negatives = np.sort(scores[~positive])
-    below = sum(np.searchsorted(negatives, scores[positive], side).mean() for side in ("left", "right"))  # type: ignore[call-overload]
+    below = sum(np.searchsorted(negatives, scores[positive], side).mean() for side in ("left", "right"))
     return float(below / 2 / len(negatives))
 
 

@@ -88,7 +88,7 @@ class SetLearner:
         fits = []
         for epochs in (BRIEF_EPOCHS, HEAD_EPOCHS):
             loss = float(self._fit_head(rows, features[0], check_rows, check_features[0], epochs).mean())
-            fits.append((loss, self.head.state_dict()))
+            fits.append((loss, self.head.cpu().state_dict()))
         log.info(
             "Validation loss with the base frozen: %.4f after a brief fit, %.4f after a long one", fits[0][0], loss
         )
@@ -96,7 +96,7 @@ class SetLearner:
 
     def take(self, fitted: dict[str, Any]) -> int:
         """Take up the result of `fit_frozen`, and return its depth."""
-        self.head.load_state_dict(fitted["best"])
+        self.head.to(self.backbone.device).load_state_dict(fitted["best"])
         self._brief = fitted["brief"]
         self.backbone.select(Variant(depth=fitted["depth"]))
         return int(fitted["depth"])
@@ -132,8 +132,8 @@ class SetLearner:
         used, columns = members.clamp(min=0).unique(return_inverse=True)
         with mixed_precision(self.backbone):
             vectors, none = self.head.encode_requests(features.to(device))
-            options = self.head.encode_options(self._option_features[used.cpu()].to(device))
-        logits = (vectors @ options.T).gather(1, columns).masked_fill(members < 0, -torch.inf)
+            encoded = self.head.encode_options(self._option_features[used.cpu()].to(device))
+        logits = (vectors @ encoded.T).gather(1, columns).masked_fill(members < 0, -torch.inf)
         targets = Targets.of([data.targets[row] for row in rows], device)
         losses = answer_loss(logits, targets)
         if self.head.training:

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -65,19 +66,19 @@ def train(
         run.update(case.model_dump_json().encode())
     work = Workspace(output.resolve(), run.hexdigest(), accelerator.is_main_process)
     with building(work, overwrite):
-        manifest = cpu.in_passing_thread(lambda: _fit(splits, made, found.base, recipe, device, work, accelerator))
+        manifest = _fit(splits, made, found.base, recipe, device, work, accelerator)
         gc.collect()
         torch.cuda.empty_cache()
         if not work.writes:
             return {}
-        (work.staged / folder.SEEN).write_text(json.dumps(sorted(seen_keys(splits.training))))
+        seen = seen_keys(splits.training + splits.validation)
+        (work.staged / folder.SEEN).write_text(json.dumps(sorted(seen)))
 
         # From here on the folder is used as a server would use it, so the report is of what will be served.
-        settings: dict[str, Any] = {"device": str(device), "dtype": recipe.dtype}
-        with Decider(work.staged, calibrated=False, **settings) as decider:
+        with Decider(work.staged, calibrated=False, device=str(device), dtype=recipe.dtype) as decider:
             thresholds = write_calibration(decider, splits.calibration, recipe.max_error, work.staged)
-        with Decider(work.staged, **settings) as decider:
-            result = evaluate(Local(decider), splits.test, seen_keys(splits.training))
+            decider.default = replace(decider.default, calibrator=decider.default.checkpoint.calibrator())
+            result = evaluate(Local(decider), splits.test, seen)
         (work.staged / "report.html").write_text(as_html([result]), encoding="utf-8")
         (work.staged / "report.json").write_text(json.dumps([result], indent=1), encoding="utf-8")
         write_card(work.staged, manifest, {"Data": data, "Calibration": thresholds, "Test split": as_lines([result])})

@@ -78,6 +78,10 @@ def building(work: Workspace, overwrite: bool) -> Iterator[None]:
             work.staged.rename(work.output)
     except Timeout:
         raise TurnoutError(f"Another run is writing {work.output}.") from None
+    except BaseException:
+        if not any(work.root.glob("*.pt")) and not (work.root / "replaced").exists():
+            shutil.rmtree(work.root)
+        raise
     shutil.rmtree(work.root)
 
 

@@ -27,13 +27,9 @@ def join(calls: Sequence[Episode], runs: Sequence[ToolRun]) -> Iterator[Episode]
     for name, named in by_name.items():
         # A call may come from an earlier trace of the conversation, so the runs are the last ones.
         by_id |= dict(zip([call.id for call in made if call.name == name and call.id][::-1], named[::-1], strict=False))
+    flags: dict[str | None, bool] = {key: run.failed for key, run in by_id.items() if run.failed is not None}
     for episode in episodes:
-        messages = [
-            replace(message, failed=run.failed)
-            if (run := by_id.get(message.call_id or "")) and run.failed is not None
-            else message
-            for message in episode.messages
-        ]
+        messages = [replace(message, failed=flags.get(message.call_id, message.failed)) for message in episode.messages]
         # The last step's results are in no model call.
         last = [(call.id, by_id[call.id]) for message in messages[-1:] for call in message.calls if call.id in by_id]
         messages += [Message("tool", run.output, call_id=call_id, failed=run.failed) for call_id, run in last]
