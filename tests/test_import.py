@@ -331,7 +331,7 @@ def csv_text(separator=",", header=("text", "label"), rows=ROWS, newline="\n"):
         "\ufeff" + csv_text(newline="\r\n"),
         "Tickets, March\n\n" + csv_text(";") + ";\n\n",
         "sep=;\n" + csv_text(";", (" Text ", "LABEL")),
-        csv_text(rows=[*ROWS[:2], (ROWS[2][0], " Card ")]),
+        csv_text(rows=[*ROWS[:2], (ROWS[2][0], " Card. ")]),
         csv_text(header=("label", "id", "text"), rows=[(label, "1", text) for text, label in ROWS]),
     ],
 )

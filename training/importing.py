@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -131,15 +132,13 @@ class Import:
             for path in (path for path, reader in self.readers.items() if reader is table):
                 yield from table.read(path, self.columns, skips)
 
-        # Labels that differ only in letter case are one label, under its commonest spelling.
+        # Labels that differ only in how they were typed are one label, under its commonest spelling.
         spellings = Counter(row.label for row in rows(Skips()))
-        names = {label.casefold(): label for label, _ in reversed(spellings.most_common())}
+        names = {_label_key(label): label for label, _ in reversed(spellings.most_common())}
         if len(names) > MAX_LABELS:
             raise TurnoutError(f"The label column has {len(names):,} different values; the limit is {MAX_LABELS:,}.")
         if len(names) < len(spellings):
-            self.notes[f"{len(spellings) - len(names)} labels were merged with others that differ in letter case."] = (
-                None
-            )
+            self.notes[f"{len(spellings) - len(names)} labels were merged with other spellings of them."] = None
         labels: dict[str, Any] = next((pair for pair in YES_NO if names.keys() == pair.keys()), names)
         question: dict[str, Any] = {"type": "noul", "instructions": self.instructions}
         if labels is names:
@@ -149,8 +148,12 @@ class Import:
                 "id": f"row{number}",
                 "state": _masked(row.text) if self.state.mask_secrets else row.text,
                 "questions": {"label": question},
-                "labels": {"label": labels[row.label.casefold()]},
+                "labels": {"label": labels[_label_key(row.label)]},
             } | ({} if row.group is None else {"group": row.group})
+
+
+def _label_key(label: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
 
 
 def _masked(value: Any, name: str = "") -> Any:

@@ -73,7 +73,7 @@ def _from_item(item: Mapping[str, Any]) -> Iterator[Message]:
         elif item["type"] not in THOUGHTS:
             yield Message("assistant", f"[{item['type']}]")
         return
-    role, content = ROLES[item["role"].lower()], item.get("content", item.get("parts"))
+    role, content = ROLES[item["role"].strip().lower()], item.get("content", item.get("parts"))
     if content is None and role == "user":
         raise ValueError("a user's message has no content")
     parts = content if isinstance(content, list) else []
@@ -92,7 +92,7 @@ def _from_item(item: Mapping[str, Any]) -> Iterator[Message]:
 def _call(item: Mapping[str, Any]) -> Call:
     function = item.get("function") or item.get("custom") or item
     arguments = function.get("arguments", function.get("input"))
-    if not isinstance(function["name"], str):
+    if not isinstance(function["name"], str) or not function["name"]:
         raise ValueError("a tool call has no name")
     return Call(item.get("call_id") or item.get("id"), function["name"], arguments_text(arguments))
 

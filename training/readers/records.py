@@ -15,7 +15,7 @@ Record = tuple[str, Any]  # Its place, and its value.
 
 
 def records(path: Path, skips: Skips) -> Iterator[Record]:
-    if not {".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes)) and not _starts_with_a_record(path):
+    if _is_one_document(path):
         with open_text(path) as stream:
             try:
                 yield from _spread(str(path), from_json(stream.read()))
@@ -45,11 +45,15 @@ def readable(place: str, skips: Skips) -> Iterator[None]:
         skips.add(f"malformed records ({cause})", place)
 
 
-def _starts_with_a_record(path: Path) -> bool:
+def _is_one_document(path: Path) -> bool:
+    first = next(lines(path), ("", "{}"))[1].strip()
+    if {".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes)):
+        return first in ("[", "{")  # Any other first line that is not JSON is just a bad line.
     try:
-        return from_json(next(lines(path), ("", "{}"))[1]) is not None
+        from_json(first)
     except ValueError:
-        return False
+        return True
+    return False
 
 
 def _spread(place: str, value: Any) -> Iterator[Record]:
