@@ -209,6 +209,7 @@ def test_every_format_gives_the_cases_that_a_live_agent_would_ask(tmp_path, kind
     assert cases[1].state == {
         "task": TASK,
         "steps": [{"call": "find", "arguments": '{"order": 7}'}, {"error": "Nothing there"}],
+        "last_call": "find",
         "after_error": True,
     }
     assert [case.state for case in cases] == [agent_state(ANTHROPIC[:n]) for n in (1, 3, 5)]

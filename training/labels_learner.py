@@ -48,6 +48,9 @@ class LabelsLearner:
     def begin(self) -> None:
         pass
 
+    def finish(self) -> None:
+        pass
+
     def begin_step(self, step: int, resumed: bool) -> bool:
         return True
 

@@ -41,6 +41,9 @@ class Learner(Protocol):
     def begin(self) -> None:
         """Called once the weights as they stand are noted as the ones to beat."""
 
+    def finish(self) -> None:
+        """Called after the last step, before the last validation."""
+
     def begin_step(self, step: int, resumed: bool) -> bool:
         """Returns whether a run that resumed at this step would go on just as this one does."""
 
@@ -79,19 +82,20 @@ def fit(
     model = learner.backbone.model
     groups = [[weight for weight in part.parameters() if weight.requires_grad] for part in (model, learner.head)]
     weights = [weight for group in groups for weight in group]
+    kept = [*weights, *learner.head.buffers()]
     optimizer = torch.optim.AdamW([{"params": group} for group in groups], weight_decay=0.01, fused=True)
     if saved := work.load("lora"):
-        _assign(weights, saved["weights"])
+        _assign(kept, saved["weights"])
         optimizer.load_state_dict(saved["optimizer"])
         start, best, best_loss = saved["step"], saved["best"], saved["best_loss"]
         log.info("Resuming at step %d of %d", start, len(steps))
     else:
         _average(weights, accelerator)
-        start, best, best_loss = 0, _copy(weights), _validate(learner)
+        start, best, best_loss = 0, _copy(kept), _validate(learner)
         learner.begin()
 
     def save(step: int) -> None:
-        state = {"weights": _copy(weights), "optimizer": optimizer.state_dict(), "best": best, "best_loss": best_loss}
+        state = {"weights": _copy(kept), "optimizer": optimizer.state_dict(), "best": best, "best_loss": best_loss}
         work.save("lora", state | {"step": step})
 
     saved_at = -math.inf
@@ -106,13 +110,15 @@ def fit(
             group["lr"] = rate * min((step + 1) / (0.06 * len(steps)), (1 - step / len(steps)) / 0.94, 1)
         _train_step(learner, steps[step], step, weights, accelerator)
         optimizer.step()
+        if step + 1 == len(steps):
+            learner.finish()
         if step + 1 in checks:
             loss = _validate(learner)
             log.info("Step %d of %d: validation loss %.4f (best before: %.4f)", step + 1, len(steps), loss, best_loss)
             if loss < best_loss:
-                best, best_loss = _copy(weights), loss
+                best, best_loss = _copy(kept), loss
     save(len(steps))
-    _assign(weights, best)
+    _assign(kept, best)
 
 
 def _train_step(

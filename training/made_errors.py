@@ -42,9 +42,10 @@ def made_errors(training: Sequence[Case], seed: int) -> list[Case]:
             {"error": rng.choice(list(errors[tool]) or any_error)},
         ]
         assert isinstance(case.state, dict)
+        opening = {key: value for key, value in case.state.items() if key not in ("last_call", "after_error")}
         changes = {
             "id": f"{case.id}-made",
-            "state": case.state | {"steps": case.state["steps"] + mistake, "after_error": True},
+            "state": opening | {"steps": opening["steps"] + mistake, "last_call": tool, "after_error": True},
             "questions": {NEXT_TOOL: case.questions[NEXT_TOOL]},
             "labels": {NEXT_TOOL: case.labels[NEXT_TOOL]},
             "soft_labels": {name: soft for name, soft in case.soft_labels.items() if name == NEXT_TOOL},

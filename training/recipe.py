@@ -12,7 +12,7 @@ from turnout.training.calibrate import check_max_error
 
 DEFAULT_BASES = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": DEFAULT_MODEL}
 # Parameters times tokens. Work, not time, so that a seeded run is the same on every machine.
-WORK_BUDGET = {"cpu": 4.5e13, "cuda": 1e17}
+WORK_BUDGET = {"cpu": 3.5e13, "cuda": 1e17}
 EPOCHS, MIN_STEPS, MAX_EPOCHS = 4, 150, 10
 BATCH_CASES = 32
 

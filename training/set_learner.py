@@ -35,7 +35,7 @@ ABSENT_WEIGHT = 0.2  # The share of made-up option lists that lack the right opt
 
 
 class SetLearner:
-    learning_rates = (1e-3, 4e-4)
+    learning_rates = (1e-3, 1.5e-4)
 
     def __init__(
         self, backbone: Backbone, vocabulary: Vocabulary, training: list[Case], validation: list[Case], seed: int
@@ -83,16 +83,11 @@ class SetLearner:
         log.info("Validation loss by depth: %s. Using %d of %d layers.", scores, depth, len(self.backbone.layers))
 
         self._option_features = options[depths.index(depth)]
-        rows, features = self._features(self.training, self.training.packs, [depth], "Reading cases")
-        check_rows, check_features = self._features(self.validation, self.validation.packs, [depth], None)
-        fits = []
-        for epochs in (BRIEF_EPOCHS, HEAD_EPOCHS):
-            loss = float(self._fit_head(rows, features[0], check_rows, check_features[0], epochs).mean())
-            fits.append((loss, self.head.cpu().state_dict()))
+        (brief_loss, brief), (loss, long) = self._fit_heads(depth)
         log.info(
-            "Validation loss with the base frozen: %.4f after a brief fit, %.4f after a long one", fits[0][0], loss
+            "Validation loss with the base frozen: %.4f after a brief fit, %.4f after a long one", brief_loss, loss
         )
-        return {"depth": depth, "best": min(fits, key=lambda fit: fit[0])[1], "brief": fits[0][1]}
+        return {"depth": depth, "best": brief if brief_loss < loss else long, "brief": brief}
 
     def take(self, fitted: dict[str, Any]) -> int:
         """Take up the result of `fit_frozen`, and return its depth."""
@@ -104,6 +99,14 @@ class SetLearner:
     def begin(self) -> None:
         # A head that already knows the training split by heart would leave the adapter nothing to learn from.
         self.head.load_state_dict(self._brief)
+
+    def finish(self) -> None:
+        # The head has had only the adapter's few epochs. With the adapter fixed, it can have as many as it needs.
+        depth, head = len(self.backbone.decoder.layers), self.head
+        self._option_features = self._encode_options([depth])[0]
+        fits = [(self.validation_loss(), head.state_dict()), *self._fit_heads(depth)]
+        self.head = head
+        head.load_state_dict(min(fits, key=lambda fit: fit[0])[1])
 
     def begin_step(self, step: int, resumed: bool) -> bool:
         if fresh := step % self._refresh_steps == 0 or resumed:
@@ -139,6 +142,16 @@ class SetLearner:
         if self.head.training:
             losses = losses + _subset_loss(logits, none[:, 0], targets) * targets.is_choice
         return losses * targets.weights
+
+    def _fit_heads(self, depth: int) -> list[tuple[float, dict[str, Tensor]]]:
+        """New heads on the whole training split, fitted briefly and at length, each after its validation loss."""
+        rows, features = self._features(self.training, self.training.packs, [depth], "Reading cases")
+        check_rows, check_features = self._features(self.validation, self.validation.packs, [depth], None)
+        fits = []
+        for epochs in (BRIEF_EPOCHS, HEAD_EPOCHS):
+            loss = float(self._fit_head(rows, features[0], check_rows, check_features[0], epochs).mean())
+            fits.append((loss, self.head.cpu().state_dict()))
+        return fits
 
     def _fit_head(
         self, rows: list[int], features: Tensor, check_rows: list[int], check_features: Tensor, epochs: int

@@ -66,6 +66,7 @@ class History:
         self._system = ""
         self._earlier_calls: list[str] = []
         self._steps: list[dict[str, str]] = []
+        self._last_call: dict[str, str] = {}  # Said again at the end, where a small model finds it.
         self._after_error = False
 
     def add(self, message: Message) -> None:
@@ -79,7 +80,7 @@ class History:
             self._after_error |= failed
             self._steps.append({"error" if failed else "result": clean(message.text, 1 / 8)})
         elif message.calls:  # Text beside a call is the agent thinking aloud, which logs keep only sometimes.
-            self._after_error = False
+            self._after_error, self._last_call = False, {"last_call": message.calls[-1].name}
             self._steps += [{"call": call.name, "arguments": clean(call.arguments, 1 / 8)} for call in message.calls]
         else:
             self._after_error &= message.role == "user"
@@ -89,7 +90,13 @@ class History:
     def state(self) -> dict[str, Any]:
         task = self.options.clean(self._system, 1 / 5) if self._task is None else self._task
         earlier = {"earlier_calls": list(self._earlier_calls)} if self._earlier_calls else {}
-        return {"task": task, **earlier, "steps": list(self._steps), "after_error": self._after_error}
+        return {
+            "task": task,
+            **earlier,
+            "steps": list(self._steps),
+            **self._last_call,
+            "after_error": self._after_error,
+        }
 
     def _fit_budget(self) -> None:
         budget = self.options.state_tokens * BYTES_PER_TOKEN
