@@ -15,7 +15,6 @@ BRACKETS = {"option": "\n({label}) {text}", "reply": "("}
 TRIALS = {
     "banking77": {"default": {}, "`(A) option`": BRACKETS, "state first": {"list_first_options": None}},
     "banking77, 10 options": {"default": {}, "`(A) option`": BRACKETS},
-    "strategyqa": {"default": {}, "short system text": {"system": "Answer briefly."}},
 }
 
 
@@ -30,7 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--model")
-    parser.add_argument("--cases", type=int, default=60)
+    parser.add_argument("--cases", type=int, default=80)
     args = parser.parse_args()
     with Decider(args.model) as decider:
         stock = decider.default

@@ -253,6 +253,12 @@ def test_calls_made_together_are_matched_to_their_own_results(tmp_path):
     assert cases[0].soft_labels == {"next_tool": {"find": 0.5, "track": 0.5}} and "call_works" not in cases[0].questions
 
 
+def test_a_reply_logged_in_pieces_is_one_step(tmp_path):
+    pieces = [USER, ANTHROPIC[1] | {"id": "m"}, ANTHROPIC[2], ANTHROPIC[3] | {"id": "m"}, ANTHROPIC[4]]
+    cases, _ = imported(tmp_path, [{"type": message["role"], "message": message} for message in pieces])
+    assert [case.state["steps"] for case in cases] == [[], []]
+
+
 def test_bad_lines_are_named_and_the_rest_is_kept(tmp_path):
     good = json.dumps(UNFLAGGED["openai"][0])
     cases, summary = imported(tmp_path, "\n".join([good[:-9], good, "", "42", '{"messages": [{"role": "x"}]}', good]))

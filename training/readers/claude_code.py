@@ -31,4 +31,12 @@ def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode]:
                 threads[thread].append((place, event))
     for events in threads.values():
         place, first = events[0]
-        yield Episode(place, chat.messages([event["message"] for _, event in events]), fields=first)
+        yield Episode(place, chat.messages(_whole_replies([event["message"] for _, event in events])), fields=first)
+
+
+def _whole_replies(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A reply is logged in pieces, and one call's result may come between them. The model had not seen it."""
+    pieces = defaultdict(list)
+    for number, message in enumerate(messages):
+        pieces[str(message.get("id") or number)].append(message)
+    return [piece for reply in pieces.values() for piece in reply]
