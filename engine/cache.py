@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ class Block:
     """Up to BLOCK_TOKENS tokens of one segment: the unit that is shared, cached and scheduled."""
 
     key: bytes
-    tokens: Sequence[int]
+    tokens: array[int]
     parent: Block | None
     start: int
     end: int

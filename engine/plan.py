@@ -89,7 +89,7 @@ class Plan:
         context = _Tokens([block for block in self._order if block.key not in self._computed])
         written = _Tokens([block for block in computed if block.key in self._new_pages])
         return Pass(
-            tokens=_tensor([token for block in computed for token in block.tokens]),
+            tokens=torch.frombuffer(bytearray().join(block.tokens for block in computed), dtype=torch.int64),
             positions=own.each(lambda block: block.start, counting=True),
             row_seen_until=own.each(lambda block: until[block.key]),
             context_slots=context.each(lambda block: self.cache.pages[block.key] * BLOCK_TOKENS, counting=True),

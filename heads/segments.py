@@ -21,20 +21,20 @@ class Segment:
     def __init__(self, tokens: Sequence[int], parent: Segment | None = None, reads: Sequence[Span] = ()) -> None:
         if not tokens or not all(0 <= start < stop <= len(tokens) for start, stop in reads):
             raise ValueError(f"A segment needs tokens and reads within them: got {len(tokens)} tokens, reads {reads}")
-        self.tokens = tokens
+        self.tokens = array("q", tokens)  # As int64, which hashes and becomes a tensor with no further loop.
         self.parent = parent
         self.reads = tuple(reads)
         self.start: int = parent.end if parent else 0
         self.end: int = self.start + len(tokens)
-        self.key: bytes = chain_key(parent.key if parent else ROOT_KEY, tokens)
+        self.key: bytes = chain_key(parent.key if parent else ROOT_KEY, self.tokens)
 
 
 ROOT_KEY = bytes(16)
 
 
-def chain_key(parent_key: bytes, tokens: Sequence[int]) -> bytes:
+def chain_key(parent_key: bytes, tokens: array[int]) -> bytes:
     """Names `tokens` together with all that precedes them. A collision would swap two answers."""
-    return blake2b(parent_key + array("I", tokens).tobytes(), digest_size=len(ROOT_KEY)).digest()
+    return blake2b(parent_key + tokens.tobytes(), digest_size=len(ROOT_KEY)).digest()
 
 
 def last(tokens: Sequence[int], count: int = 1) -> Span:
