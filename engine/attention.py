@@ -71,7 +71,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: float) 
 
 
 def _by_products(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: float) -> Tensor:
-    """The same from bf16 matrix products, which torch's fused CPU kernel does not use. Four times as fast.
+    """The same from bf16 matrix products, which torch's fused CPU kernel does not use.
 
     oneDNN can apply a sigmoid to a product before rounding it, though not an exponential. Far below zero
     the two are equal, so the scores are shifted there, and are never rounded or read a second time.

@@ -12,6 +12,7 @@ from turnout.heads.questions import Noul
 from turnout.training.bounds import by_group, interval
 from turnout.training.calibrate import group_numbers
 from turnout.training.predictions import Prediction
+from turnout.training.thresholds import falling_thresholds
 
 BINS = 15
 FLOOR = 1e-6  # On a probability in the log loss: servers that round report zeros.
@@ -85,9 +86,9 @@ def _reliability(confidence: Floats, right: NDArray[np.bool_]) -> list[tuple[flo
 
 def _coverage(predictions: Sequence[Prediction]) -> list[tuple[float, float]]:
     """The share accepted and its accuracy, as the threshold falls."""
-    certainty = np.array([p.probabilities.max() * (1 - (p.none or 0)) for p in predictions])
+    certainty = np.array([p.outcome.certainty() for p in predictions])
     right = np.array([p.top == p.truth.label for p in predictions])
-    thresholds = np.unique(np.quantile(certainty, np.linspace(0, 1, 50, endpoint=False), method="lower"))[::-1]
+    thresholds = falling_thresholds(certainty, 50)
     return [(float((certainty >= t).mean()), float(right[certainty >= t].mean())) for t in thresholds]
 
 

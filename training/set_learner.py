@@ -23,6 +23,7 @@ from turnout.heads.vocabulary import Vocabulary
 from turnout.training.batches import Pack, by_tokens, oversampled
 from turnout.training.lora import PASS_TOKENS, mixed_precision
 from turnout.training.losses import Targets, answer_loss, none_loss
+from turnout.training.recipe import BATCH_CASES
 from turnout.training.rendered import Rendered
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class SetLearner:
         self._members = {key: torch.tensor([index[s.key] for s in options.segments]) for key, options in lists.items()}
         self._option_features = torch.empty(0)
         # Options take no gradient, and are encoded again often enough to cost a fraction of what the states do.
-        step_tokens = 32 * sum(pack.tokens for pack in self.training.packs) / len(training)
+        step_tokens = BATCH_CASES * sum(pack.tokens for pack in self.training.packs) / len(training)
         self._refresh_steps = math.ceil(2 * sum(len(s.tokens) for s in self.options) / step_tokens)
 
     def fit_frozen(self, max_work: float, for_adapter: bool) -> dict[str, Any]:

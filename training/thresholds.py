@@ -20,6 +20,11 @@ class Search:
     bound_for_all: float  # The error that could be promised if everything were accepted.
 
 
+def falling_thresholds(certainty: Floats, count: int) -> Floats:
+    """At most `count`, highest first, each accepting about the same number more. The last accepts everything."""
+    return np.unique(np.quantile(certainty, np.linspace(0, 1, count, endpoint=False), method="lower"))[::-1]
+
+
 def search(certainty: Floats, wrong: NDArray[np.bool_], groups: NDArray[np.int64], max_error: float) -> Search:
     """Fixed-sequence testing: from the highest threshold down, stopping at the first that fails.
 
@@ -29,7 +34,7 @@ def search(certainty: Floats, wrong: NDArray[np.bool_], groups: NDArray[np.int64
     """
     if not len(certainty):
         return Search(None, 0.0, 0.0, 1.0)
-    candidates = np.unique(np.quantile(certainty, np.linspace(0, 1, CANDIDATES, endpoint=False), method="lower"))[::-1]
+    candidates = falling_thresholds(certainty, CANDIDATES)
     counts = [by_group(groups[certainty >= value], wrong[certainty >= value]) for value in candidates]
     worth = np.array([independent_groups(sizes) for _, sizes in counts])
     enough = [np.flatnonzero(worth >= multiple * labels_needed(max_error)) for multiple in STARTS]
