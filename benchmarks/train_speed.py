@@ -12,7 +12,7 @@ from workloads import MIXED, SMALL_MODEL, text
 from turnout.engine import cpu, weights
 from turnout.engine.backbone import Backbone
 from turnout.heads.cases import Case
-from turnout.heads.files import locate
+from turnout.heads.checkpoint import recognise
 from turnout.heads.questions import parse
 from turnout.heads.segments import Segment
 from turnout.heads.vocabulary import Vocabulary
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--cases", type=int, default=2, help="in each step")
     args = parser.parse_args()
-    base, device, rng = locate(args.model), weights.choose_device("auto"), random.Random(0)
+    base, device, rng = recognise(args.model).base, weights.choose_device("auto"), random.Random(0)
     dtype = weights.choose_dtype("auto", device)
     cpu.tune_memory()
     backbone, stock = Backbone(weights.load_base(base, device, dtype)), weights.load_base(base, device, dtype)

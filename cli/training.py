@@ -42,7 +42,9 @@ def import_(
 def train(
     cases: Annotated[list[Path], Argument(help="Files of labelled cases.")],
     output: Folder,
-    base: Annotated[str | None, Option(help="A Hub id or a folder. The default suits the hardware.")] = None,
+    base: Annotated[
+        str | None, Option(help="A chat model or a published decider. The default suits the hardware.")
+    ] = None,
     head: Annotated[str | None, Option(help="labels or set. The default suits the data.")] = None,
     frozen: Annotated[bool, Option("--frozen", help="Train only a set head, and no adapter.")] = False,
     max_error: MaxError = 0.05,

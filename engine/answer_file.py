@@ -69,5 +69,5 @@ def _is_torn(line: bytes) -> bool:
 
 def _digest(decider: Decider, case: Case) -> str:
     """Ties a line to its case and to all that decides its answer."""
-    asked = to_json([decider.default.fingerprint, decider.max_tokens, case.id, case.state, case.questions])
+    asked = to_json([decider.default.fingerprint, decider.default.max_tokens, case.id, case.state, case.questions])
     return blake2b(asked, digest_size=8).hexdigest()

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from turnout.engine import attention, recurrent
+from turnout.engine.interface import Variant
 from turnout.engine.passes import Pass
 from turnout.engine.plan import whole_pass
 from turnout.engine.pools import Footprint, Pools
-from turnout.engine.scheduler import Variant
 from turnout.engine.tree import Tree
 from turnout.heads.errors import LoadError
 from turnout.heads.segments import Segment

@@ -23,6 +23,7 @@ class Block:
     end: int
     ends_segment: bool
     depth: int  # The number of blocks in its lineage.
+    two_way: bytes  # Its segment's key if that attends both ways, else empty.
 
     def lineage(self) -> Iterator[Block]:
         """This block, then its ancestors up to the root."""
@@ -36,11 +37,12 @@ def last_block(segment: Segment, known: dict[bytes, Block], salt: bytes = ROOT_K
     """Cut a segment and its ancestors into blocks. `salt` keeps different weights' blocks apart."""
     if segment.key not in known:
         block = last_block(segment.parent, known, salt) if segment.parent else None
+        two_way = segment.key * segment.two_way  # Such a block depends on all of its segment, so its key does too.
         for start in range(segment.start, segment.end, BLOCK_TOKENS):
             tokens = segment.tokens[start - segment.start : start - segment.start + BLOCK_TOKENS]
             end = start + len(tokens)
-            key, depth = chain_key(block.key if block else salt, tokens), block.depth + 1 if block else 1
-            block = Block(key, tokens, block, start, end, end == segment.end, depth)
+            key, depth = chain_key((block.key if block else salt) + two_way, tokens), block.depth + 1 if block else 1
+            block = Block(key, tokens, block, start, end, end == segment.end, depth, two_way)
             known[segment.key] = block
     return known[segment.key]
 

@@ -1,8 +1,10 @@
 """`Decider`: requests in, answers out. The server and the command line both sit on it."""
 
 import re
+import threading
+import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
@@ -10,17 +12,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from turnout.engine.budget import GIB
+from turnout.engine import answering
 from turnout.engine.cpu import in_passing_thread
-from turnout.engine.loading import Served, Settings, load
+from turnout.engine.interface import Counters, Engine
+from turnout.engine.loading import Served, load
+from turnout.engine.settings import Settings
 from turnout.heads.answers import Decision
 from turnout.heads.calibration import Calibrator
-from turnout.heads.errors import BadRequest, NotFinite, TurnoutError
-from turnout.heads.format import render
+from turnout.heads.errors import BadRequest, Overloaded, TurnoutError
 from turnout.heads.questions import Request, parse
 
 HOSTED_NAME = re.compile(r"(~?typesafe(-ai)?/)?jev(-latest|-preview|-[\d.]+(-\d{8})?)?|gpt-6-luna")
@@ -38,15 +37,34 @@ class Decider:
     def __init__(
         self, model: str | Path | None = None, *, adapters: Mapping[str, str | Path] | None = None, **settings: Any
     ) -> None:
-        self.engine, served, self.max_tokens = in_passing_thread(
-            lambda: load(model, adapters or {}, Settings(**settings))
-        )
-        self.served = {decider.name: decider for decider in served}
-        self.default = served[0]
-        self._close = weakref.finalize(self, self.engine.close)
-        # A model that cannot give a finite answer never counts as loaded.
-        for decider in served:
-            self._submit(WARM_UP, replace(decider, calibrator=Calibrator())).result()
+        self.counters = Counters()
+        self._sources = model, dict(adapters or {}), Settings(**settings)
+        self._changed = threading.Condition()  # Guards the deciders and `_users`.
+        self._reloading = threading.Lock()
+        self._users = Counter[Engine]()
+        self._former_names: set[str] = set()
+        self._take(self._load(None))
+
+    @property
+    def engine(self) -> Engine:
+        return self.default.engine
+
+    def reload(self) -> None:
+        """Read the model and adapters again from where they were named, and switch to them with no request lost.
+
+        New weights are loaded beside the old. If that fails, this raises, and the old ones go on serving.
+        """
+        with self._reloading:
+            old, close_old = self.default, self._close
+            served = self._load(old)
+            with self._changed:
+                self._former_names.add(old.name)
+                self._take(served)
+                if self.engine is old.engine:
+                    close_old.detach()
+                else:
+                    self._changed.wait_for(lambda: old.engine not in self._users)
+            close_old()
 
     def decide(self, state: Any, questions: Mapping[str, Any], model: str | None = None) -> dict[str, Any]:
         """Takes and returns the same JSON values as `POST /v1/systemone`."""
@@ -66,7 +84,7 @@ class Decider:
     def outcomes(self, requests: Iterable[Request], model: str | None = None) -> Iterator[Decision | TurnoutError]:
         """Each request's decision, or why it has none, in order. Only a few are held at a time."""
         waiting: deque[Future[Decision]] = deque()
-        requests, window = iter(requests), min(REQUESTS_IN_FLIGHT, self.engine.max_queue // 2 or 1)
+        requests, window = iter(requests), min(REQUESTS_IN_FLIGHT, self.engine.admissions.limit // 2 or 1)
         try:
             while True:
                 waiting.extend(self._try(request, model) for request in islice(requests, window - len(waiting)))
@@ -81,38 +99,23 @@ class Decider:
 
     def submit(self, request: Request, model: str | None = None) -> Future[Decision]:
         """Start a request without waiting for it. Cancel the future to abandon it."""
-        return self._submit(request, self._find(model))
-
-    def _submit(self, request: Request, served: Served) -> Future[Decision]:
-        readouts, tokens = render(served.format, request, self.max_tokens)
-
-        segments = [segment for readout in readouts for segment in readout.segments]
-        asked, lists = len(segments), {readout.options.key: readout.options for readout in readouts if readout.options}
-        encoded = {key: self.engine.results.get((served.name, key)) for key in lists}
-        uncached = [options for key, options in lists.items() if encoded[key] is None]
-        segments += [segment for options in uncached for segment in options.segments]
-
-        def finish(vectors: list[Tensor]) -> Decision:
-            remaining = iter(vectors[asked:])
-            for options in uncached:
-                matrix = served.format.encode_options(torch.cat(list(islice(remaining, len(options.segments)))))
-                self.engine.results.put((served.name, options.key), matrix)
-                encoded[options.key] = matrix
-            remaining, answers = iter(vectors), {}
-            for name, readout in zip(request.questions, readouts, strict=True):
-                reads = list(islice(remaining, len(readout.segments)))
-                raw = served.format.logits(readout, reads, encoded[readout.options.key] if readout.options else None)
-                if not np.isfinite(logits := raw.numpy().astype(np.float64)).all():
-                    raise NotFinite(f"The model produced NaN or infinity for questions.{name[:80]}.")
-                answers[name] = served.calibrator.answer(name, readout.question, request.state, logits)
-            return Decision(served.name, answers, tokens)
-
-        return self.engine.submit(served.variant, segments, finish)
+        with self._changed:
+            served = self._find(model)
+            self._users[served.engine] += 1
+        try:
+            future = answering.submit(served, request)
+        except BaseException:
+            self._release(served.engine)
+            raise
+        future.add_done_callback(lambda _: self._release(served.engine))
+        return future
 
     def summary(self) -> str:
-        lines = [f"Model   {served.description}" for served in self.served.values()]
-        lines.append(f"Device  {self.engine.backbone.device}, {self.default.dtype}")
-        lines.append(f"Limits  {self.max_tokens:,} tokens, {self.engine.budget.total_bytes / GIB:.1f} GiB of cache")
+        lines = []
+        for served in self.served.values():
+            lines += [f"Model    {served.description}", f"Licence  {served.checkpoint.licence}"]
+        lines.append(f"Engine   {', '.join(self.engine.facts.values())}")
+        lines.append(f"Limit    {self.default.max_tokens:,} tokens for a state and one question")
         return "\n".join(lines)
 
     def close(self) -> None:
@@ -123,6 +126,26 @@ class Decider:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _load(self, running: Served | None) -> list[Served]:
+        served = in_passing_thread(lambda: load(*self._sources, self.counters, running))
+        try:
+            for decider in served:  # A model that cannot give a finite answer never counts as loaded.
+                _warm_up(decider)
+        except BaseException:
+            if not running or served[0].engine is not running.engine:
+                served[0].engine.close()
+            raise
+        return served
+
+    def _take(self, served: list[Served]) -> None:
+        self.served, self.default = {decider.name: decider for decider in served}, served[0]
+        self._close = weakref.finalize(self, self.engine.close)
+
+    def _release(self, engine: Engine) -> None:
+        with self._changed:
+            self._users -= Counter([engine])
+            self._changed.notify_all()
 
     def _try(self, request: Request, model: str | None) -> Future[Decision]:
         try:
@@ -135,6 +158,15 @@ class Decider:
     def _find(self, model: str | None) -> Served:
         if model in self.served:
             return self.served[model]
-        if model is None or HOSTED_NAME.fullmatch(model):
+        if model is None or model in self._former_names or HOSTED_NAME.fullmatch(model):
             return self.default
         raise BadRequest(f"model: {model[:80]!r} is not served. Use jev-latest, or one of: {', '.join(self.served)}.")
+
+
+def _warm_up(served: Served) -> None:
+    while True:
+        try:
+            answering.submit(replace(served, calibrator=Calibrator()), WARM_UP).result()
+            return
+        except Overloaded:  # On a reload, the engine may be full of callers' requests.
+            time.sleep(0.01)

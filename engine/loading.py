@@ -1,65 +1,51 @@
 """From names and settings to a running engine and the deciders that share it."""
 
+import json
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 
-from turnout.engine import cpu, weights
-from turnout.engine.backbone import Backbone
-from turnout.engine.budget import divide
-from turnout.engine.cache import BLOCK_TOKENS
-from turnout.engine.scheduler import Variant
-from turnout.engine.torch_engine import TorchEngine
+from turnout.engine import weights
+from turnout.engine.interface import Counters, Engine, Variant
+from turnout.engine.settings import Settings
+from turnout.engine.sizes import check_fits, default_model, token_limit
+from turnout.engine.torch_setup import start_torch
+from turnout.heads.base import Base
 from turnout.heads.calibration import Calibrator
 from turnout.heads.checkpoint import Checkpoint, recognise
 from turnout.heads.errors import LoadError
-from turnout.heads.format import MAX_QUESTION_TOKENS, Format
+from turnout.heads.files import content_digest
+from turnout.heads.format import Format
 from turnout.heads.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
-DEFAULT_MODEL = "ibm-granite/granite-3.3-2b-instruct"
 
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """docs/serving.md describes each. None means a value that suits the model and the device."""
-
-    device: str = "auto"
-    dtype: str = "auto"
-    cache_gib: float | None = None
-    max_tokens: int | None = None
-    max_batch_tokens: int | None = None
-    max_queue: int = 256
-    calibrated: bool = True  # False gives the head's own probabilities, which is what a new calibration is fitted to.
-
-    def __post_init__(self) -> None:
-        for name, least in (("max_tokens", 1), ("max_batch_tokens", BLOCK_TOKENS), ("max_queue", 1)):
-            if (value := getattr(self, name)) is not None and value < least:
-                raise LoadError(f"{name} is {value}; it must be at least {least}.")
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Served:
-    """One decider on the engine."""
+    """One decider on an engine."""
 
     name: str
     checkpoint: Checkpoint
     format: Format
     calibrator: Calibrator
+    engine: Engine
     variant: Variant
-    dtype: str
+    max_tokens: int  # For a state and one question.
+    quantisation: str
+    weights: Hashable  # Equal as long as the engine would load the same tensors.
+    token: object = field(default_factory=object)  # Names its entries in the engine's result cache.
 
     @property
     def description(self) -> str:
-        found = self.checkpoint
-        if not found.files:
-            kind = "a stock model, not trained for decisions"
+        found, base = self.checkpoint, self.checkpoint.base
+        if found.files:
+            kind = f"a {found.head} head {'with a LoRA adapter ' * bool(found.adapter)}on {base.source.short_name}"
         else:
-            kind = f"a {found.head} head {'with a LoRA adapter ' * bool(found.adapter)}on {found.base.short_name}"
+            kind = f"published in the {base.kind} format" if base.kind else "a stock model, not trained for decisions"
         return f"{self.name}: {kind}, {'calibrated' if self.calibrator.applies else 'not calibrated'}"
 
     @cached_property
@@ -67,69 +53,95 @@ class Served:
         """Changes when its answers may."""
         fits = self.calibrator.calibration
         fitted = fits and fits.model_dump_json(exclude={"questions": {"__all__": {"options"}}})
-        return sha256(f"{self.checkpoint.digest} {self.dtype} {fitted}".encode()).hexdigest()
+        numbers = self.engine.facts["dtype"] + self.quantisation.removeprefix("none")
+        return sha256(f"{self.checkpoint.digest} {numbers} {fitted}".encode()).hexdigest()
 
 
 def load(
-    model: str | Path | None, adapters: Mapping[str, str | Path], settings: Settings
-) -> tuple[TorchEngine, list[Served], int]:
-    """Returns the engine, its deciders with the default first, and the most tokens for a state and one question."""
+    model: str | Path | None,
+    adapters: Mapping[str, str | Path],
+    settings: Settings,
+    counters: Counters,
+    running: Served | None = None,
+) -> list[Served]:
+    """The default comes first. They go on the engine of `running` if that has the very same weights."""
+    checkpoints = _recognise_all(model, adapters, settings)
+    base, found = next(iter(checkpoints.values())).base, list(checkpoints.values())
+    # Served names are free text, and peft's must be attribute names.
+    variants = [Variant(f"adapter{n}" if each.adapter else None, each.depth) for n, each in enumerate(found)]
+    if running and running.weights == _weights_key(found):
+        engine = running.engine
+    else:
+        log.info("Loading %s", base.source.name)
+        engine = _start(base, dict(zip(variants, found, strict=True)), settings, counters)
+    try:
+        for checkpoint in found:
+            checkpoint.check_base()
+        vocabulary = Vocabulary(
+            weights.load_tokenizer(base), token_limit(base, engine.max_positions, settings.max_tokens)
+        )
+        return [
+            Served(
+                name,
+                checkpoint,
+                checkpoint.format(vocabulary, engine.output_rows),
+                checkpoint.calibrator(settings.quantize) if settings.calibrated else Calibrator(),
+                engine,
+                variant,
+                vocabulary.max_tokens,
+                settings.quantize,
+                _weights_key(found),
+            )
+            for (name, checkpoint), variant in zip(checkpoints.items(), variants, strict=True)
+        ]
+    except BaseException:
+        if not running or engine is not running.engine:
+            engine.close()
+        raise
+
+
+def _start(base: Base, checkpoints: dict[Variant, Checkpoint], settings: Settings, counters: Counters) -> Engine:
+    if _needs_vllm(base, settings):
+        from turnout.engine.vllm_setup import start_vllm
+
+        return start_vllm(base, checkpoints, settings, counters)
     device = weights.choose_device(settings.device)
     dtype = weights.choose_dtype(settings.dtype, device)
-    checkpoints = _recognise_all(model, adapters)
-    base = next(iter(checkpoints.values())).base
-
-    log.info("Loading %s", base.name)
-    if device.type == "cpu":
-        cpu.tune_memory()
-    tokenizer = weights.load_tokenizer(base)
-    network, switch = weights.load_base(base, device, dtype), None
-    depths = [found.depth for found in checkpoints.values()]
-    if all(depths):
-        network.get_decoder().layers = network.get_decoder().layers[: max(filter(None, depths))]
-    # Served names are free text, and peft's must be attribute names.
-    adapter_ids = {name: f"adapter{n}" for n, (name, found) in enumerate(checkpoints.items()) if found.adapter}
-    if folders := {adapter_ids[name]: found.adapter for name, found in checkpoints.items() if found.adapter}:
-        switch = weights.attach_adapters(network, folders)
-        if len(checkpoints) == 1:
-            network, switch, adapter_ids = weights.merge(switch), None, {}
-        else:
-            weights.check_switchable(network)
-    backbone = Backbone(network, switch)
-
-    max_tokens = min(MAX_QUESTION_TOKENS, backbone.max_positions, settings.max_tokens or MAX_QUESTION_TOKENS)
-    vocabulary = Vocabulary(tokenizer, max_tokens)
-    served = [
-        Served(
-            name,
-            found,
-            found.format(vocabulary, backbone.output_rows),
-            found.calibrator() if settings.calibrated else Calibrator(),
-            Variant(adapter_ids.get(name), found.depth),
-            str(dtype).removeprefix("torch."),
-        )
-        for name, found in checkpoints.items()
-    ]
-    batch_tokens = settings.max_batch_tokens or _batch_tokens(backbone)
-    if device.type == "cpu":
-        cpu.tune(backbone)
-    budget = divide(settings.cache_gib, backbone.footprint, max_tokens, device)
-    return TorchEngine(backbone, budget, batch_tokens, settings.max_queue), served, max_tokens
+    check_fits(base, device, dtype)
+    for checkpoint in checkpoints.values():
+        checkpoint.check_base()  # Before its adapter is tried, whose errors would hide the cause.
+    adapters = {variant: checkpoint.adapter for variant, checkpoint in checkpoints.items()}
+    return start_torch(base, adapters, device, dtype, settings, counters)
 
 
-def _batch_tokens(backbone: Backbone) -> int:
-    """Enough to keep the device busy, and no more: a new request waits for the pass that is running."""
-    if backbone.device.type == "cuda":
-        return 8192
-    return min(max(int(2.5e11 / sum(weight.numel() for weight in backbone.layers.parameters())), 512), 4096)
+def _needs_vllm(base: Base, settings: Settings) -> bool:
+    if settings.engine == "torch" and settings.tensor_parallel > 1:
+        raise LoadError("--tensor-parallel needs the vLLM engine. Leave --engine out.")
+    if settings.engine != "auto":
+        return settings.engine == "vllm"
+    config = base.weights.path / "config.json"
+    quantised = config.exists() and json.loads(config.read_bytes()).get("quantization_config")
+    return settings.tensor_parallel > 1 or bool(quantised) or (base.weights.path / "hf_quant_config.json").exists()
 
 
-def _recognise_all(model: str | Path | None, adapters: Mapping[str, str | Path]) -> dict[str, Checkpoint]:
+def _weights_key(checkpoints: list[Checkpoint]) -> Hashable:
+    base = checkpoints[0].base
+    folders = [base.weights.path, base.tokenizer, *([base.adapter] if base.adapter else [])]
+    # A base may be too large to hash on every start. One from the Hub has its revision in its path.
+    stamps = {(path, path.stat().st_ctime_ns) for f in folders for path in f.iterdir() if not base.weights.revision}
+    adapters = [sorted(found.adapter.glob("adapter_*")) if found.adapter else [] for found in checkpoints]
+    digests = tuple(tuple(map(content_digest, paths)) for paths in adapters)
+    return tuple(folders), frozenset(stamps), digests, tuple(found.depth for found in checkpoints)
+
+
+def _recognise_all(
+    model: str | Path | None, adapters: Mapping[str, str | Path], settings: Settings
+) -> dict[str, Checkpoint]:
     if model is None and adapters:
         base = recognise(next(iter(adapters.values()))).base
-        default = Checkpoint(base, base)
+        default = Checkpoint(base.source, base)
     else:
-        default = recognise(model or DEFAULT_MODEL)
+        default = recognise(model or default_model(weights.choose_device(settings.device)))
     if default.source.short_name in adapters:
         raise LoadError(f"The adapter name {default.source.short_name!r} is already the default model's.")
     named = {name: recognise(path, default.base) for name, path in adapters.items()}

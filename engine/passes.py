@@ -19,7 +19,8 @@ class Pass:
     # For each row.
     tokens: Tensor
     positions: Tensor
-    row_seen_until: Tensor  # Rows from this one up to here attend to it.
+    row_seen_from: Tensor  # The rows that attend to it. They start at itself, unless its segment is two-way.
+    row_seen_until: Tensor
 
     # For each cached token that some row attends to.
     context_slots: Tensor
@@ -58,7 +59,7 @@ class Pass:
             raise ValueError("A pass cannot be padded to less than its size")
         if reads < len(self.read_rows) or outputs <= self.outputs:
             raise ValueError("A padded pass needs room for its reads, and one spare output")
-        own_row_only = torch.arange(len(self.tokens), rows) + 1
+        own_row = torch.arange(len(self.tokens), rows)
 
         def pad(size: int, *names: str, value: int = 0) -> dict[str, Tensor]:
             return {
@@ -73,6 +74,7 @@ class Pass:
             **pad(runs, "run_parents", value=-1),
             **pad(reads, "read_rows"),
             **pad(reads, "read_outputs", value=outputs - 1),
-            row_seen_until=torch.cat([self.row_seen_until, own_row_only]),
+            row_seen_from=torch.cat([self.row_seen_from, own_row]),
+            row_seen_until=torch.cat([self.row_seen_until, own_row + 1]),
             outputs=outputs,
         )

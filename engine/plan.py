@@ -86,11 +86,16 @@ class Plan:
 
         computed = [block for block in self._order if block.key in self._computed]
         own = _Tokens(computed)
+        two_way_starts = {block.two_way: first_row[block.key] for block in reversed(computed) if block.two_way}
+        unreached = rows  # Later than any row, so that a causal row's own number is the lesser.
         context = _Tokens([block for block in self._order if block.key not in self._computed])
         written = _Tokens([block for block in computed if block.key in self._new_pages])
         return Pass(
             tokens=torch.frombuffer(bytearray().join(block.tokens for block in computed), dtype=torch.int64),
             positions=own.each(lambda block: block.start, counting=True),
+            row_seen_from=own.each(lambda block: two_way_starts.get(block.two_way, unreached)).minimum(
+                torch.arange(rows)
+            ),
             row_seen_until=own.each(lambda block: until[block.key]),
             context_slots=context.each(lambda block: self.cache.pages[block.key] * BLOCK_TOKENS, counting=True),
             context_positions=context.each(lambda block: block.start, counting=True),

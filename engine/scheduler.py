@@ -6,18 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from turnout.engine.cache import Block, PrefixCache
+from turnout.engine.interface import Variant
 from turnout.engine.plan import Plan, Target
 
 # A held job pins the states at its frontier and its segments' ends, and needs one more to advance.
 STATES_PER_HELD_JOB = 5
-
-
-@dataclass(frozen=True)
-class Variant:
-    """Which weights a pass runs: an adapter or none, and how many layers (None for all)."""
-
-    adapter: str | None = None
-    depth: int | None = None
 
 
 @dataclass(eq=False)
@@ -60,6 +53,9 @@ class Scheduler(Generic[J]):
                 continue
             whole = self._add_whole_targets(plan, job)
             owners += [job] * whole
+            if not owners and job.targets[0].segment.two_way:  # It cannot be cut, so the pass goes over its budget.
+                plan.add(job.targets[0], plan.missing(job.targets[0]))
+                return plan, [job]
             if not owners:
                 if not (job.reserved_pages or (may_reserve and self._reserve(job))):
                     may_reserve = False  # Later long jobs must not take the room that this one waits for.

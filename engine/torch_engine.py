@@ -14,14 +14,15 @@ import torch
 from torch import Tensor
 
 from turnout.engine.backbone import Backbone, means
-from turnout.engine.budget import Budget
+from turnout.engine.budget import GIB, Budget
 from turnout.engine.cache import Block, PrefixCache, last_block
+from turnout.engine.interface import Admissions, Counters, Variant, fail, settle
 from turnout.engine.plan import Plan, Target
 from turnout.engine.pools import Pools
 from turnout.engine.results import ResultCache
-from turnout.engine.scheduler import Job, Scheduler, Variant
+from turnout.engine.scheduler import Job, Scheduler
 from turnout.engine.weights import use_device
-from turnout.heads.errors import NotFinite, OutOfMemory, Overloaded, TurnoutError
+from turnout.heads.errors import NotFinite, OutOfMemory, TurnoutError
 from turnout.heads.segments import Segment
 
 log = logging.getLogger(__name__)
@@ -35,36 +36,38 @@ class Work(Job):
     finish: Callable[[list[Tensor]], Any]
 
 
-@dataclass
-class Counters:
-    passes: int = 0
-    tokens: int = 0  # Computed, so not those that were shared or cached.
-    model_s: float = 0.0
-
-
 class TorchEngine:
-    def __init__(self, backbone: Backbone, budget: Budget, max_batch_tokens: int, max_queue: int) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        budget: Budget,
+        max_batch_tokens: int,
+        max_queue: int,
+        counters: Counters | None = None,
+    ) -> None:
         self.backbone = backbone
         self.budget = budget
         self.results = ResultCache(budget.result_bytes)
-        self.counters = Counters()
-        self.max_queue = max_queue
+        self.counters = counters or Counters()
+        self.admissions = Admissions(max_queue)
+        self.max_positions, self.output_rows = backbone.max_positions, backbone.output_rows
+        self.facts = {
+            "engine": "torch",
+            "device": str(backbone.device),
+            "dtype": str(backbone.dtype).removeprefix("torch."),
+            "cache": f"{budget.total_bytes / GIB:.1f} GiB of cache",
+        }
         self._pools = Pools(backbone.footprint, budget.pages, budget.states)
         self._scheduler = Scheduler[Work](
             PrefixCache(budget.pages, budget.states, backbone.recurrent), max_batch_tokens
         )
-        self._changed = threading.Condition()  # Guards the three fields below.
+        self._changed = threading.Condition()  # Guards the two fields below.
         self._arrived: list[Work] = []
-        self._unanswered = 0
         self._closed = False
         self._thread = threading.Thread(target=self._serve, name="turnout-engine", daemon=True)
         self._thread.start()
 
     def submit(self, variant: Variant, segments: Sequence[Segment], finish: Callable[[list[Tensor]], T]) -> Future[T]:
-        """Resolves to `finish` of each segment's reads, as fp32 [reads, width] on the host.
-
-        Cancelling the future drops whatever of the job has not run yet.
-        """
         keys: list[Hashable] = [_result_key(variant, segment) for segment in segments]
         work = Work(variant, deque(), keys=keys, vectors={}, finish=finish)
         salt, known = blake2b(repr(variant).encode(), digest_size=16).digest(), dict[bytes, Block]()
@@ -76,10 +79,7 @@ class TorchEngine:
         with self._changed:
             if self._closed:
                 raise TurnoutError("This decider is closed.")
-            if self._unanswered >= self.max_queue:
-                raise Overloaded(f"The queue is full: {self.max_queue} requests are waiting. Retry shortly.")
-            self._unanswered += 1
-            work.future.add_done_callback(self._leave_queue)
+            self.admissions.admit(work.future)
             self._arrived.append(work)
             self._changed.notify()
         return work.future
@@ -96,10 +96,6 @@ class TorchEngine:
     def alive(self) -> bool:
         return self._thread.is_alive()
 
-    def _leave_queue(self, _: Future[Any]) -> None:
-        with self._changed:
-            self._unanswered -= 1
-
     @torch.inference_mode()
     def _serve(self) -> None:
         try:
@@ -112,7 +108,7 @@ class TorchEngine:
             with self._changed:
                 self._closed = True
             for work in self._scheduler.queue + self._arrived:
-                _fail(work, TurnoutError("The engine stopped before it answered."))
+                fail(work.future, TurnoutError("The engine stopped before it answered."))
 
     def _wait_for_work(self) -> bool:
         with self._changed:
@@ -163,11 +159,11 @@ class TorchEngine:
                 work.alone = True
         elif isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             # A new exception, since the old one's traceback keeps the pass's tensors alive.
-            _fail(jobs[0], OutOfMemory("This request does not fit in the device's memory. Send a shorter one."))
+            fail(jobs[0].future, OutOfMemory("This request does not fit in the device's memory. Send a shorter one."))
         else:
             if not isinstance(error, TurnoutError):
                 log.error("A pass failed", exc_info=error)
-            _fail(jobs[0], error.with_traceback(None))
+            fail(jobs[0].future, error.with_traceback(None))
 
 
 def _result_key(variant: Variant, segment: Segment) -> Hashable:
@@ -175,13 +171,4 @@ def _result_key(variant: Variant, segment: Segment) -> Hashable:
 
 
 def _answer(work: Work) -> None:
-    if work.future.set_running_or_notify_cancel():
-        try:
-            work.future.set_result(work.finish([work.vectors[key] for key in work.keys]))
-        except Exception as error:
-            work.future.set_exception(error)
-
-
-def _fail(work: Work, error: BaseException) -> None:
-    if not work.future.done() and work.future.set_running_or_notify_cancel():
-        work.future.set_exception(error)
+    settle(work.future, lambda: work.finish([work.vectors[key] for key in work.keys]))

@@ -133,9 +133,8 @@ class Tree:
 
 def _keys(batch: Pass) -> tuple[Tensor, Tensor, Tensor]:
     """For each key: the first row that sees it, the row after the last, and its position."""
-    own = torch.arange(len(batch.tokens), device=batch.tokens.device)
     return (
-        torch.cat([batch.context_seen_from, own]),
+        torch.cat([batch.context_seen_from, batch.row_seen_from]),
         torch.cat([batch.context_seen_until, batch.row_seen_until]),
         torch.cat([batch.context_positions, batch.positions]),
     )

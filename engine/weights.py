@@ -1,16 +1,19 @@
-"""Loading a base model and its LoRA adapters. Anything missing or left over stops the load."""
+"""Choosing a device, and loading a base onto it. Anything missing or misshapen stops the load."""
 
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+import re
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
+from turnout.engine.adapters import attach_adapters, merge, refuse_tensors
+from turnout.heads.base import Base
 from turnout.heads.errors import LoadError
-from turnout.heads.files import Source
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+BARE_DECODER_KEYS = {r"^language_model\.": "model."}
+UNUSED = re.compile(r"(^|\.)(visual|mtp|lm_head)\.")  # The vision tower and the heads for generating text.
 
 
 def choose_device(name: str) -> torch.device:
@@ -45,77 +48,63 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
-def load_tokenizer(source: Source) -> PreTrainedTokenizerBase:
+def load_tokenizer(base: Base) -> PreTrainedTokenizerBase:
     try:
-        return AutoTokenizer.from_pretrained(source.path, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(base.tokenizer, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise LoadError(f"Cannot load the tokenizer of {source.name}: {error}") from None
+        raise LoadError(f"Cannot load the tokenizer of {base.source.name}: {error}") from None
 
 
-def load_base(source: Source, device: torch.device, dtype: torch.dtype) -> Any:
+def load_config(base: Base) -> Any:
+    """The text model's, without any vision tower."""
+    try:
+        config = AutoConfig.from_pretrained(base.weights.path, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise LoadError(f"Cannot load {base.weights.name}: {error}") from None
+    if config.model_type.startswith("qwen3_5"):
+        quantised, config = getattr(config, "quantization_config", None), config.get_text_config()
+        if quantised:
+            config.quantization_config = quantised
+    if base.kind:
+        config.is_causal = True  # Its format says which segments attend both ways.
+    if not base.has_lm_head:
+        config.tie_word_embeddings = True  # So that none is allocated.
+    return config
+
+
+def skeleton(base: Base) -> Any:
+    """The model with no memory behind it, from its config alone."""
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(load_config(base), trust_remote_code=False)
+    except ValueError as error:
+        raise LoadError(f"Cannot load {base.weights.name}: {str(error)[:300]}") from None
+
+
+def load_base(base: Base, device: torch.device, dtype: torch.dtype) -> Any:
+    """Straight onto the device, with its makers' adapter merged in."""
     use_device(device)
-    if not any(source.path.glob("*.safetensors")):
-        raise LoadError(
-            f"{source.name} has no .safetensors weights. Pickled weights can run code, so they are not read."
-        )
+    name = base.weights.name
+    if not base.weights.weight_files:
+        raise LoadError(f"{name} has no .safetensors weights. Pickled weights can run code, so they are not read.")
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source.path,
+            base.weights.path,
+            config=load_config(base),
             dtype=dtype,
             device_map=device,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # So that they are reported by name.
+            key_mapping=None if base.has_lm_head else BARE_DECODER_KEYS,
         )
-    except (OSError, ValueError, RuntimeError, ImportError) as error:
-        raise LoadError(f"Cannot load {source.name}: {error}") from None
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+        raise LoadError(f"Cannot load {name}: {error}") from None
     model, report = loaded
-    _refuse(source.name, "lacks", report["missing_keys"])
-    return model.eval().requires_grad_(False)
-
-
-def attach_adapters(model: Any, folders: Mapping[str, Path]) -> Any:
-    """Put each adapter into `model` under its name, and return the peft model that switches between them."""
-    from peft import LoraConfig, PeftConfig, PeftModel  # Seconds to import, and most servers have no adapter.
-
-    wrapped: Any = None
-    for name, folder in folders.items():
-        if not (folder / "adapter_model.safetensors").exists():
-            raise LoadError(f"{folder} has no adapter_model.safetensors. Pickled adapters are not read.")
-        config = PeftConfig.from_pretrained(str(folder))
-        if not isinstance(config, LoraConfig) or config.alora_invocation_tokens:
-            raise LoadError(f"{folder} is not a plain LoRA adapter, which is the only kind that Turnout serves.")
-        config.inference_mode = True
-        try:
-            if wrapped is None:
-                wrapped = PeftModel(model, config, name)
-            report = wrapped.load_adapter(str(folder), name, torch_device=str(model.device))
-        except (ValueError, RuntimeError) as error:
-            raise LoadError(f"The adapter {folder} does not fit this base model: {str(error)[:500]}") from None
-        _refuse(str(folder), "lacks", report.missing_keys)
-        _refuse(str(folder), "has, and the base model has no place for,", report.unexpected_keys)
-    return wrapped.eval()
-
-
-def merge(wrapped: Any) -> Any:
-    """Fold the one adapter into the weights, so that it costs nothing."""
-    model = wrapped.get_base_model()
-    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
-    # Merging into one of two tied matrices would change the other too.
-    if inputs.weight is outputs.weight and any(hasattr(layer, "base_layer") for layer in (inputs, outputs)):
-        getattr(outputs, "base_layer", outputs).weight = torch.nn.Parameter(outputs.weight.clone(), requires_grad=False)
-    return wrapped.merge_and_unload()
-
-
-def check_switchable(model: Any) -> None:
-    """Label rows are read from the vocabulary matrix once, so adapters that share a base must leave it alone."""
-    if not isinstance(model.get_output_embeddings(), torch.nn.Linear) or any(
-        "modules_to_save" in name or "trainable_tokens" in name for name, _ in model.named_parameters()
-    ):
-        raise LoadError("An adapter that changes lm_head or replaces whole modules must be served alone, as MODEL.")
-
-
-def _refuse(name: str, verb: str, tensors: Iterable[str]) -> None:
-    if listed := sorted(tensors):
-        more = f" and {len(listed) - 3} more" if len(listed) > 3 else ""
-        raise LoadError(f"{name} {verb} the tensors {', '.join(listed[:3])}{more}.")
+    refuse_tensors(name, "lacks", report["missing_keys"])
+    refuse_tensors(name, "has the wrong shape for", (key for key, *_ in report["mismatched_keys"]))
+    if base.kind:
+        refuse_tensors(name, "has no place for", (key for key in report["unexpected_keys"] if not UNUSED.search(key)))
+    model.eval().requires_grad_(False)
+    return merge(attach_adapters(model, {"published": base.adapter})) if base.adapter else model

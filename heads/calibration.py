@@ -65,11 +65,12 @@ def after_error(state: Any) -> bool | None:
 class Calibrator:
     """Answers for one decider. Without a calibration, the answers are the head's own and have no `x_accept`."""
 
-    def __init__(self, calibration: Calibration | None = None, weights: str = "") -> None:
+    def __init__(self, calibration: Calibration | None = None, weights: str = "", quantisation: str = "none") -> None:
         self.calibration = calibration
         self._logged: set[str] = set()
         self._fits: dict[str, list[QuestionFit]] = defaultdict(list)
-        self.applies = calibration is not None and (calibration.weights, calibration.quantisation) == (weights, "none")
+        fitted_to = calibration and (calibration.weights, calibration.quantisation)
+        self.applies = fitted_to == (weights, quantisation)
         if calibration and self.applies:
             for fit in calibration.questions:
                 self._fits[fit.key].append(fit)

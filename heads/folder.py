@@ -2,15 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from turnout.heads.base import Base
 from turnout.heads.errors import LoadError
 from turnout.heads.labels import Wording
 from turnout.heads.questions import Schema
 
-FORMAT_VERSION = 1
 MANIFEST = "turnout.json"
 CALIBRATION = "calibration.json"
 HEAD = "head.safetensors"
@@ -18,28 +18,35 @@ ADAPTER_CONFIG, ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 SEEN = "seen.json"
 
 M = TypeVar("M", bound=BaseModel)
+Head = Literal["labels", "set", "published"]  # The last is the base's own prompt and head.
 
 
-class Base(Schema):
+class BaseName(Schema):
     name: str  # A Hub id or an absolute path.
     revision: str | None
     digest: str
 
 
 class Manifest(Schema):
-    format_version: Literal[1] = 1
-    head: Literal["labels", "set"]
-    base: Base
+    format_version: Literal[1, 2]  # 2 adds a published decider as the base.
+    head: Head
+    base: BaseName
     depth: int | None = None  # How many of the base's layers run. None is all.
     wording: Wording | None = None  # For the labels head. It is stored, so that a new default leaves it alone.
     files: list[str]  # Which of HEAD, ADAPTER and ADAPTER_CONFIG it has. One that is lost must stop the load.
+
+    @classmethod
+    def on(cls, base: Base, **fields: Any) -> "Manifest":
+        name = BaseName(name=base.source.name, revision=base.source.revision, digest=base.digest)
+        return cls(format_version=2 if base.kind else 1, base=name, **fields)
 
 
 def read_json(path: Path, schema: type[M]) -> M:
     try:
         text = path.read_text(encoding="utf-8")
-        if (version := json.loads(text).get("format_version")) != FORMAT_VERSION:
-            raise LoadError(f"{path} has format version {version}; this Turnout reads {FORMAT_VERSION}. Upgrade it.")
+        known = get_args(schema.model_fields["format_version"].annotation)
+        if (version := json.loads(text).get("format_version")) not in known:
+            raise LoadError(f"{path} has format version {version}; this Turnout reads up to {known[-1]}. Upgrade it.")
         return schema.model_validate_json(text)
     except (OSError, ValueError, ValidationError, AttributeError) as error:
         raise LoadError(f"Cannot read {path}: {error}") from None

@@ -37,6 +37,8 @@ class Readout:
 
 class Format(Protocol):
     max_options: int
+    reads_last_only: bool = True  # Whether it reads nothing but each segment's last token.
+    two_way: bool = False
 
     def render(self, request: Request) -> Iterator[Readout]:
         """One readout for each question, in order. None depends on the other questions, or on its name."""
@@ -45,8 +47,11 @@ class Format(Protocol):
         """From the reads of a readout's `options` to what `logits` needs of them. The result is cached."""
         return vectors
 
-    def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None) -> Tensor:
-        """One logit for each of the question's outcomes, and last, if the head has it, one for "none of these"."""
+    def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None) -> Tensor | Readout:
+        """One logit for each of the question's outcomes, and last, if the head has it, one for "none of these".
+
+        A format that needs a second round returns that round's readout instead.
+        """
 
 
 def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Readout], int]:
@@ -57,10 +62,7 @@ def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Read
             raise InvalidRequest([Problem(("questions", name, "choice", "criteria"), message, "too_long")])
     readouts, total, counted = [], 0, set[bytes]()
     for name, readout in zip(request.questions, format.render(request), strict=True):
-        if (tokens := _count(readout.segments, set())) > max_tokens:
-            raise TooManyTokens(
-                f"state and questions.{name[:80]} come to {tokens:,} tokens; the limit is {max_tokens:,}."
-            )
+        check_length(name, readout, max_tokens)
         total += _count(readout.segments, counted) + (readout.options.tokens if readout.options else 0)
         if total > MAX_REQUEST_TOKENS:
             raise TooManyTokens(
@@ -69,6 +71,11 @@ def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Read
             )
         readouts.append(readout)
     return readouts, total
+
+
+def check_length(name: str, readout: Readout, max_tokens: int) -> None:
+    if (tokens := max(segment.end for segment in readout.segments)) > max_tokens:
+        raise TooManyTokens(f"state and questions.{name[:80]} come to {tokens:,} tokens; the limit is {max_tokens:,}.")
 
 
 def _count(segments: Sequence[Segment], counted: set[bytes]) -> int:

@@ -2,20 +2,17 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import islice, product
+from itertools import islice
 from string import ascii_uppercase, digits
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from turnout.heads.errors import LoadError
-from turnout.heads.format import Format, OutputRows, Readout
+from turnout.heads.format import OutputRows, Readout
 from turnout.heads.questions import Choice, Noul, Question, Request, Schema, as_text, option_text
+from turnout.heads.rows import CODES, MAX_OPTIONS, RowsFormat, option_count, row_scores
 from turnout.heads.segments import Segment, last
 from turnout.heads.vocabulary import Vocabulary
-
-MAX_OPTIONS = 255
-CODES = [*ascii_uppercase, *map("".join, product(ascii_uppercase, repeat=2))]
 
 
 class Wording(Schema):
@@ -30,13 +27,8 @@ class Wording(Schema):
     list_first_options: int | None = 27
 
 
-class LabelsFormat(Format):
-    """`none` is a trained decider's own row for "none of these". It is not an option in the prompt."""
-
-    def __init__(
-        self, vocabulary: Vocabulary, output_rows: OutputRows, wording: Wording, none: nn.Linear | None = None
-    ) -> None:
-        self.none = none
+class LabelsFormat(RowsFormat):
+    def __init__(self, vocabulary: Vocabulary, output_rows: OutputRows, wording: Wording) -> None:
         self.vocabulary = vocabulary
         self.wording = wording
         before, after = vocabulary.chat_frame(wording.system)
@@ -72,14 +64,9 @@ class LabelsFormat(Format):
             tokens = [*phrase(asked + options), *self._closing[question.type]]
             yield Readout(question, [Segment(tokens, parent, [last(tokens)])])
 
-    def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None = None) -> Tensor:
+    def scores(self, readout: Readout, vectors: Sequence[Tensor]) -> Tensor:
         question = readout.question
-        weight, bias = self._rows[question.type]
-        count = 2 if isinstance(question, Noul) else len(question.criteria)
-        logits = torch.addmv(bias[:count], weight[:count], vectors[0][0])
-        if self.none is None or not isinstance(question, Choice):
-            return logits
-        return torch.cat([logits, logits.mean() + self.none(vectors[0][0])])
+        return row_scores(self._rows[question.type], vectors[0], option_count(question))
 
     def _lists_first(self, question: Question, options: str, state: Segment) -> bool:
         fewest = self.wording.list_first_options

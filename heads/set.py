@@ -1,17 +1,13 @@
 """The `set` head: each option is encoded alone, once, and scored against the request's own vector."""
 
-import threading
 from collections.abc import Iterator, Sequence
-from hashlib import blake2b
 
 import torch
 import torch.nn.functional as F
-from cachetools import LRUCache
-from pydantic_core import to_json
 from torch import Tensor, nn
 
-from turnout.heads.errors import TooManyTokens
-from turnout.heads.format import MAX_REQUEST_TOKENS, Format, Options, Readout
+from turnout.heads.format import Format, Readout
+from turnout.heads.options import MAX_OPTIONS, OptionLists
 from turnout.heads.questions import Choice, Noul, Question, Request, as_text, option_text
 from turnout.heads.segments import Segment, last
 from turnout.heads.vocabulary import Vocabulary
@@ -20,7 +16,6 @@ from turnout.heads.vocabulary import Vocabulary
 RECENT_TOKENS = (64, 16)  # Besides the whole state, its end is read twice: that is where the newest steps are.
 REQUEST_READS = 1 + len(RECENT_TOKENS) + 2
 HIDDEN, SPACE = 768, 256
-REMEMBERED_OPTION_TOKENS = 4 * MAX_REQUEST_TOKENS
 
 
 class Tower(nn.Module):
@@ -58,7 +53,8 @@ class SetHead(nn.Module):
 
 
 class SetFormat(Format):
-    max_options = 4096
+    max_options = MAX_OPTIONS
+    reads_last_only = False
 
     def __init__(self, vocabulary: Vocabulary, head: SetHead) -> None:
         self.vocabulary = vocabulary
@@ -66,8 +62,7 @@ class SetFormat(Format):
         # A model's first token takes on a role of its own, so no read may fall on it.
         self._state_opening = Segment(vocabulary.text("Text:\n"))
         self._option_opening = Segment(vocabulary.text("Option:\n"))
-        self._lists: LRUCache[bytes, Options] = LRUCache(REMEMBERED_OPTION_TOKENS, getsizeof=lambda known: known.tokens)
-        self._lock = threading.Lock()
+        self._lists = OptionLists(vocabulary.max_tokens)
 
     def render(self, request: Request) -> Iterator[Readout]:
         tokens = self.vocabulary.text(as_text(request.state) + "\n")
@@ -75,7 +70,8 @@ class SetFormat(Format):
         for question in request.questions.values():
             tokens_asked = self.vocabulary.phrase(_asked(question))
             asked = Segment(tokens_asked, state, [(0, len(tokens_asked)), last(tokens_asked)])
-            yield Readout(question, [state, asked], self._options(question))
+            listed = None if isinstance(question, Noul) else question.criteria
+            yield Readout(question, [state, asked], self._lists.get(listed, self._option_segments(question)))
 
     def encode_options(self, vectors: Tensor) -> Tensor:
         return self.head.encode_options(vectors)
@@ -85,28 +81,10 @@ class SetFormat(Format):
         vector, none = self.head.encode_requests(torch.cat(list(vectors)).flatten())
         return torch.cat([options @ vector, none]) if isinstance(readout.question, Choice) else options @ vector
 
-    def _options(self, question: Question) -> Options:
-        key = blake2b(to_json(None if isinstance(question, Noul) else question.criteria), digest_size=16).digest()
-        with self._lock:
-            known = self._lists.get(key)
-        if known is None:
-            known = self._tokenise(key, _option_texts(question))
-            with self._lock:
-                self._lists[key] = known
-        return known
-
-    def _tokenise(self, key: bytes, texts: list[str]) -> Options:
-        segments, total = [], 0
-        for text in texts:
+    def _option_segments(self, question: Question) -> Iterator[Segment]:
+        for text in _option_texts(question):
             tokens = self.vocabulary.text(text + "\n")
-            segments.append(Segment(tokens, self._option_opening, [(0, len(tokens))]))
-            total += len(tokens)
-            if segments[-1].end > self.vocabulary.max_tokens or total > MAX_REQUEST_TOKENS:
-                raise TooManyTokens(
-                    f"criteria: the option {text[:40]!r} has {len(tokens):,} tokens, and brings the options to "
-                    f"{total:,}; the limits are {self.vocabulary.max_tokens:,} and {MAX_REQUEST_TOKENS:,}."
-                )
-        return Options(key, segments, total)
+            yield Segment(tokens, self._option_opening, [(0, len(tokens))])
 
 
 def _asked(question: Question) -> str:

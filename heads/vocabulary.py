@@ -3,6 +3,7 @@
 import json
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 
@@ -11,18 +12,33 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from turnout.heads.errors import BadRequest, LoadError, TooManyTokens
+from turnout.heads.segments import Span
 
 SLICE_CHARS = 1 << 16
 PHRASES, PHRASE_CHARS = 512, 1 << 14
 _FIXED_DAY = datetime(2026, 1, 1)
 
 
+@dataclass(frozen=True)
+class Frame:
+    """Markup around a user's text, cut at the control tokens nearest to that text.
+
+    A tokenizer merges nothing across those, so `opening + text(lead + ... + trail) + closing` are the
+    tokens of the whole.
+    """
+
+    opening: list[int]
+    lead: str
+    trail: str
+    closing: list[int]
+
+
 class Vocabulary:
-    """Safe to share between threads."""
+    """Safe to share between threads, apart from `tokenizer`."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, max_tokens: int) -> None:
         self.max_tokens = max_tokens
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         # A tokenizer file may switch on truncation or padding, and neither may touch a request.
         spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         self._markup = Tokenizer.from_str(json.dumps(spec))
@@ -40,8 +56,7 @@ class Vocabulary:
 
     def text(self, text: str) -> list[int]:
         """For anything that came in a request. It never yields a control token by that token's name."""
-        if len(text) > SLICE_CHARS:
-            self._refuse_if_huge(text)
+        self.refuse_if_huge(text)
         ids = _encode(self._text, text)
         if self._controls.isdisjoint(ids):
             return ids
@@ -52,6 +67,37 @@ class Vocabulary:
         """`text`, for the parts of a request that tend to come again, such as its questions."""
         return self._remembered(text) if len(text) <= PHRASE_CHARS else self.text(text)
 
+    def text_with_spans(self, text: str) -> tuple[list[int], list[Span]]:
+        """`text`, and the characters that each token covers."""
+        self.text(text)  # For its refusals.
+        encoded = self._text.encode(text, add_special_tokens=False)
+        pieces = [self._spell(id_) if id_ in self._controls else [id_] for id_ in encoded.ids]
+        spans = [span for some, span in zip(pieces, encoded.offsets, strict=True) for _ in some]
+        return [piece for some in pieces for piece in some], spans
+
+    def frame(self, before: str, after: str) -> Frame:
+        def controls(text: str) -> list[Span]:
+            encoded = self._markup.encode(text, add_special_tokens=False)
+            return [span for id_, span in zip(encoded.ids, encoded.offsets, strict=True) if id_ in self._controls]
+
+        end = max((stop for _, stop in controls(before)), default=0)
+        start = min((start for start, _ in controls(after)), default=len(after))
+        return Frame(self.markup(before[:end]), before[end:], after[:start], self.markup(after[start:]))
+
+    def own_frame(self) -> Frame:
+        """What the tokenizer adds to any text by default, such as a start token."""
+        encoded = self._markup.encode("x")
+        own = [n for n, added in enumerate(encoded.special_tokens_mask) if not added]
+        return Frame(encoded.ids[: own[0]], "", "", encoded.ids[own[-1] + 1 :])
+
+    def check_cut(self, left: str, right: str) -> None:
+        """A state is tokenised once for all its questions, so their prompts are cut where no token spans."""
+        if self.text(left + right) != self.text(left) + self.text(right):
+            raise LoadError(f"This tokenizer joins {left!r} to {right!r}, so its prompts cannot be cut there.")
+
+    def has_control(self, text: str) -> bool:
+        return not self._controls.isdisjoint(self.markup(text))
+
     def next_token(self, prefix: str, word: str) -> int | None:
         """The one token with which a model would write `word` after `prefix`, if there is one."""
         *start, token = self.markup(prefix + word)
@@ -59,16 +105,17 @@ class Vocabulary:
             return token
         return self._text.token_to_id(word)
 
-    def chat_frame(self, system: str) -> tuple[str, str]:
+    def chat_frame(self, system: str | None) -> tuple[str, str]:
         """The chat template's text before and after a user's message, with thinking switched off."""
-        if self._tokenizer.chat_template is None:
-            return f"{self._tokenizer.bos_token or ''}{system}\n\n", "\n"
+        if self.tokenizer.chat_template is None:
+            return f"{self.tokenizer.bos_token or ''}{system or ''}\n\n", "\n"
         slot = "\ue000"
-        with_system = [{"role": "system", "content": system}, {"role": "user", "content": slot}]
+        user = {"role": "user", "content": slot}
+        with_system = [{"role": "system", "content": system or ""}, user]
         without_system = [{"role": "user", "content": f"{system}\n\n{slot}"}]
-        for messages in (with_system, without_system):
+        for messages in ([user],) if system is None else (with_system, without_system):
             rendered = self._render(messages)
-            if rendered.count(slot) == 1 and system in rendered:
+            if rendered.count(slot) == 1 and (system or "") in rendered:
                 before, after = rendered.split(slot)
                 return before, after
         raise LoadError("This model's chat template does not render a user's message as it is given.")
@@ -76,7 +123,7 @@ class Vocabulary:
     def _render(self, messages: Sequence[dict[str, str]]) -> str:
         try:
             return str(
-                self._tokenizer.apply_chat_template(
+                self.tokenizer.apply_chat_template(
                     list(messages),
                     tokenize=False,
                     add_generation_prompt=True,
@@ -89,14 +136,14 @@ class Vocabulary:
             return ""
 
     def _spell(self, control: int) -> list[int]:
-        if control == self._tokenizer.unk_token_id:
+        if control == self.tokenizer.unk_token_id:
             return [control]
         return [piece for char in str(self._markup.id_to_token(control)) for piece in _encode(self._text, char)]
 
-    def _refuse_if_huge(self, text: str) -> None:
+    def refuse_if_huge(self, text: str) -> None:
         """Tokenising megabytes takes seconds, so stop once the text is far past the limit."""
         count = 0
-        for start in range(0, len(text), SLICE_CHARS):
+        for start in range(0, len(text), SLICE_CHARS) if len(text) > SLICE_CHARS else ():
             count += len(_encode(self._text, text[start : start + SLICE_CHARS]))
             if count > 2 * self.max_tokens:
                 raise TooManyTokens(

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from turnout.engine.scheduler import Variant
+from turnout.engine.interface import Variant
 from turnout.heads.segments import Segment
 
 

@@ -50,7 +50,7 @@ def assert_matches_stock(decider, stock, model=None, tolerance=1e-4):
     for answer, readout in zip(answers.values(), segments_of(decider, STATE, QUESTIONS), strict=True):
         outcomes = readout.question.outcomes
         ids = [vocabulary.markup(label)[0] for label in labels[answer["type"]][: len(outcomes)]]
-        logits = stock(torch.tensor([tiny.path_tokens(readout.segments[0])])).logits[0, -1, ids]
+        logits = stock(torch.tensor([list(readout.segments[0].path())])).logits[0, -1, ids]
         expected = dict(zip(outcomes, logits.softmax(0).tolist(), strict=True))
         assert probabilities(answer) == pytest.approx(expected, abs=tolerance)
 
@@ -77,7 +77,7 @@ def test_real_weights_match_stock_transformers(name):
 def test_the_prompt_is_the_documented_one(decider):
     opening = f"<|im_start|>system\n{decider.default.format.wording.system}<|im_end|>\n<|im_start|>user\n"
     readouts = segments_of(decider, "Hi", QUESTIONS)
-    prompts = [tiny.tokenizer().decode(tiny.path_tokens(readout.segments[0])) for readout in readouts]
+    prompts = [tiny.tokenizer().decode(list(readout.segments[0].path())) for readout in readouts]
     bodies = [prompt.removeprefix(opening).removesuffix("<|im_end|>\n<|im_start|>assistant\n") for prompt in prompts]
     assert bodies[:3] == [
         "Hi\n\nQuestion: Is a refund wanted?\nYes: Money back",
@@ -132,7 +132,7 @@ def test_text_never_becomes_a_control_token(decider, marker):
             "d": {"type": "choice", "criteria": {f"{text}{n}": None for n in range(30)}},
         }
         added = set(tiny.tokenizer().get_added_vocab().values())
-        paths = [tiny.path_tokens(readout.segments[0]) for readout in segments_of(decider, {text: text}, questions)]
+        paths = [list(readout.segments[0].path()) for readout in segments_of(decider, {text: text}, questions)]
         return [[token for token in path if token in added] for path in paths]
 
     assert controls(marker) == controls("card")
@@ -232,10 +232,10 @@ def test_a_missing_tensor_stops_the_load(dense, tmp_path):
 
 def test_pickles_remote_code_and_other_deciders_are_refused(tmp_path):
     folder = tiny.save(tmp_path / "model", "dense")
-    (folder / "decider_config.json").write_text("{}")
-    with pytest.raises(LoadError, match=r"decider_config\.json"):
+    (folder / "head.pt").write_text("{}")
+    with pytest.raises(LoadError, match=r"head\.pt"):
         Decider(folder)
-    (folder / "decider_config.json").unlink()
+    (folder / "head.pt").unlink()
 
     config = (folder / "config.json").read_text()
     remote = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}

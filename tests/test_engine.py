@@ -10,7 +10,7 @@ from faults import paused, poison_with_huge_allocation, poison_with_nan
 
 from turnout.engine.backbone import Backbone
 from turnout.engine.budget import Budget, divide
-from turnout.engine.scheduler import Variant
+from turnout.engine.interface import Variant
 from turnout.engine.torch_engine import TorchEngine
 from turnout.heads.errors import LoadError, NotFinite, OutOfMemory, Overloaded
 from turnout.heads.segments import Segment
@@ -50,11 +50,11 @@ def assert_plain(stock, segments, future):
         torch.testing.assert_close(vectors, tiny.plain_vectors(stock, segment), atol=3e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["dense", "hybrid", "part_sliding"])
+@pytest.mark.parametrize(("kind", "two_way"), [("dense", 0), ("hybrid", 0), ("hybrid", 1), ("part_sliding", 0)])
 @pytest.mark.parametrize(("pages", "states", "batch"), [(9, 5, 32), (20, 10, 70), (300, 60, 400)])
-def test_any_mix_of_jobs_and_any_cache_size_match_the_plain_path(start, kind, pages, states, batch):
+def test_any_mix_of_jobs_and_any_cache_size_match_the_plain_path(start, kind, two_way, pages, states, batch):
     engine, stock, rng = start(kind, pages, states, batch, result_bytes=0), tiny.model(kind), random.Random(pages)
-    forest = tiny.random_forest(rng, reads=40)
+    forest = tiny.random_forest(rng, reads=40) + tiny.random_forest(rng, reads=40 * two_way, two_way=True)
     for _ in range(3):
         jobs = [rng.sample(forest, rng.randint(1, 4)) for _ in range(12)]
         futures = [submit(engine, *job) for job in jobs]

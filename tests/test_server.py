@@ -194,11 +194,11 @@ def test_a_full_queue_gives_529_and_a_caller_who_leaves_frees_a_place(dense):
                 caller.sendall(
                     b"POST /v1/systemone HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
                 )
-                until(lambda: decider.engine._unanswered == 2)
+                until(lambda: decider.engine.admissions.waiting == 2)
                 refused = ask(address, "x")
                 assert (refused.status_code, refused.headers["retry-after"]) == (529, "1")
                 assert httpx.get(f"{address}/health").status_code == 200
-            until(lambda: decider.engine._unanswered == 1)
+            until(lambda: decider.engine.admissions.waiting == 1)
         first.result()
         decider.close()
         assert decider.engine.counters.tokens == before + 1

@@ -176,7 +176,7 @@ def test_the_set_layout_that_stored_deciders_depend_on(trained):
         readouts, _ = render(decider.default.format, make_cases(1)[0].model_copy(update={"state": "card"}), 9999)
 
     def texts(segments):
-        return [tiny.tokenizer().decode(tiny.path_tokens(segment)) for segment in segments]
+        return [tiny.tokenizer().decode(list(segment.path())) for segment in segments]
 
     assert texts(readouts[0].segments) == ["Text:\ncard\n", "Text:\ncard\n\nwhich team\n"]
     firsts = [texts(readout.options.segments)[0] for readout in readouts]

@@ -6,7 +6,7 @@ import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from turnout.heads.labels import CODES
+from turnout.heads.rows import CODES
 from turnout.heads.segments import Segment
 
 VOCAB = 720
@@ -114,18 +114,27 @@ def words(count, seed=0):
     return " ".join(random.Random(seed).choices(WORDS, k=count))
 
 
-def path_tokens(segment):
-    return [*(path_tokens(segment.parent) if segment.parent else ()), *segment.tokens]
+def plain_hidden(stock_model, ids, two_way_spans=()):
+    """One ordinary sequence. Within each of the spans, attention runs both ways."""
+    ids, masks = torch.tensor([list(ids)], device=stock_model.device), None
+    if two_way_spans:
+        seen = torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool, device=ids.device).tril()
+        for start, stop in two_way_spans:
+            seen[start:stop, start:stop] = True
+        masks = {"full_attention": seen[None, None], "linear_attention": None}
+    return stock_model.get_decoder()(ids, attention_mask=masks, use_cache=False).last_hidden_state[0]
 
 
 def plain_vectors(stock_model, segment):
-    """One segment's reads, from one ordinary sequence."""
-    ids = torch.tensor([path_tokens(segment)], device=stock_model.device)
-    hidden = stock_model.get_decoder()(ids, use_cache=False).last_hidden_state[0, segment.start :]
+    """One segment's reads."""
+    spans, part = [], segment
+    while part:
+        spans, part = spans + [(part.start, part.end)] * part.two_way, part.parent
+    hidden = plain_hidden(stock_model, segment.path(), spans)[segment.start :]
     return torch.stack([hidden[start:stop].mean(0) for start, stop in segment.reads])
 
 
-def random_forest(rng, reads, longest=90):
+def random_forest(rng, reads, longest=90, two_way=False):
     """Segments to read, on trees of up to three levels that often share a trunk or just its opening."""
     openings = [random.Random(seed).choices(range(VOCAB), k=longest) for seed in range(2)]
 
@@ -138,7 +147,7 @@ def random_forest(rng, reads, longest=90):
     while len(segments) < reads:
         (parent, level), ids = rng.choice(parents), tokens()
         starts = [rng.randrange(len(ids)) for _ in range(rng.choice([0, 1, 1, 2]))]
-        segment = Segment(ids, parent, [(start, rng.randint(start + 1, len(ids))) for start in starts])
+        segment = Segment(ids, parent, [(start, rng.randint(start + 1, len(ids))) for start in starts], two_way)
         parents += [(segment, level + 1)] * (level < 2)
         segments += [segment] * bool(starts)
     return segments

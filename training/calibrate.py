@@ -18,7 +18,7 @@ from turnout.engine import Decider
 from turnout.heads import folder
 from turnout.heads.calibration import Calibration, Part, QuestionFit, option_keys, question_key
 from turnout.heads.cases import Case
-from turnout.heads.checkpoint import Checkpoint, base_digest
+from turnout.heads.checkpoint import Checkpoint
 from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import Noul
 from turnout.training.bounds import RISK, labels_needed
@@ -56,9 +56,9 @@ def calibrate(
             for name in [*found.files, folder.SEEN] if found.files else []:
                 if (found.source.path / name).exists():
                     copyfile(found.source.path / name, work.staged / name)
-            base = folder.Base(name=found.base.name, revision=found.base.revision, digest=base_digest(found.base))
-            fields: dict[str, Any] = {"head": found.head, "depth": found.depth, "wording": found.wording}
-            manifest = folder.Manifest(base=base, files=list(found.files), **fields)
+            manifest = folder.Manifest.on(
+                found.base, head=found.head, depth=found.depth, wording=found.wording, files=list(found.files)
+            )
             folder.write_json(work.staged / folder.MANIFEST, manifest)
             lines += write_calibration(decider, usable, max_error, work.staged)
             write_card(work.staged, manifest, {"Calibration": lines})
@@ -79,6 +79,7 @@ def write_calibration(decider: Decider, cases: Sequence[Case], max_error: float,
     """`decider` must be uncalibrated."""
     predictions, refusals = predict(Local(decider), cases)
     calibration, lines = fit(predictions, max_error, decider.default.checkpoint.digest)
+    calibration = calibration.model_copy(update={"quantisation": decider.default.quantisation})
     folder.write_json(directory / folder.CALIBRATION, calibration)
     return lines + [f"{len(refusals):,} cases were refused and are left out; the first was {r}" for r in refusals[:1]]
 

@@ -8,10 +8,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from turnout.engine.backbone import Backbone
+from turnout.heads.base import Base
 from turnout.heads.cases import Case
+from turnout.heads.checkpoint import Checkpoint
+from turnout.heads.errors import TurnoutError
 from turnout.heads.format import Readout
-from turnout.heads.labels import LabelsFormat, Wording
 from turnout.heads.questions import Choice, Question, Request
+from turnout.heads.rows import RowsFormat
 from turnout.heads.vocabulary import Vocabulary
 from turnout.training.batches import by_tokens
 from turnout.training.lora import PASS_TOKENS, mixed_precision
@@ -34,7 +37,13 @@ class LabelsLearner:
     learning_rates = (5e-4, 1e-3)
 
     def __init__(
-        self, backbone: Backbone, vocabulary: Vocabulary, training: list[Case], validation: list[Case], seed: int
+        self,
+        backbone: Backbone,
+        base: Base,
+        vocabulary: Vocabulary,
+        training: list[Case],
+        validation: list[Case],
+        seed: int,
     ) -> None:
         self.backbone, self.seed = backbone, seed
         weight, _ = backbone.output_rows([0])
@@ -42,7 +51,13 @@ class LabelsLearner:
         nn.init.zeros_(none.weight)
         nn.init.zeros_(none.bias)
         self.head: nn.Module = none
-        self.format = LabelsFormat(vocabulary, backbone.output_rows, Wording(), none)
+        format = Checkpoint(base.source, base).format(vocabulary, backbone.output_rows)
+        if not isinstance(format, RowsFormat):
+            raise TurnoutError(
+                f"{base.source.name} is not read at label rows, so its own head cannot be trained further. "
+                "Pass --head set to train a new head on it, or run `turnout calibrate`."
+            )
+        self.format, format.none = format, none
         self.training, self.validation = (Rendered(cases, self.format, vocabulary) for cases in (training, validation))
 
     def begin(self) -> None:
@@ -72,13 +87,20 @@ class LabelsLearner:
                     questions[name], truth = self._vary(questions[name], truth, step)
                 wanted.append(Target.of(questions[name], truth, case.weight))
             readouts += self.format.render(Request.model_construct(state=case.state, questions=questions))
-        with mixed_precision(self.backbone):
-            vectors = torch.stack(self.backbone.vectors([readout.segments[0] for readout in readouts])).cpu()
-        rows = [self.format.logits(readout, [vector]) for readout, vector in zip(readouts, vectors, strict=True)]
+        rows = self._logits(readouts)
         logits = pad_sequence([row[: t.count] for row, t in zip(rows, wanted, strict=True)], True, -torch.inf)
         targets = Targets.of(wanted, logits.device)
         none = none_loss(logits, torch.stack([row[-1] for row in rows]), ~targets.answerable) * targets.is_choice
         return (answer_loss(logits, targets) + none) @ targets.weights
+
+    def _logits(self, readouts: Sequence[Readout]) -> list[Tensor]:
+        with mixed_precision(self.backbone):
+            reads = self.backbone.vectors([segment for readout in readouts for segment in readout.segments])
+        parts = torch.stack(reads).cpu().split([len(readout.segments) for readout in readouts])
+        results = [self.format.logits(readout, list(part)) for readout, part in zip(readouts, parts, strict=True)]
+        unfinished = [result for result in results if isinstance(result, Readout)]
+        finals = iter(self._logits(unfinished) if unfinished else ())
+        return [next(finals) if isinstance(result, Readout) else result for result in results]
 
     def _vary(self, question: Question, truth: Truth, step: int) -> tuple[Question, Truth]:
         if not isinstance(question, Choice):

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from turnout.engine.loading import DEFAULT_MODEL
 from turnout.heads.calibration import question_key
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
-from turnout.heads.labels import MAX_OPTIONS
+from turnout.heads.rows import MAX_OPTIONS
 from turnout.training.calibrate import check_max_error
 
-DEFAULT_BASES = {"cpu": "HuggingFaceTB/SmolLM2-135M-Instruct", "cuda": DEFAULT_MODEL}
+CPU_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRAINING_ROOM = 2.0  # The memory that a default base must find, in multiples of its weights.
 # Parameters times tokens. Work, not time, so that a seeded run is the same on every machine.
 WORK_BUDGET = {"cpu": 3.5e13, "cuda": 1e17}
 EPOCHS, MIN_STEPS, MAX_EPOCHS = 4, 150, 10
@@ -43,12 +43,14 @@ class Recipe:
             raise TurnoutError(f"--epochs is {self.epochs}; it must be above 0, and at most 1,000.")
 
 
-def choose_head(recipe: Recipe, cases: Sequence[Case], device: str) -> str:
+def choose_head(recipe: Recipe, cases: Sequence[Case], device: str, published: bool = False) -> str:
     """`set` learns the questions that it is shown, cheaply. `labels` keeps what the base knows of other ones."""
     questions = [question for case in cases for question in case.questions.values()]
     most_options = max(len(question.criteria or ()) for question in questions)
     if recipe.head or recipe.frozen or most_options > MAX_OPTIONS:
         return recipe.head or "set"
+    if published:  # A new head would throw away what it was trained to do.
+        return "labels"
     options = {name for question in questions if question.type == "choice" for name in question.criteria}
     if len(set(map(question_key, questions))) > len(questions) / 5 or len(options) > len(questions) / 2:
         return "labels"

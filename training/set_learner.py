@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
 from turnout.engine.backbone import Backbone, means
+from turnout.engine.interface import Variant
 from turnout.engine.plan import whole_pass
-from turnout.engine.scheduler import Variant
 from turnout.heads.cases import Case
 from turnout.heads.segments import Segment
 from turnout.heads.set import SetFormat, SetHead

@@ -16,12 +16,13 @@ from safetensors.torch import save_file
 
 from turnout.engine import Decider, cpu, weights
 from turnout.engine.backbone import Backbone
+from turnout.engine.sizes import check_fits, default_model, token_limit
 from turnout.heads import folder
+from turnout.heads.base import Base
 from turnout.heads.cases import Case
-from turnout.heads.checkpoint import base_digest, recognise
+from turnout.heads.checkpoint import recognise
 from turnout.heads.errors import TurnoutError
-from turnout.heads.files import Source
-from turnout.heads.format import MAX_QUESTION_TOKENS
+from turnout.heads.labels import LabelsFormat
 from turnout.heads.vocabulary import Vocabulary
 from turnout.training import lora
 from turnout.training.batches import oversampled, schedule
@@ -31,7 +32,15 @@ from turnout.training.evaluate import evaluate
 from turnout.training.labels_learner import LabelsLearner
 from turnout.training.made_errors import made_errors
 from turnout.training.predictions import Local
-from turnout.training.recipe import BATCH_CASES, DEFAULT_BASES, WORK_BUDGET, Recipe, choose_epochs, choose_head
+from turnout.training.recipe import (
+    BATCH_CASES,
+    CPU_BASE,
+    TRAINING_ROOM,
+    WORK_BUDGET,
+    Recipe,
+    choose_epochs,
+    choose_head,
+)
 from turnout.training.rendered import render_case
 from turnout.training.report import as_html, as_lines
 from turnout.training.set_learner import SetLearner
@@ -54,14 +63,15 @@ def train(
     device = weights.choose_device(recipe.device)
     accelerator = Accelerator(cpu=device.type == "cpu")
     device = accelerator.device if accelerator.num_processes > 1 and device.type == "cuda" else device
-    found = recognise(recipe.base or DEFAULT_BASES[device.type])
-    if found.source != found.base:
-        raise TurnoutError(f"--base must be a whole model, and {recipe.base} is built on one: {found.base.name}.")
+    found = recognise(recipe.base or (CPU_BASE if device.type == "cpu" else default_model(device, TRAINING_ROOM)))
+    if found.source != found.base.source:
+        raise TurnoutError(f"--base must be a whole model, and {recipe.base} is built on {found.base.source.name}.")
+    check_fits(found.base, device, weights.choose_dtype(recipe.dtype, device))
     made = made_errors(splits.training, recipe.seed) if recipe.made_errors else []
     data = splits.describe() + [f"{len(made):,} post-error cases are made for the training split"] * bool(made)
     log.info("\n".join(data))
 
-    run = blake2b(repr((recipe, base_digest(found.base), accelerator.num_processes)).encode(), digest_size=8)
+    run = blake2b(repr((recipe, found.base.digest, accelerator.num_processes)).encode(), digest_size=8)
     for case in splits.training + splits.validation:
         run.update(case.model_dump_json().encode())
     work = Workspace(output.resolve(), run.hexdigest(), accelerator.is_main_process)
@@ -77,7 +87,8 @@ def train(
         # From here on the folder is used as a server would use it, so the report is of what will be served.
         with Decider(work.staged, calibrated=False, device=str(device), dtype=recipe.dtype) as decider:
             thresholds = write_calibration(decider, splits.calibration, recipe.max_error, work.staged)
-            decider.default = replace(decider.default, calibrator=decider.default.checkpoint.calibrator())
+            found = decider.default.checkpoint
+            decider.default = replace(decider.default, calibrator=found.calibrator(decider.default.quantisation))
             result = evaluate(Local(decider), splits.test, seen)
         (work.staged / "report.html").write_text(as_html([result]), encoding="utf-8")
         (work.staged / "report.json").write_text(json.dumps([result], indent=1), encoding="utf-8")
@@ -88,7 +99,7 @@ def train(
 def _fit(
     splits: Splits,
     made: list[Case],
-    base: Source,
+    base: Base,
     recipe: Recipe,
     device: torch.device,
     work: Workspace,
@@ -101,12 +112,15 @@ def _fit(
     if device.type == "cpu":
         cpu.tune_memory()
     backbone = Backbone(weights.load_base(base, device, torch.float32 if dtype == torch.float16 else dtype))
-    vocabulary = Vocabulary(weights.load_tokenizer(base), min(MAX_QUESTION_TOKENS, backbone.max_positions))
-    head, training = choose_head(recipe, splits.training, device.type), splits.training + made
-    log.info("Training a %s head on %s (%s, %s)", head, base.name, device, backbone.dtype)
+    vocabulary = Vocabulary(weights.load_tokenizer(base), token_limit(base, backbone.max_positions))
+    head, training = choose_head(recipe, splits.training, device.type, bool(base.kind)), splits.training + made
+    log.info("Training a %s head on %s (%s, %s)", head, base.source.name, device, backbone.dtype)
     torch.manual_seed(recipe.seed)
-    kind = SetLearner if head == "set" else LabelsLearner
-    learner = kind(backbone, vocabulary, training, splits.validation, recipe.seed)
+    learner: SetLearner | LabelsLearner
+    if head == "set":
+        learner = SetLearner(backbone, vocabulary, training, splits.validation, recipe.seed)
+    else:
+        learner = LabelsLearner(backbone, base, vocabulary, training, splits.validation, recipe.seed)
     for case in splits.calibration + splits.test:  # A case that is too long must show now, not after the training.
         render_case(case, learner.format, vocabulary)
 
@@ -122,13 +136,9 @@ def _fit(
         adapter = _fit_adapter(learner, base, recipe, work, accelerator)
         files += [folder.ADAPTER, folder.ADAPTER_CONFIG]
 
-    manifest = folder.Manifest(
-        head="set" if isinstance(learner, SetLearner) else "labels",
-        base=folder.Base(name=base.name, revision=base.revision, digest=base_digest(base)),
-        depth=depth,
-        wording=None if isinstance(learner, SetLearner) else learner.format.wording,
-        files=files,
-    )
+    wording = learner.format.wording if isinstance(learner.format, LabelsFormat) else None
+    head = "published" if head == "labels" and base.kind else head
+    manifest = folder.Manifest.on(base, head=head, depth=depth, wording=wording, files=files)
     if work.writes:
         if not recipe.frozen:
             adapter.save_pretrained(work.staged, save_embedding_layers=False)
@@ -138,7 +148,7 @@ def _fit(
 
 
 def _fit_adapter(
-    learner: SetLearner | LabelsLearner, base: Source, recipe: Recipe, work: Workspace, accelerator: Accelerator
+    learner: SetLearner | LabelsLearner, base: Base, recipe: Recipe, work: Workspace, accelerator: Accelerator
 ) -> Any:
     backbone, data = learner.backbone, learner.training
     layers, packs = backbone.decoder.layers, oversampled(data.cases, data.packs)
@@ -148,7 +158,7 @@ def _fit_adapter(
     if backbone.device.type == "cuda" or len(layers) * backbone.decoder.config.hidden_size * longest > CHECKPOINT_ABOVE:
         backbone.checkpoint_layers()
     torch.manual_seed(recipe.seed)
-    adapter = lora.attach(backbone, base)
+    adapter = lora.attach(backbone, base.source)
     log.info("Training a LoRA adapter for %.3g epochs", epochs)
     lora.fit(learner, schedule(packs, BATCH_CASES, epochs, recipe.seed), work, accelerator, recipe.seed)
     return adapter

@@ -1,0 +1,91 @@
+"""LoRA adapters on a loaded model. A tensor that is missing or left over stops the load."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from turnout.heads.errors import LoadError
+
+PEFT_PREFIX = "base_model.model."
+# An adapter's names start from whatever it was trained on: a language model, its bare decoder, or a multimodal wrapper.
+DECODER_PATH = re.compile(r"^(?:(?:model|language_model)\.)*(?=layers\.|embed_tokens\b)")
+
+
+def read_adapter(folder: Path, model: Any) -> tuple[Any, dict[str, Tensor]]:
+    """Its peft config and its tensors, under the names that `model` has."""
+    from peft import LoraConfig, PeftConfig  # Seconds to import, and most servers have no adapter.
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    if not (folder / "adapter_model.safetensors").exists():
+        raise LoadError(f"{folder} has no adapter_model.safetensors. Pickled adapters are not read.")
+    try:
+        config, tensors = PeftConfig.from_pretrained(str(folder)), load_file(folder / "adapter_model.safetensors")
+    except (ValueError, TypeError, KeyError, SafetensorError) as error:
+        raise LoadError(f"Cannot read the adapter {folder}: {error}") from None
+    if not isinstance(config, LoraConfig) or config.alora_invocation_tokens:
+        raise LoadError(f"{folder} is not a plain LoRA adapter, which is the only kind that Turnout serves.")
+    config.inference_mode = True
+    modules = dict(model.named_modules())
+    ours = next(name for name, module in modules.items() if module is model.get_decoder()) + "."
+    theirs = {found[0] for name in tensors if (found := DECODER_PATH.match(name.removeprefix(PEFT_PREFIX)))}
+    if len(theirs) > 1:
+        raise LoadError(f"The adapter {folder} mixes names that start with {' and with '.join(map(repr, theirs))}.")
+    if theirs - {ours}:
+        prefix = theirs.pop()
+        config.target_modules = [n for n in modules if check_target_module_exists(config, DECODER_PATH.sub(prefix, n))]
+        config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
+        for pattern in filter(None, (config.rank_pattern, config.alpha_pattern)):
+            pattern.update({DECODER_PATH.sub(ours, name): value for name, value in pattern.items()})
+        tensors = {PEFT_PREFIX + DECODER_PATH.sub(ours, n.removeprefix(PEFT_PREFIX)): t for n, t in tensors.items()}
+    return config, tensors
+
+
+def attach_adapters(model: Any, folders: Mapping[str, Path]) -> Any:
+    """Put each adapter into `model` under its name, and return the peft model that switches between them."""
+    from peft import PeftModel, set_peft_model_state_dict
+
+    wrapped: Any = None
+    for name, (config, tensors) in {name: read_adapter(folder, model) for name, folder in folders.items()}.items():
+        try:
+            if wrapped is None:
+                wrapped = PeftModel(model, config, name)
+            else:
+                wrapped.add_adapter(name, config)
+            report: Any = set_peft_model_state_dict(wrapped, tensors, name)
+        except (ValueError, RuntimeError, KeyError) as error:
+            raise LoadError(f"The adapter {folders[name]} does not fit this base model: {str(error)[:500]}") from None
+        refuse_tensors(str(folders[name]), "lacks", (key for key in report.missing_keys if name in key.split(".")))
+        refuse_tensors(str(folders[name]), "has, and the base model has no place for,", report.unexpected_keys)
+    return wrapped.eval()
+
+
+def merge(wrapped: Any) -> Any:
+    """Fold the one adapter into the weights, so that it costs nothing."""
+    model = wrapped.get_base_model()
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    # Merging into one of two tied matrices would change the other too.
+    if inputs.weight is outputs.weight and any(hasattr(layer, "base_layer") for layer in (inputs, outputs)):
+        getattr(outputs, "base_layer", outputs).weight = torch.nn.Parameter(outputs.weight.clone(), requires_grad=False)
+    merged = wrapped.merge_and_unload()
+    vars(merged).pop("peft_config", None)  # Or peft takes a later adapter for a second one.
+    return merged
+
+
+def check_switchable(model: Any) -> None:
+    """Label rows are read from the vocabulary matrix once, so adapters that share a base must leave it alone."""
+    if not isinstance(model.get_output_embeddings(), torch.nn.Linear) or any(
+        "modules_to_save" in name or "trainable_tokens" in name for name, _ in model.named_parameters()
+    ):
+        raise LoadError("An adapter that changes lm_head or replaces whole modules must be served alone, as MODEL.")
+
+
+def refuse_tensors(name: str, verb: str, tensors: Iterable[str]) -> None:
+    if listed := sorted(tensors):
+        more = f" and {len(listed) - 3} more" if len(listed) > 3 else ""
+        raise LoadError(f"{name} {verb} the tensors {', '.join(listed[:3])}{more}.")

@@ -1,0 +1,54 @@
+"""What fits: the default model for a device, and a refusal before a download that would be of no use."""
+
+import psutil
+import torch
+
+from turnout.engine import weights
+from turnout.heads.base import Base
+from turnout.heads.errors import LoadError
+from turnout.heads.format import MAX_QUESTION_TOKENS
+
+CPU_MODEL = "ibm-granite/granite-3.3-2b-instruct"
+# Best first, with their parameters. Only those that were checked against their makers' own code are defaults.
+GPU_DEFAULTS = {"Mapika/decider-4b": 4.2e9, "Mapika/decider-2b": 1.9e9}
+SUGGESTIONS = {
+    "vllm-sr/d3": 26e9,
+    "autotrust/JEV-9B": 9e9,
+    **GPU_DEFAULTS,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": 135e6,
+}
+SERVING_ROOM = 1.6  # The weights, the caches and a pass, in multiples of the weights.
+
+
+def free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+
+
+def default_model(device: torch.device, room: float = SERVING_ROOM) -> str:
+    # By the card's size, not by what is free: the same command must give the same model tomorrow.
+    return gpu_default(torch.cuda.mem_get_info(device)[1], room) if device.type == "cuda" else CPU_MODEL
+
+
+def gpu_default(card_bytes: float, room: float) -> str:
+    return best_within(GPU_DEFAULTS, card_bytes / room / torch.bfloat16.itemsize) or list(GPU_DEFAULTS)[-1]
+
+
+def best_within(models: dict[str, float], parameters: float) -> str | None:
+    return next((name for name, size in models.items() if size <= parameters), None)
+
+
+def check_fits(base: Base, device: torch.device, dtype: torch.dtype) -> None:
+    """Needs only config.json."""
+    needed = sum(weight.numel() for weight in weights.skeleton(base).parameters()) * dtype.itemsize
+    if needed > (free := free_bytes(device)):
+        other = best_within(SUGGESTIONS, free / SERVING_ROOM / dtype.itemsize)
+        raise LoadError(
+            f"{base.source.name} has {needed / 1e9:,.1f} GB of weights in {str(dtype).removeprefix('torch.')}, and "
+            f"{device} has {free / 1e9:,.1f} GB free. {f'{other} would fit.' if other else 'Free some memory.'} "
+            "A quantised checkpoint or --tensor-parallel, on the vLLM engine, fits more."
+        )
+
+
+def token_limit(base: Base, positions: int, asked: int | None = None) -> int:
+    """For a state and one question. A user may ask for more than the makers read, but never gets it unasked."""
+    return min(MAX_QUESTION_TOKENS, positions, asked or base.window or MAX_QUESTION_TOKENS)

@@ -1,0 +1,51 @@
+"""Putting the torch engine together for a device."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from turnout.engine import cpu, weights
+from turnout.engine.adapters import attach_adapters, check_switchable, merge
+from turnout.engine.backbone import Backbone
+from turnout.engine.budget import divide
+from turnout.engine.interface import Counters, Variant
+from turnout.engine.settings import Settings
+from turnout.engine.sizes import token_limit
+from turnout.engine.torch_engine import TorchEngine
+from turnout.heads.base import Base
+
+
+def start_torch(
+    base: Base,
+    adapters: Mapping[Variant, Path | None],
+    device: torch.device,
+    dtype: torch.dtype,
+    settings: Settings,
+    counters: Counters,
+) -> TorchEngine:
+    if device.type == "cpu":
+        cpu.tune_memory()
+    network, switch = weights.load_base(base, device, dtype), None
+    if all(depths := [variant.depth for variant in adapters]):
+        network.get_decoder().layers = network.get_decoder().layers[: max(filter(None, depths))]
+    if folders := {variant.adapter: path for variant, path in adapters.items() if variant.adapter and path}:
+        switch = attach_adapters(network, folders)
+        if len(adapters) == 1:
+            network, switch = merge(switch), None
+        else:
+            check_switchable(network)
+    backbone = Backbone(network, switch)
+    batch_tokens = settings.max_batch_tokens or _batch_tokens(backbone)
+    if device.type == "cpu":
+        cpu.tune(backbone)
+    max_tokens = token_limit(base, backbone.max_positions, settings.max_tokens)
+    budget = divide(settings.cache_gib, backbone.footprint, max_tokens, device)
+    return TorchEngine(backbone, budget, batch_tokens, settings.max_queue, counters)
+
+
+def _batch_tokens(backbone: Backbone) -> int:
+    """Enough to keep the device busy, and no more: a new request waits for the pass that is running."""
+    if backbone.device.type == "cuda":
+        return 8192
+    return min(max(int(2.5e11 / sum(weight.numel() for weight in backbone.layers.parameters())), 512), 4096)

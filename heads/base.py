@@ -1,0 +1,40 @@
+"""A base: a whole model, which may be served as it is, and on which adapters and our own folders are built."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from turnout.heads.files import Source, joint_digest
+from turnout.heads.format import Format, OutputRows
+from turnout.heads.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, kw_only=True)
+class Base:
+    """With the defaults it is a stock chat model. A published decider sets `kind` and `format`."""
+
+    source: Source  # What the user named.
+    weights: Source  # The backbone's config.json and tensors.
+    tokenizer: Path
+    kind: str | None = None
+    format: Callable[[Vocabulary, OutputRows], Format] | None = None
+    adapter: Path | None = None  # The makers' own LoRA, which counts as part of the weights.
+    files: tuple[Path, ...] = ()  # The settings and heads that `format` rests on.
+    has_lm_head: bool = True
+    window: int | None = None  # The most tokens that its makers read.
+    known_licence: str | None = None  # For a copy that has lost its card.
+
+    @classmethod
+    def stock(cls, source: Source) -> "Base":
+        return cls(source=source, weights=source, tokenizer=source.path)
+
+    @cached_property
+    def digest(self) -> str:
+        adapter = sorted(self.adapter.glob("adapter_*")) if self.adapter else []
+        return joint_digest([*self.weights.weight_files, *adapter, *self.files])
+
+    @property
+    def licences(self) -> list[str | None]:
+        own = self.source.licence or self.known_licence
+        return [own] if self.weights.name == self.source.name else [own, self.weights.licence]

@@ -1,0 +1,138 @@
+"""JevAgentHarness's AgentDecision: a LoRA that is read at one of 52 letters, with a knockout for longer lists."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from string import ascii_lowercase, ascii_uppercase
+from typing import Any
+
+import torch
+from pydantic import BaseModel, Field
+from torch import Tensor
+
+from turnout.heads.base import Base
+from turnout.heads.errors import LoadError
+from turnout.heads.files import Source
+from turnout.heads.format import OutputRows, Readout
+from turnout.heads.published.reading import Temperature, base_of_adapter, read_settings
+from turnout.heads.questions import Choice, Noul, Question, Request, as_text
+from turnout.heads.rows import MAX_OPTIONS, RowsFormat, row_scores
+from turnout.heads.segments import Segment, last
+from turnout.heads.vocabulary import Vocabulary
+
+SYSTEM = (
+    "You are a fast decision module inside an AI agent. "
+    "Read the state and answer the question with exactly one token: the label of your answer."
+)
+LETTERS = ascii_uppercase + ascii_lowercase
+BUCKETS = {2: "2", 5: "3-5", 16: "6-16", 52: "17-52"}
+SURVIVORS = 2
+
+
+class Temperatures(BaseModel):
+    overall: Temperature = Field(1.0, alias="global")
+    buckets: dict[str, Temperature] = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Round(Readout):
+    """`heats` has each segment's options. A final also has the heats before it: their options and log-probabilities."""
+
+    heats: list[list[int]]
+    earlier: list[tuple[list[int], Tensor]] = field(default_factory=list)
+
+
+def recognise(source: Source) -> Base | None:
+    temperatures = source.path / "calibration.json"
+    calibrated = temperatures.exists() and (source.path / "adapter_config.json").exists()
+    if not (source.path / "thresholds.json").exists() and not (
+        calibrated and b'"buckets"' in temperatures.read_bytes()
+    ):
+        return None
+    weights = base_of_adapter(source)
+    return Base(
+        source=source,
+        weights=weights,
+        tokenizer=source.path if (source.path / "tokenizer_config.json").exists() else weights.path,
+        kind="AgentDecision",
+        format=partial(AgentDecisionFormat, read_settings(temperatures, Temperatures)),
+        adapter=source.path,
+        files=(temperatures,),
+        window=4096,
+        known_licence="cc-by-nc-4.0",
+    )
+
+
+class AgentDecisionFormat(RowsFormat):
+    max_options = MAX_OPTIONS
+
+    def __init__(self, temperatures: Temperatures, vocabulary: Vocabulary, output_rows: OutputRows) -> None:
+        self.temperatures, self.vocabulary = temperatures, vocabulary
+        vocabulary.check_cut("\n\nQUESTION", ": x")
+        self._frame = vocabulary.frame(*vocabulary.chat_frame(SYSTEM))
+        self._opening = Segment(self._frame.opening) if self._frame.opening else None
+        ids = [id_ for letter in LETTERS for id_ in vocabulary.text(letter)]
+        if len(set(ids)) != len(LETTERS):
+            raise LoadError("This tokenizer lacks single tokens for the labels A to Z and a to z.")
+        self._rows = output_rows(ids)
+
+    def render(self, request: Request) -> Iterator[Readout]:
+        text = f"{self._frame.lead}STATE:\n{as_text(request.state)}\n\nQUESTION"
+        state = Segment(self.vocabulary.text(text), self._opening)
+        for question in request.questions.values():
+            everyone = list(range(len(question.outcomes)))
+            heats = [everyone[start : start + len(LETTERS)] for start in range(0, len(everyone), len(LETTERS))]
+            yield Round(question, self._ask(question, heats, state), heats=heats)
+
+    def scores(self, readout: Readout, vectors: Sequence[Tensor]) -> Tensor | Readout:
+        assert isinstance(readout, Round)
+        question = readout.question
+        logits = [self._read(question, read, len(heat)) for heat, read in zip(readout.heats, vectors, strict=True)]
+        if len(logits) > 1:
+            earlier = [(heat, some.log_softmax(0)) for heat, some in zip(readout.heats, logits, strict=True)]
+            final = [[heat[n] for heat, log_p in earlier for n in _best(log_p)]]
+            return Round(question, self._ask(question, final, readout.segments[0].parent), heats=final, earlier=earlier)
+        if not readout.earlier:
+            return logits[0].flip(0) if isinstance(question, Noul) else logits[0]
+        # An option that went out keeps the odds that it had against its heat's survivors.
+        finalists, scores = readout.heats[0], torch.empty(len(question.outcomes))
+        for heat, log_p in readout.earlier:
+            in_final = logits[0][[finalists.index(heat[n]) for n in _best(log_p)]]
+            scores[heat] = log_p + in_final.logsumexp(0) - log_p[_best(log_p)].logsumexp(0)
+        scores[finalists] = logits[0]
+        return scores
+
+    def _ask(self, question: Question, heats: list[list[int]], state: Segment | None) -> list[Segment]:
+        texts, segments = _option_texts(question), []
+        for heat in heats:
+            options = "\n".join(f"{letter}. {texts[n]}" for letter, n in zip(LETTERS, heat, strict=False))
+            asked = f": {_text(question.instructions or '')}\nOPTIONS:\n{options}\n\nAnswer with the option label only."
+            tokens = [*self.vocabulary.phrase(asked + self._frame.trail), *self._frame.closing]
+            segments.append(Segment(tokens, state, [last(tokens)]))
+        return segments
+
+    def _read(self, question: Question, read: Tensor, count: int) -> Tensor:
+        bucket, known = next(name for most, name in BUCKETS.items() if count <= most), self.temperatures
+        temperature = known.buckets.get(f"{question.type}:{bucket}", known.buckets.get(bucket, known.overall))
+        return row_scores(self._rows, read, count) / temperature
+
+
+def _best(log_p: Tensor) -> list[int]:
+    return log_p.argsort(descending=True, stable=True)[:SURVIVORS].tolist()
+
+
+def _option_texts(question: Question) -> list[str]:
+    if isinstance(question, Choice):
+        return [_described(name, _text(question.criteria[name] or "")) for name in question.outcomes]
+    if isinstance(question, Noul):  # Its makers print a structured side as Python does.
+        return [_described(word.lower(), str(question.sides.get(word) or "")) for word in ("Yes", "No")]
+    return [f"level {n}: {_text(level)}" for n, level in enumerate(question.criteria)]
+
+
+def _described(name: str, description: str) -> str:
+    return f"{name} -- {description}" if description else name
+
+
+def _text(content: Any) -> str:
+    return content if isinstance(content, str) else json.dumps(content)

@@ -1,0 +1,139 @@
+"""Mapika's decider: an ordinary language model that is read at a letter after `Answer: (`."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, FiniteFloat
+from torch import Tensor
+
+from turnout.heads.base import Base
+from turnout.heads.errors import LoadError
+from turnout.heads.files import Source
+from turnout.heads.format import OutputRows, Readout
+from turnout.heads.published.reading import Kind, Temperature, read_settings
+from turnout.heads.questions import Choice, Noul, Question, Request, Score, as_text
+from turnout.heads.rows import CODES, MAX_OPTIONS, RowsFormat, option_count, row_scores
+from turnout.heads.segments import Segment, last
+from turnout.heads.vocabulary import Vocabulary
+
+NARROW = 10  # Up to here a list is tokenised as one text. Past it, each label is put in as its own token.
+LONG_ARRAY = 8
+UNASKED = "Which answer fits the context?"
+
+
+class ByOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    a: FiniteFloat
+    b: FiniteFloat
+    min: Temperature = 0.05
+
+
+class Settings(BaseModel):
+    temperature: Temperature = 1.0
+    temperature_by_type: dict[Kind, Temperature] | None = None
+    temperature_by_options: ByOptions | None = None
+    isolated_levels: bool = False
+    neutralize_none: bool = True
+    layout: Literal["plain", "chat"] | None = None
+    chat_template: bool = False
+    schema_first: Literal[False] = False
+
+
+def recognise(source: Source) -> Base | None:
+    if not (path := source.path / "decider_config.json").exists():
+        return None
+    settings = read_settings(path, Settings)
+    if settings.temperature_by_options and settings.temperature_by_type:
+        raise LoadError(f"{path} sets both temperature_by_options and temperature_by_type.")
+    if settings.layout == "plain" and settings.chat_template:
+        raise LoadError(f"{path} sets both the plain layout and chat_template.")
+    format = partial(DeciderFormat, settings)
+    return Base(source=source, weights=source, tokenizer=source.path, kind="decider", format=format, files=(path,))
+
+
+class DeciderFormat(RowsFormat):
+    def __init__(self, settings: Settings, vocabulary: Vocabulary, output_rows: OutputRows) -> None:
+        self.settings, self.vocabulary = settings, vocabulary
+        encoded = ((code, vocabulary.text(code)) for code in CODES)
+        self._labels = dict(islice(((code, ids[0]) for code, ids in encoded if len(ids) == 1), MAX_OPTIONS))
+        self._rows, self.max_options = output_rows(list(self._labels.values())), len(self._labels)
+        self._opening: Segment | None = None
+        self._chat_closing: list[int] = []
+        if settings.layout == "chat" or settings.chat_template:
+            if vocabulary.tokenizer.chat_template is None:
+                raise LoadError("decider_config.json has the chat layout, but the tokenizer has no chat template.")
+            before, after = vocabulary.chat_frame(None)
+            after += "</think>\n\n" * after.endswith(("<think>", "<think>\n"))
+            self._opening = Segment(vocabulary.markup(before))
+            self._chat_closing = vocabulary.markup(after) + vocabulary.text("Answer: (")
+
+    def render(self, request: Request) -> Iterator[Readout]:
+        state = Segment(self.vocabulary.text(f"Context:\n{as_text(_indexed(request.state))}"), self._opening)
+        for question in request.questions.values():
+            asked = UNASKED if question.instructions in (None, "") else as_text(question.instructions)
+            if isinstance(question, Score) and self.settings.isolated_levels:
+                levels = (re.sub(r"^\s*-?\d+\s*:\s*", "", as_text(level)) for level in question.criteria)
+                each = (f"{asked}\nProposed answer: {level}\nDoes the proposed answer fit?" for level in levels)
+                branches = [self._tokens(text, ["no", "yes"]) for text in each]
+            else:
+                branches = [self._tokens(asked, _option_texts(question))]
+            yield Readout(question, [Segment(tokens, state, [last(tokens)]) for tokens in branches])
+
+    def scores(self, readout: Readout, vectors: Sequence[Tensor]) -> Tensor:
+        question = readout.question
+        if isinstance(question, Score) and self.settings.isolated_levels:
+            return torch.stack([self._read(question, read, 2).log_softmax(0)[1] for read in vectors])
+        return self._read(question, vectors[0], option_count(question))
+
+    def _read(self, question: Question, read: Tensor, count: int) -> Tensor:
+        temperature = (self.settings.temperature_by_type or {}).get(question.type, self.settings.temperature)
+        if curve := self.settings.temperature_by_options:
+            temperature = max(curve.min, curve.a + curve.b * math.log(max(count, 2)))
+        return row_scores(self._rows, read, count) / temperature
+
+    def _tokens(self, asked: str, options: list[str]) -> list[int]:
+        phrase, heading = self.vocabulary.phrase, f"\n\nQuestion: {asked}\nOptions:"
+        if self.settings.neutralize_none:
+            options = ["not listed here" if _means_none(text) else text for text in options]
+        if len(options) > NARROW:
+            labelled = zip(self._labels.values(), options, strict=False)
+            listed = [id_ for label, text in labelled for id_ in (*phrase("\n("), label, *phrase(f") {text}"))]
+            return [*phrase(heading), *listed, *(self._chat_closing or phrase("\nAnswer: ("))]
+        lines = "".join(f"\n({label}) {text}" for label, text in zip(self._labels, options, strict=False))
+        if self._chat_closing:
+            return [*phrase(heading), *phrase(lines), *self._chat_closing]
+        return list(phrase(f"{heading}{lines}\nAnswer: ("))
+
+
+def _option_texts(question: Question) -> list[str]:
+    if isinstance(question, Noul):
+        named = [(word.lower(), question.sides.get(word)) for word in ("No", "Yes")]
+    elif isinstance(question, Choice):
+        named = [(name, question.criteria[name]) for name in question.outcomes]
+    else:
+        return [f"{n}: {as_text(level)}" for n, level in enumerate(question.criteria)]
+    return [name if text in (None, "") else f"{name}: {as_text(text)}" for name, text in named]
+
+
+def _means_none(option: str) -> bool:
+    """Early deciders learned these words as a sign to abstain, so their makers reword them."""
+    text = option.strip().lower()
+    return text.startswith("none of the above") or text in ("none", "n/a", "none of these")
+
+
+def _indexed(value: Any) -> Any:
+    """Each element of a long array says where it stands, so that the model need not count."""
+    if isinstance(value, dict):
+        return {key: _indexed(inner) for key, inner in value.items()}
+    if not isinstance(value, list):
+        return value
+    items = [_indexed(inner) for inner in value]
+    if len(items) < LONG_ARRAY:
+        return items
+    return [{"_index": n} | (item if isinstance(item, dict) else {"value": item}) for n, item in enumerate(items)]

@@ -1,0 +1,50 @@
+"""A Hugging Face Hub on loopback, which serves folders and notes what was downloaded."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "1" * 40
+
+
+@contextmanager
+def hub(root, cache):
+    """`root/NAME` is the repository `test/NAME`. Yields a client's environment, and the files that were fetched."""
+    fetched = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            _, name, action, _, *rest = unquote(urlsplit(self.path).path).removeprefix("/api/models")[1:].split("/")
+            files = {str(p.relative_to(root / name)): p.read_bytes() for p in (root / name).rglob("*") if p.is_file()}
+            hashes = {path: hashlib.sha1(content).hexdigest() for path, content in files.items()}
+            if action == "resolve":
+                body = files.get("/".join(rest))
+                fetched.extend(["/".join(rest)] * (self.command == "GET"))
+            elif action == "tree":
+                listed = [{"type": "file", "path": p, "size": len(files[p]), "oid": hashes[p]} for p in files]
+                body = json.dumps(listed).encode()
+            else:
+                info = {"id": f"test/{name}", "sha": COMMIT, "siblings": [{"rfilename": path} for path in files]}
+                body = json.dumps(info).encode()
+            self.send_response(404 if body is None else 200)
+            self.send_header("x-repo-commit", COMMIT)
+            self.send_header("etag", hashes.get("/".join(rest), COMMIT))
+            self.send_header("content-length", str(len(body or b"")))
+            self.end_headers()
+            self.wfile.write(body or b"" if self.command == "GET" else b"")
+
+        def do_HEAD(self):
+            self.do_GET()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(cache)}, fetched
+        finally:
+            server.shutdown()
