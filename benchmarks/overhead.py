@@ -13,6 +13,7 @@ from workloads import SMALL_MODEL, WORKLOADS
 from turnout.engine import Decider
 from turnout.server.app import create_app
 from turnout.server.listen import bind, http_server
+from turnout.server.options import ServerOptions
 
 
 def main() -> None:
@@ -22,7 +23,9 @@ def main() -> None:
     args = parser.parse_args()
     decider, listener, rng = Decider(args.model), bind("127.0.0.1", 0), random.Random(0)
     listener.listen()
-    threading.Thread(target=http_server(create_app(decider)).run, args=([listener],), daemon=True).start()
+    threading.Thread(
+        target=http_server(create_app(decider, ServerOptions())).run, args=([listener],), daemon=True
+    ).start()
     client = socket.create_connection(listener.getsockname())  # An HTTP library would add its own time.
     vocabulary, spent = decider.default.format.vocabulary, []
     tokenise = vocabulary.text

@@ -15,3 +15,6 @@ MaxTokens = Annotated[
     Option(envvar="TURNOUT_MAX_TOKENS", min=1, help="A lower limit on the tokens of a state and one question."),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
+Engine = Annotated[str, Option(envvar="TURNOUT_ENGINE", help="auto, torch or vllm.")]
+TensorParallel = Annotated[int, Option(envvar="TURNOUT_TENSOR_PARALLEL", min=1, help="GPUs for one copy, on vLLM.")]
+Quantize = Annotated[str, Option(envvar="TURNOUT_QUANTIZE", help="none, int8 (on a CPU) or fp8 (on a GPU).")]

@@ -1,70 +1,99 @@
 """`turnout serve`"""
 
-import gc
-import json
-import shlex
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from turnout.cli.options import CacheGib, Device, Dtype, MaxTokens
+from turnout.cli.options import CacheGib, Device, Dtype, Engine, MaxTokens, Quantize, TensorParallel
 from turnout.server.access import check_exposure
+from turnout.server.options import ServerOptions
+
+
+def _option(variable: str, help: str, *flags: str, **checks: Any) -> Any:
+    return Option(*flags, envvar=f"TURNOUT_{variable}", help=help, **checks)
 
 
 def serve(
     model: Annotated[str | None, Argument(envvar="TURNOUT_MODEL", help="A Hub id or a folder.")] = None,
-    host: Annotated[str, Option(envvar="TURNOUT_HOST", help="Any but a loopback address needs a key.")] = "127.0.0.1",
-    port: Annotated[int, Option(envvar="TURNOUT_PORT", min=0, max=65535, help="0 takes a free one.")] = 8000,
-    api_key: Annotated[str | None, Option(envvar="TURNOUT_API_KEY", help="The bearer key that callers send.")] = None,
+    host: Annotated[str, _option("HOST", "Any but a loopback address needs a key.")] = "127.0.0.1",
+    port: Annotated[int, _option("PORT", "0 takes a free one.", min=0, max=65535)] = 8000,
+    api_key: Annotated[str | None, _option("API_KEY", "The bearer key that callers send.")] = None,
+    api_keys: Annotated[str, _option("API_KEYS", "Further keys, separated by commas.")] = "",
     allow_no_key: Annotated[
-        bool, Option("--allow-no-key", envvar="TURNOUT_ALLOW_NO_KEY", help="Serve other machines without a key.")
+        bool, _option("ALLOW_NO_KEY", "Serve other machines without a key.", "--allow-no-key")
     ] = False,
     adapter: Annotated[
-        list[str] | None,
-        Option(envvar="TURNOUT_ADAPTER", metavar="NAME=PATH", help="Also serve this LoRA as model NAME. Repeatable."),
+        list[str] | None, _option("ADAPTER", "Also serve this LoRA as model NAME. Repeatable.", metavar="NAME=PATH")
     ] = None,
+    echo_model: Annotated[
+        bool, _option("ECHO_MODEL", "Reply with the model name that was sent.", "--echo-model")
+    ] = False,
+    upstream: Annotated[
+        str | None, _option("UPSTREAM", "The hosted API, or any compatible server.", metavar="URL")
+    ] = None,
+    upstream_key: Annotated[str | None, _option("UPSTREAM_KEY", "Its bearer key.")] = None,
+    upstream_mode: Annotated[str, _option("UPSTREAM_MODE", "shadow or fallback.")] = "shadow",
+    upstream_model: Annotated[str | None, _option("UPSTREAM_MODEL", "Ask it for this model, not the caller's.")] = None,
+    upstream_timeout: Annotated[float, _option("UPSTREAM_TIMEOUT", "In seconds.", min=0.01)] = 30.0,
+    audit: Annotated[
+        float, _option("AUDIT", "The share of accepted questions also sent upstream.", min=0, max=1)
+    ] = 0.02,
+    record: Annotated[Path | None, _option("RECORD", "Record requests and answers in this SQLite file.")] = None,
+    record_gib: Annotated[float, _option("RECORD_GIB", "The size at which recording stops.", min=0)] = 2.0,
+    replicas: Annotated[int | None, _option("REPLICAS", "Run this many copies on Ray Serve.", min=1)] = None,
+    engine: Engine = "auto",
+    tensor_parallel: TensorParallel = 1,
     device: Device = "auto",
     dtype: Dtype = "auto",
+    quantize: Quantize = "none",
     cache_gib: CacheGib = None,
     max_tokens: MaxTokens = None,
     max_batch_tokens: Annotated[
-        int | None, Option(envvar="TURNOUT_MAX_BATCH_TOKENS", min=32, help="Tokens in one pass of the model.")
+        int | None, _option("MAX_BATCH_TOKENS", "Tokens in one pass of the model.", min=32)
     ] = None,
-    max_queue: Annotated[int, Option(envvar="TURNOUT_MAX_QUEUE", min=1, help="Waiting requests before a 529.")] = 256,
+    max_queue: Annotated[int, _option("MAX_QUEUE", "Waiting requests before a 529.", min=1)] = 256,
 ) -> None:
-    """Answer decision requests over HTTP."""
-    check_exposure(host, api_key, allow_no_key)
-    adapters = _named_paths(adapter or [])
+    """Answer decision requests over HTTP. SIGHUP reloads the model and adapters, and SIGTERM drains."""
+    options = ServerOptions(
+        keys=tuple(filter(None, [api_key, *map(str.strip, api_keys.split(","))])),
+        echo_model=echo_model,
+        upstream=upstream,
+        upstream_key=upstream_key,
+        upstream_mode=upstream_mode,
+        upstream_model=upstream_model,
+        upstream_timeout_s=upstream_timeout,
+        audit_share=audit,
+        record=record,
+        record_gib=record_gib,
+    )
+    check_exposure(host, options.keys, allow_no_key)
+    settings = {
+        "model": model,
+        "adapters": _named_paths(adapter or []),
+        "engine": engine,
+        "tensor_parallel": tensor_parallel,
+        "device": device,
+        "dtype": dtype,
+        "quantize": quantize,
+        "cache_gib": cache_gib,
+        "max_tokens": max_tokens,
+        "max_batch_tokens": max_batch_tokens,
+        "max_queue": max_queue,
+    }
 
-    from turnout.server.listen import bind, http_server, local_url
+    from turnout.server.listen import bind
 
     listener = bind(host, port)
     print("Starting Turnout...", flush=True)
+    if replicas:
+        from turnout.server.replicas import run_replicas
 
-    from turnout.engine import Decider
-    from turnout.server.app import create_app
-    from turnout.server.typesafe import EXAMPLE
+        run_replicas(listener, replicas, settings, options)
+    else:
+        from turnout.server.process import run
 
-    with Decider(
-        model,
-        adapters=adapters,
-        device=device,
-        dtype=dtype,
-        cache_gib=cache_gib,
-        max_tokens=max_tokens,
-        max_batch_tokens=max_batch_tokens,
-        max_queue=max_queue,
-    ) as decider:
-        server = http_server(create_app(decider, api_key))
-        gc.freeze()  # Otherwise a full collection walks all of torch's objects in the middle of a request.
-        listener.listen()
-        url, key = local_url(listener), ' -H "Authorization: Bearer $TURNOUT_API_KEY"' if api_key else ""
-        print(
-            f"\n{decider.summary()}\nListening on {url} (API docs at {url}/docs). Try:\n\n"
-            f"curl {url}/v1/systemone{key} --json {shlex.quote(json.dumps(EXAMPLE))}\n",
-            flush=True,
-        )
-        server.run([listener])
+        run(listener, settings, options)
 
 
 def _named_paths(pairs: list[str]) -> dict[str, str]:

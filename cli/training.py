@@ -14,7 +14,7 @@ Folder = Annotated[Path, Option("--output", "-o", help="The folder to write the 
 
 
 def import_(
-    traces: Annotated[list[Path], Argument(help="Trace files or tables, or folders of them. They may be gzipped.")],
+    traces: Annotated[list[Path], Argument(help="Trace files, tables or recordings, or folders of traces.")],
     output: Annotated[Path, Option("--output", "-o", help="The file of cases to write.")],
     tools: Annotated[Path | None, Option(help="Tool definitions, for traces that list none.")] = None,
     group_by: Annotated[str | None, Option(help="The field or column that names the task.")] = None,

@@ -22,7 +22,7 @@ from turnout.heads.calibration import Calibrator
 from turnout.heads.errors import BadRequest, Overloaded, TurnoutError
 from turnout.heads.questions import Request, parse
 
-HOSTED_NAME = re.compile(r"(~?typesafe(-ai)?/)?jev(-latest|-preview|-[\d.]+(-\d{8})?)?|gpt-6-luna")
+HOSTED_NAME = re.compile(r"(~?typesafe(-ai)?/)?jev(-latest|-preview|-[\d.]+(-\d{8})?)?|(openai/)?gpt-6-luna")
 REQUESTS_IN_FLIGHT = 128
 WARM_UP = parse(Request, {"state": "Hi", "questions": {"q": {"type": "noul", "instructions": "Polite?"}}})
 

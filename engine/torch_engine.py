@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, TypeVar
 
@@ -34,6 +34,7 @@ class Work(Job):
     keys: list[Hashable]  # One for each segment that was submitted.
     vectors: dict[Hashable, Tensor]  # Complete for finished targets, and a running sum for a cut one.
     finish: Callable[[list[Tensor]], Any]
+    queued_at: float | None = field(default_factory=time.perf_counter)  # None once a pass has taken it up.
 
 
 class TorchEngine:
@@ -74,6 +75,7 @@ class TorchEngine:
         for key, segment in dict(zip(keys, segments, strict=True)).items():
             if (cached := self.results.get(key)) is not None:
                 work.vectors[key] = cached
+                self.counters.cached_results += 1
             else:
                 work.targets.append(Target.of(segment, last_block(segment, known, salt)))
         with self._changed:
@@ -126,6 +128,7 @@ class TorchEngine:
         jobs = list(dict.fromkeys(owners))
         segments = [target.segment for target, _ in plan.reads]
         batch, started = plan.build(), time.perf_counter()
+        self._count(plan, jobs, len(batch.context_slots), started)
         try:
             self.backbone.select(jobs[0].variant)
             hidden = self.backbone.hidden(batch, self._pools)
@@ -151,6 +154,15 @@ class TorchEngine:
         for work in jobs:
             if not work.targets:
                 _answer(work)
+
+    def _count(self, plan: Plan, jobs: list[Work], cached_tokens: int, started: float) -> None:
+        self.counters.cached_tokens += cached_tokens
+        self.counters.observe("batch_tokens", plan.tokens)
+        self.counters.observe("batch_requests", len(jobs))
+        for work in jobs:
+            if work.queued_at is not None:
+                self.counters.observe("queue_s", started - work.queued_at)
+                work.queued_at = None
 
     def _isolate(self, jobs: list[Work], error: Exception) -> None:
         """A failed pass fails a job only if that job was alone in it."""

@@ -1,5 +1,6 @@
 """From probabilities to the answers that callers read."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,6 +76,26 @@ def answer(question: Question, probabilities: Floats, none: float | None = None)
         "legend": dict(zip(outcomes, question.criteria, strict=True)),
         "probabilities": by_outcome,
     }
+
+
+def shares_of(question: Question, answer: dict[str, Any]) -> dict[str, float]:
+    """Any server's answer as a probability for each outcome. It raises a built-in error if it is no such answer."""
+    if isinstance(question, Noul):
+        given = {"false": 1 - answer["noul"], "true": answer["noul"]}
+    elif "probabilities" in answer or answer["choice"] not in question.criteria:
+        given = {outcome: answer["probabilities"][outcome] for outcome in question.outcomes}
+    else:
+        given = {outcome: float(outcome == answer["choice"]) for outcome in question.outcomes}
+    if not (min(given.values()) >= 0 and 0 < (total := sum(given.values())) < math.inf):
+        raise ValueError("the probabilities are not a distribution")
+    return {outcome: share / total for outcome, share in given.items()}
+
+
+def top_of(question: Question, answer: dict[str, Any]) -> str:
+    if "choice" in answer:  # A server that rounds may show a tie where it had a winner.
+        return answer["choice"]
+    shares = shares_of(question, answer)
+    return max(shares, key=shares.__getitem__)
 
 
 def _clamp(value: Any, most: int) -> float:

@@ -67,6 +67,7 @@ class Calibrator:
 
     def __init__(self, calibration: Calibration | None = None, weights: str = "", quantisation: str = "none") -> None:
         self.calibration = calibration
+        self.names = {fit.name for fit in calibration.questions} if calibration else set()
         self._logged: set[str] = set()
         self._fits: dict[str, list[QuestionFit]] = defaultdict(list)
         fitted_to = calibration and (calibration.weights, calibration.quantisation)
@@ -103,7 +104,10 @@ class Calibrator:
         return None
 
     def _log_once(self, name: str, reason: str) -> None:
-        message = f"The question {name[:80]!r} is never accepted: {reason}."
+        # Only a name from the calibration is logged. Any other is a caller's text.
+        message = (
+            f"{f'The question {name[:80]!r}' if name in self.names else 'A question'} is never accepted: {reason}."
+        )
         if message not in self._logged and len(self._logged) < MAX_LOGGED_REASONS:
             self._logged.add(message)
             log.warning(message)

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from turnout.heads.errors import TurnoutError
-from turnout.heads.questions import Request, parse
+from turnout.heads.questions import Choice, Noul, Question, Request, parse
 from turnout.heads.textfiles import json_lines
 
 Label = str | bool | int | None
@@ -32,3 +32,12 @@ def read_cases(path: Path) -> Iterator[Case]:
         except TurnoutError as error:
             raise TurnoutError(f"{place}: {error}") from None
         yield case
+
+
+def outcome_of(question: Question, label: Label) -> str | None:
+    """The outcome that a label names, if it names one."""
+    text = str(label).lower() if isinstance(label, bool) else str(label)
+    if isinstance(question, Noul):
+        text = {"1": "true", "0": "false", "yes": "true", "no": "false"}.get(text.lower(), text.lower())
+    known = question.criteria if isinstance(question, Choice) else question.outcomes
+    return text if label is not None and text in known else None

@@ -4,6 +4,7 @@ import gzip
 import io
 import sys
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic_core import from_json
@@ -23,8 +24,6 @@ ZSTD_OPTIONS: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 23} 
 
 
 async def receive(request: Request) -> bytes:
-    if request.headers.get("content-type", "").lower().startswith("multipart/"):
-        raise BadRequest("Multipart bodies carry images, and images are not supported. Send JSON.")
     _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:
@@ -36,8 +35,10 @@ async def receive(request: Request) -> bytes:
     return bytes(body)
 
 
-def decode(body: bytes, encoding: str) -> Any:
-    body = _decompress(body, encoding.strip().lower())
+def decode(body: bytes, headers: Mapping[str, str]) -> Any:
+    if headers.get("content-type", "").lower().startswith("multipart/"):
+        raise BadRequest("Multipart bodies carry images, and images are not supported. Send JSON.")
+    body = _decompress(body, headers.get("content-encoding", "").strip().lower())
     try:
         text = body.decode()
     except UnicodeDecodeError as error:

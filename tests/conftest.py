@@ -1,5 +1,6 @@
 import functools
 
+import dialects
 import pytest
 import tiny
 import torch
@@ -28,3 +29,9 @@ def dense(folder_of):
 def decider(dense):
     with Decider(dense, dtype="float32") as loaded:
         yield loaded
+
+
+@pytest.fixture(scope="session")
+def calibrated(dense, tmp_path_factory):
+    """A folder whose decider always accepts the question `sure` of `dialects.QUESTIONS`, and never another."""
+    return dialects.with_threshold(dense, tmp_path_factory.mktemp("deciders") / "local")

@@ -5,19 +5,22 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 from turnout.server.app import create_app
 from turnout.server.listen import bind, http_server, local_url
+from turnout.server.options import ServerOptions
 
 BIN = Path(sys.executable).parent
 ENV = os.environ | {"NO_PROXY": "127.0.0.1"}
 
 
 @contextmanager
-def serving(decider, api_key=None):
-    listener, server = bind("127.0.0.1", 0), http_server(create_app(decider, api_key))
+def serving(decider, *keys, **options):
+    app = create_app(decider, ServerOptions(keys=tuple(filter(None, keys)), **options))
+    listener, server = bind("127.0.0.1", 0), http_server(app)
     listener.listen()
     url, thread = local_url(listener), threading.Thread(target=server.run, args=([listener],))
     thread.start()
@@ -34,9 +37,9 @@ def turnout(*args, env=None):
 
 
 @contextmanager
-def started(*args, env=None):
+def started(*args, env=None, **options):
     process = subprocess.Popen(
-        [BIN / "turnout", *map(str, args)], stdout=subprocess.PIPE, text=True, env=ENV | (env or {})
+        [BIN / "turnout", *map(str, args)], stdout=subprocess.PIPE, text=True, env=ENV | (env or {}), **options
     )
     with process:
         try:
@@ -53,3 +56,10 @@ def banner(process):
         if line.startswith("curl"):
             return text, re.search(r"Listening on (\S+)", text)[1]
     raise AssertionError(f"The server stopped after printing: {text}")
+
+
+def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

@@ -4,7 +4,6 @@ import gzip
 import json
 import socket
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -13,12 +12,12 @@ import tiny
 from faults import paused, poison_with_huge_allocation, poison_with_nan
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from running import BIN, ENV, serving
+from running import BIN, ENV, serving, until
 from typesafe_sdk import TypeSafeClient
 
 from turnout.engine import Decider
-from turnout.server import typesafe
 from turnout.server.body import MAX_BODY_BYTES, zstd
+from turnout.server.dialects import typesafe
 
 GOOD = typesafe.EXAMPLE
 
@@ -41,13 +40,6 @@ def post(url):
 
 def ask(url, state):
     return httpx.post(f"{url}/v1/systemone", json=GOOD | {"state": state}, trust_env=False, timeout=60)
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize("key", [None, "s3cret"])

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from shutil import copyfile
@@ -85,11 +85,21 @@ def write_calibration(decider: Decider, cases: Sequence[Case], max_error: float,
 
 
 def fit(predictions: Sequence[Prediction], max_error: float, weights: str) -> tuple[Calibration, list[str]]:
+    # Where a question has true outcomes, opinions are left out. They never add up to one error rate.
+    known = {p.name for p in predictions if not p.is_opinion}
+    opinions = Counter(p.name for p in predictions if p.is_opinion)
+    predictions = [p for p in predictions if not p.is_opinion or p.name not in known]
     by_type: dict[str, float] = {
         kind: temperature(alike) for kind, alike in grouped(predictions, lambda p: p.question.type).items()
     }
     fits, lines = [], []
     for name, named in grouped(predictions, lambda p: p.name).items():
+        if name in opinions:
+            lines.append(
+                f"{name}: fitted to true outcomes, and not to the upstream's {opinions[name]:,} opinions."
+                if name in known
+                else f"{name}: it has no true outcomes, so an error here means disagreeing with the upstream."
+            )
         wordings = grouped(named, lambda p: question_key(p.question))
         for key, alike in wordings.items():
             if len(alike) < MIN_LABELS and len(wordings) > 1:

@@ -41,8 +41,8 @@ class Skips:
         self.counts: Counter[str] = Counter()
         self._places: dict[str, list[str]] = defaultdict(list)
 
-    def add(self, reason: str, place: str) -> None:
-        self.counts[reason] += 1
+    def add(self, reason: str, place: str, count: int = 1) -> None:
+        self.counts[reason] += count
         if len(self._places[reason]) <= MAX_PLACES and place not in self._places[reason]:
             self._places[reason].append(place)
 

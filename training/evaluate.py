@@ -47,6 +47,10 @@ def evaluate(answerer: Answerer, cases: Sequence[Case], seen: set[str] | None = 
     sample = random.Random(0).sample(cases, min(len(cases), REORDERED_CASES))
     latency_ms = _latency_ms(answerer, sample[: TIMED_CASES + 1])  # First, while no cache holds these cases.
     predictions, refusals = predict(answerer, cases)
+    kinds = grouped(predictions, lambda p: p.is_opinion)
+    slices = _slices(kinds.get(False, predictions))
+    if len(kinds) > 1:
+        slices["agreement with the upstream"] = kinds[True]
     return {
         "model": answerer.name,
         "cases": len(cases),
@@ -55,7 +59,8 @@ def evaluate(answerer: Answerer, cases: Sequence[Case], seen: set[str] | None = 
         "trained_on": len(cases) - len(unseen(cases, seen)) if seen else 0,
         "latency_ms": latency_ms,
         "flips": _flips(answerer, sample, predictions),
-        "slices": {title: measure(some) for title, some in _slices(predictions).items()},
+        "slices": {title: measure(some) for title, some in slices.items()},
+        "opinions_only": False not in kinds,
     }
 
 

@@ -14,9 +14,10 @@ from typing import Any
 from pydantic_core import to_json
 
 from turnout.heads.errors import TurnoutError
+from turnout.heads.recording import is_sqlite
 from turnout.training.episodes import Episode, Skips, whole_episodes
 from turnout.training.masking import MASK, mask
-from turnout.training.readers import atif, chat, claude_code, conversations, langfuse, otel, table
+from turnout.training.readers import atif, chat, claude_code, conversations, langfuse, otel, recording, table
 from turnout.training.readers.records import readable, records
 from turnout.training.state import StateOptions
 from turnout.training.steps import step_cases
@@ -55,7 +56,7 @@ class Import:
             with gzip.open(partial, "wb", 3) if output.suffix.lower() == ".gz" else partial.open("wb") as stream:
                 for case in self.cases():
                     stream.write(to_json(case) + b"\n")
-                    self.counts.update(["cases", *(f"{name} labels" for name in case["labels"])])
+                    self.counts.update(["cases", *(f"{name} labels" for name in case.get("labels", ()))])
                     self.counts.update(f"{tag} cases" for tag in case.get("tags", ()))
             if not self.counts["cases"]:
                 raise TurnoutError("\n".join(["No case came of these files.", *self._summary()]))
@@ -66,6 +67,9 @@ class Import:
 
     def cases(self) -> Iterator[dict[str, Any]]:
         yield from self._table_cases()
+        for path in (path for path, reader in self.readers.items() if reader is recording):
+            for case in recording.cases(path, self.group_by, self.skips, self.counts):
+                yield case | {"state": _masked(case["state"])} if self.state.mask_secrets else case
         for number, episode in enumerate(self._episodes(self.skips), 1):
             episode.tools = episode.tools or self._fallback_tools
             if not episode.tools:
@@ -86,6 +90,8 @@ class Import:
         ]
 
     def _recognise(self, path: Path) -> Any:
+        if path.is_file() and is_sqlite(path):
+            return recording
         if table.is_delimited(path):
             return table
         fields: list[str] = []
@@ -103,7 +109,7 @@ class Import:
         )
 
     def _episodes(self, skips: Skips) -> Iterator[Episode]:
-        traces = ((path, reader) for path, reader in self.readers.items() if reader is not table)
+        traces = ((path, reader) for path, reader in self.readers.items() if reader in READERS)
         return whole_episodes(
             episode for path, reader in traces for episode in reader.read(records(path, skips), skips)
         )

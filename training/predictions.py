@@ -11,11 +11,11 @@ import numpy as np
 from tqdm import tqdm
 
 from turnout.engine import Decider
-from turnout.heads.answers import Floats, Outcome
+from turnout.heads.answers import Floats, Outcome, shares_of, top_of
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
-from turnout.heads.questions import Noul, Question
-from turnout.training.truth import Truth, truths
+from turnout.heads.questions import Question
+from turnout.training.truth import OPINION, Truth, truths
 
 Answers = dict[str, dict[str, Any]]
 RETRIED, ATTEMPTS, CLIENTS = (408, 429, 500, 502, 503, 504, 529), 4, 8
@@ -92,6 +92,10 @@ class Prediction:
     def outcome(self) -> Outcome:
         return Outcome(np.log(self.probabilities.clip(1e-300)), self.none)
 
+    @property
+    def is_opinion(self) -> bool:
+        return OPINION in self.case.tags
+
 
 def predict(answerer: Answerer, cases: Sequence[Case]) -> tuple[list[Prediction], list[str]]:
     """One prediction for each label, and the reason for each case that was refused."""
@@ -113,17 +117,10 @@ def predict(answerer: Answerer, cases: Sequence[Case]) -> tuple[list[Prediction]
 def prediction(case: Case, name: str, truth: Truth, answer: dict[str, Any]) -> Prediction:
     question = case.questions[name]
     outcomes = question.outcomes
-    given = (
-        [1 - answer["noul"], answer["noul"]]
-        if isinstance(question, Noul)
-        else map(answer["probabilities"].__getitem__, outcomes)
-    )
-    probabilities = np.fromiter(given, np.float64)
-    if not (probabilities.min() >= 0 and 0 < probabilities.sum() < np.inf):
-        raise ValueError("they are not a distribution")
+    if question.type != "noul" and "probabilities" not in answer:
+        raise KeyError("probabilities")
+    probabilities = np.fromiter(shares_of(question, answer).values(), np.float64)
     shares = np.zeros(len(outcomes))
     shares[[outcomes.index(outcome) for outcome in truth.shares]] = list(truth.shares.values())
-    # A server that rounds may show a tie where it had a winner.
-    top = answer.get("choice", outcomes[int(probabilities.argmax())])
-    probabilities /= probabilities.sum()
+    top = top_of(question, answer)
     return Prediction(case, name, truth, probabilities, shares, top, answer.get("x_none"), answer.get("x_accept"))

@@ -76,6 +76,8 @@ def _notes(result: Result) -> list[str]:
                 f"{model} did not beat the majority baseline on {title}: "
                 f"{figures['accuracy']:.3f} against {figures['majority']:.3f}{doubt}."
             )
+    if result["opinions_only"]:
+        notes.append(f"These cases have no true outcomes, so the figures for {model} are agreement with the upstream.")
     if result["refused"]:
         notes.append(
             f"{model} refused {result['refused']:,} of {result['cases']:,} cases, which its figures leave out. "

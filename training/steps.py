@@ -74,19 +74,26 @@ def _outcomes(messages: list[Message], index: int, options: StateOptions) -> lis
     return [None if result is None else not options.failed(result) for result in matched]
 
 
-def _group(episode: Episode, group_by: str | None) -> str:
+def task_group(fields: dict[str, Any], group_by: str | None, place: str) -> str | None:
+    """The task that these fields name, if they do."""
     if group_by:
-        values = [_field(episode.fields, name.strip()) for name in group_by.split(",")]
+        values = [_field(fields, name.strip()) for name in group_by.split(",")]
         if None in values:
-            raise TurnoutError(f"{episode.place} has no field {group_by!r} to group by.")
+            raise TurnoutError(f"{place} has no field {group_by!r} to group by.")
         return "/".join(map(str, values))
-    named = (_field(episode.fields, name) for name in TASK_FIELDS)
-    # A field called `task` may hold the whole request, secrets included, so only a short plain id is kept as it is.
+    named = (_field(fields, name) for name in TASK_FIELDS)
     task = next((str(value) for value in named if value not in (None, "")), None)
-    if task and re.fullmatch(r"[\w./:-]{1,60}", task):
-        return task
-    opening = task or next((message.text for message in episode.messages if message.role == "user"), episode.place)
-    return blake2b(" ".join(opening.split()).encode(), digest_size=8).hexdigest()
+    # A field called `task` may hold the whole request, secrets included, so only a short plain id is kept as it is.
+    return task if task is None or re.fullmatch(r"[\w./:-]{1,60}", task) else _digest(task)
+
+
+def _group(episode: Episode, group_by: str | None) -> str:
+    opening = (message.text for message in episode.messages if message.role == "user")
+    return task_group(episode.fields, group_by, episode.place) or _digest(next(opening, episode.place))
+
+
+def _digest(text: str) -> str:
+    return blake2b(" ".join(text.split()).encode(), digest_size=8).hexdigest()
 
 
 def _run_failed(episode: Episode) -> bool:

@@ -7,11 +7,12 @@ from hashlib import blake2b
 from pathlib import Path
 
 from turnout.heads.calibration import after_error
-from turnout.heads.cases import Case, Label, read_cases
+from turnout.heads.cases import Case, Label, outcome_of, read_cases
 from turnout.heads.errors import TurnoutError
-from turnout.heads.questions import Choice, Noul, Question, as_text
+from turnout.heads.questions import Choice, Question, as_text
 
 POST_ERROR = "post_error"
+OPINION = "opinion"  # Tags a case whose labels are another model's answers, and not what happened.
 
 
 @dataclass(frozen=True)
@@ -79,10 +80,7 @@ def _digest(text: str) -> str:
 
 
 def _outcome(case: Case, name: str, question: Question, label: Label) -> str:
-    text = str(label).lower() if isinstance(label, bool) else str(label)
-    if isinstance(question, Noul):
-        text = {"1": "true", "0": "false", "yes": "true", "no": "false"}.get(text.lower(), text.lower())
-    if text not in (question.criteria if isinstance(question, Choice) else question.outcomes):
+    if (text := outcome_of(question, label)) is None:
         raise TurnoutError(
             f"Case {case.id!r} labels {name!r} as {label!r}, which is not one of {reprlib.repr(question.outcomes)}."
         )

@@ -1,13 +1,16 @@
 """TypeSafe's dialect: the schemas of `/v1/systemone` and `/v1/models`, and their error bodies."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from turnout.heads.errors import InvalidRequest, TooManyTokens, TurnoutError
-from turnout.heads.questions import Content, Request
+from turnout.heads.answers import Decision
+from turnout.heads.errors import InvalidRequest, TurnoutError
+from turnout.heads.questions import Content, Request, parse
+from turnout.server.dialects.call import Call, Json
+from turnout.server.errors import message
 
-REQUEST_ID_HEADER = "x-typesafe-request-id"
 EXAMPLE = {
     "model": "jev-latest",
     "state": "I was charged twice for March. Please send one payment back.",
@@ -29,6 +32,7 @@ class SystemOneRequest(Request):
 # The replies are built as plain dicts. These models describe them, and the tests hold the two together.
 class Answer(BaseModel):
     x_accept: bool = Field(False, description="Only from a calibrated decider: whether this clears its threshold.")
+    x_source: Literal["local", "upstream"] = Field("local", description="Only in fallback mode: who answered.")
 
 
 class NoulAnswer(Answer):
@@ -71,6 +75,8 @@ class ModelEntry(BaseModel):
 
 class ModelList(BaseModel):
     models: list[ModelEntry]
+    object: Literal["list"]
+    data: list[dict[str, Any]] = Field(description="The same names, as OpenAI's clients read them.")
 
 
 class FieldError(BaseModel):
@@ -88,9 +94,21 @@ class ErrorReply(BaseModel):
     detail: list[FieldError] | OtherError
 
 
-def error_body(error: TurnoutError, kind: str) -> dict[str, Any]:
-    if isinstance(error, InvalidRequest):
-        return {"detail": [{"loc": ["body", *p.loc], "msg": p.msg, "type": p.type} for p in error.problems]}
-    # The SDKs show only the message, and applications search it for this word.
-    message = f"{kind}: {error}" if isinstance(error, TooManyTokens) else str(error)
-    return {"detail": {"error_type": kind, "message": message}}
+class TypeSafeCall(Call):
+    name = "typesafe"
+    schema = SystemOneRequest
+    invalid_status = 422
+
+    def __init__(self, data: Any, headers: Mapping[str, str]) -> None:
+        super().__init__(data, headers)
+        self.request = request = parse(SystemOneRequest, data)
+        self.model = request.model
+
+    def envelope(self, model: str, input_tokens: int, request_id: str) -> Json:
+        return Decision(model, {}, input_tokens).reply()
+
+    @staticmethod
+    def error_body(error: TurnoutError, status: int, kind: str) -> Json:
+        if isinstance(error, InvalidRequest):
+            return {"detail": [{"loc": ["body", *p.loc], "msg": p.msg, "type": p.type} for p in error.problems]}
+        return {"detail": {"error_type": kind, "message": message(error, kind)}}

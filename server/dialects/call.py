@@ -1,0 +1,57 @@
+"""What a dialect is. The defaults suit one whose questions and answers are maps by name."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
+
+from pydantic import BaseModel
+
+from turnout.heads.errors import TurnoutError
+from turnout.heads.questions import Request
+
+Json = dict[str, Any]
+
+
+class Call(ABC):
+    """One caller's request. Making one validates it, and sets `request` and `model`."""
+
+    name: ClassVar[str]
+    schema: ClassVar[type[BaseModel]]
+    invalid_status: ClassVar[int] = 400
+    request: Request
+    model: str
+
+    def __init__(self, data: Any, headers: Mapping[str, str]) -> None:
+        self.data = data
+
+    @abstractmethod
+    def envelope(self, model: str, input_tokens: int, request_id: str) -> Json:
+        """A reply with no answers yet."""
+
+    @staticmethod
+    @abstractmethod
+    def error_body(error: TurnoutError, status: int, kind: str) -> Json: ...
+
+    def to_wire(self, name: str, answer: Json) -> Json:
+        """One of our answers, as this dialect words it."""
+        return answer
+
+    def from_wire(self, name: str, answer: Json) -> Json:
+        """The reverse, as far as `type`, `noul`, `choice` and `probabilities` go."""
+        return answer
+
+    def with_answers(self, reply: Json, answers: dict[str, Json]) -> Json:
+        """`answers` are in the dialect's words, and in the request's order."""
+        return reply | {"answers": answers}
+
+    def answers_in(self, reply: Json, names: Collection[str]) -> dict[str, Json]:
+        """From an upstream's reply to `only(names)`."""
+        return {name: reply["answers"][name] for name in names}
+
+    def only(self, names: Collection[str]) -> Json:
+        """The request as it came, with just these questions."""
+        return self.data | {"questions": {name: self.data["questions"][name] for name in names}}
+
+
+def additions(answer: Json) -> Json:
+    return {key: value for key, value in answer.items() if key.startswith("x_")}

@@ -1,0 +1,82 @@
+"""Vercel's AI Gateway: the model is in a header, the state comes in parts, and a noul is a `boolean`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from pydantic_core import to_json
+
+from turnout.heads.errors import BadRequest, TurnoutError
+from turnout.heads.questions import Request, Schema, parse
+from turnout.server.dialects.call import Call, Json, additions
+from turnout.server.errors import message
+
+MODEL_HEADER = "ai-model-id"
+ERROR_TYPES = {401: "authentication_error", 529: "rate_limit_exceeded"}
+
+
+class TextPart(Schema):
+    type: Literal["text"]
+    text: str
+
+
+class JsonPart(Schema):
+    type: Literal["json"]
+    value: Any
+
+
+class FilePart(Schema):
+    type: Literal["file"]
+
+
+class GatewayRequest(Schema):
+    parts: list[Annotated[TextPart | JsonPart | FilePart, Field(discriminator="type")]] = Field(alias="stateParts")
+    questions: dict[str, dict[str, Any]] = Field(description="As in /v1/systemone, with `boolean` for `noul`.")
+
+
+class GatewayCall(Call):
+    name = "gateway"
+    schema = GatewayRequest
+
+    def __init__(self, data: Any, headers: Mapping[str, str]) -> None:
+        super().__init__(data, headers)
+        given = parse(GatewayRequest, data)
+        values = [p.text if isinstance(p, TextPart) else p.value for p in given.parts if not isinstance(p, FilePart)]
+        if len(values) < len(given.parts):
+            raise BadRequest("stateParts: files are not supported; Turnout reads text and JSON only.")
+        # As the SDK's own TypeSafe provider joins them, so that both routes give one answer.
+        texts = (value if isinstance(value, str) else to_json(value).decode() for value in values)
+        state = values[0] if len(values) == 1 and isinstance(values[0], dict | list) else "\n".join(texts)
+        questions = {
+            name: question | {"type": "noul"} if question.get("type") == "boolean" else question
+            for name, question in given.questions.items()
+        }
+        self.request = parse(Request, {"state": state, "questions": questions})
+        self.model = headers.get(MODEL_HEADER, "typesafe-ai/jev")
+
+    def envelope(self, model: str, input_tokens: int, request_id: str) -> Json:
+        return {"model": model, "usage": {"inputTokens": input_tokens, "outputTokens": 0}, "warnings": []}
+
+    @staticmethod
+    def error_body(error: TurnoutError, status: int, kind: str) -> Json:
+        usual = "internal_server_error" if status >= 500 else "invalid_request_error"
+        return {"error": {"message": message(error, kind), "type": ERROR_TYPES.get(status, usual)}}
+
+    def to_wire(self, name: str, answer: Json) -> Json:
+        if answer["type"] == "noul":
+            return {"type": "boolean", "probability": answer["noul"]} | additions(answer)
+        return {key: value for key, value in answer.items() if key != "legend"}
+
+    def from_wire(self, name: str, answer: Json) -> Json:
+        return {"type": "noul", "noul": answer["probability"]} if answer["type"] == "boolean" else answer
+
+    def with_answers(self, reply: Json, answers: dict[str, Json]) -> Json:
+        """The client drops an answer's unknown fields, so those are repeated in the metadata, which it keeps."""
+        metadata = reply.get("providerMetadata") or {}
+        typesafe = metadata.get("typesafe") or {}
+        confidence = {name: answer["confidence"] for name, answer in answers.items() if "confidence" in answer}
+        metadata |= {
+            "typesafe": typesafe | {"confidence": (typesafe.get("confidence") or {}) | confidence},
+            "turnout": {name: additions(answer) for name, answer in answers.items()},
+        }
+        return reply | {"answers": answers, "providerMetadata": metadata}

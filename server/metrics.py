@@ -1,0 +1,103 @@
+"""Prometheus metrics, and the same counts for the console."""
+
+from collections import Counter as Tally
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from turnout.engine import Decider
+from turnout.heads.answers import top_of
+from turnout.server.exchange import Exchange
+
+MAX_QUESTIONS, MAX_NAME_CHARS, OTHERS = 100, 80, "(other questions)"
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+QUESTION_COUNTS = {
+    "answered": "Questions that the local model answered.",
+    "accepted": "Those that cleared their threshold.",
+    "compared": "Questions that both the local model and the upstream answered.",
+    "agreed": "Those on which their top answers were the same.",
+    "accepted_compared": "Accepted questions that the upstream answered too.",
+    "accepted_agreed": "Those on which their top answers were the same.",
+}
+
+
+class Metrics(Collector):
+    """Callers choose question names, so only so many get a label of their own. Calibrated ones always do."""
+
+    def __init__(self, decider: Decider) -> None:
+        self.decider, self.registry = decider, CollectorRegistry()
+        shared: dict[str, Any] = {"namespace": "turnout", "registry": self.registry}
+        self._latency = Histogram("request_seconds", "Time to reply.", ["dialect"], buckets=SECONDS, **shared)
+        self._failures = Counter("local_failures", "Requests left to the upstream, by cause.", ["cause"], **shared)
+        self._records = Counter("records", "Requests written to the recording, or why not.", ["result"], **shared)
+        sizes = [1 << n for n in range(16)]
+        engine = {
+            "queue_s": Histogram("queue_seconds", "Time before a request's first pass.", buckets=SECONDS, **shared),
+            "batch_tokens": Histogram("batch_tokens", "Tokens in a pass.", buckets=sizes[4:], **shared),
+            "batch_requests": Histogram("batch_requests", "Requests in a pass.", buckets=sizes[:9], **shared),
+        }
+        decider.counters.observe = lambda name, value: engine[name].observe(value)
+        self._requests = Tally[tuple[str, str, str]]()
+        self._questions: dict[str, Tally[str]] = defaultdict(Tally)
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def count_request(self, exchange: Exchange, status: int, seconds: float) -> None:
+        self._requests[exchange.dialect.name, str(status), exchange.source] += 1
+        self._latency.labels(exchange.dialect.name).observe(seconds)
+
+    def count_local_failure(self, cause: str) -> None:
+        self._failures.labels(cause).inc()
+
+    def count_record(self, result: str, count: int) -> None:
+        self._records.labels(result).inc(count)
+
+    def count_answers(self, exchange: Exchange) -> None:
+        if exchange.call is None or exchange.decision is None:
+            return
+        for name, answer in exchange.decision.answers.items():
+            counts, accepted = self._questions[self._label(name)], bool(answer.get("x_accept"))
+            counts["answered"] += 1
+            counts["accepted"] += accepted
+            if opinion := exchange.opinions.get(name):
+                question = exchange.call.request.questions[name]
+                agreed = top_of(question, answer) == top_of(question, opinion)
+                counts.update(
+                    compared=1, agreed=agreed, accepted_compared=accepted, accepted_agreed=accepted and agreed
+                )
+
+    def stats(self) -> dict[str, Any]:
+        by_status, by_source = Tally[str](), Tally[str]()
+        for (_, status, source), count in self._requests.items():
+            by_status[status] += count
+            by_source[source] += count * (status == "200")
+        questions = [{"name": n} | {key: int(c[key]) for key in QUESTION_COUNTS} for n, c in self._questions.items()]
+        return {"by_status": by_status, "by_source": +by_source, "questions": questions}
+
+    def collect(self) -> Iterator[Metric]:
+        counters, engine = self.decider.counters, self.decider.engine
+        requests = CounterMetricFamily("turnout_requests", "Requests.", labels=["dialect", "status", "source"])
+        for labels, count in self._requests.items():
+            requests.add_metric(labels, count)
+        yield requests
+        yield GaugeMetricFamily("turnout_waiting_requests", "Requests in the engine.", engine.admissions.waiting)
+        yield CounterMetricFamily("turnout_computed_tokens", "Tokens that went through the model.", counters.tokens)
+        yield CounterMetricFamily("turnout_cache_hit_tokens", "Tokens from the prefix cache.", counters.cached_tokens)
+        yield CounterMetricFamily(
+            "turnout_cache_hit_results", "Questions and option lists that needed no pass.", counters.cached_results
+        )
+        for key, meaning in QUESTION_COUNTS.items():
+            family = CounterMetricFamily(f"turnout_questions_{key}", meaning, labels=["question"])
+            for name, counts in self._questions.items():
+                family.add_metric([name], counts[key])
+            yield family
+
+    def _label(self, name: str) -> str:
+        label = name[:MAX_NAME_CHARS]
+        if label in self._questions or len(self._questions) < MAX_QUESTIONS:
+            return label
+        return label if any(name in served.calibrator.names for served in self.decider.served.values()) else OTHERS

@@ -1,0 +1,20 @@
+"""The routes read their own bodies, so FastAPI cannot infer their schemas or the key's."""
+
+from fastapi import FastAPI
+
+from turnout.server.dialects import ROUTES
+from turnout.server.dialects.typesafe import EXAMPLE, SystemOneRequest
+from turnout.server.recorder import Feedback
+
+
+def document_requests(app: FastAPI) -> None:
+    document = app.openapi()
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{"key": []}, {}]
+    for path, model in (
+        {path: dialect.schema for path, dialect in ROUTES.items()} | {"/v1/feedback": Feedback}
+    ).items():
+        schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+        document["components"]["schemas"] |= schema.pop("$defs", {})
+        content = {"schema": schema} | ({"example": EXAMPLE} if model is SystemOneRequest else {})
+        document["paths"][path]["post"]["requestBody"] = {"required": True, "content": {"application/json": content}}

@@ -1,0 +1,35 @@
+"""What a server is asked to do, apart from running the model. docs/serving.md and docs/upstream.md describe each."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from turnout.heads.errors import TurnoutError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    keys: tuple[str, ...] = field(default=(), repr=False)
+    echo_model: bool = False
+    upstream: str | None = None
+    upstream_key: str | None = field(default=None, repr=False)
+    upstream_mode: str = "shadow"
+    upstream_model: str | None = None
+    upstream_timeout_s: float = 30.0
+    audit_share: float = 0.02
+    record: Path | None = None
+    record_gib: float = 2.0
+
+    def __post_init__(self) -> None:
+        if self.upstream_mode not in ("shadow", "fallback"):
+            raise TurnoutError(f"--upstream-mode is {self.upstream_mode!r}; it is shadow or fallback.")
+        if self.upstream is None:
+            if self.upstream_mode == "fallback":
+                raise TurnoutError("--upstream-mode fallback needs --upstream.")
+            return
+        url = urlsplit(self.upstream)
+        if url.scheme not in ("http", "https") or not url.hostname or url.username or url.query or url.fragment:
+            raise TurnoutError(
+                "--upstream must be a plain http or https URL, such as https://api.typesafe.ai. "
+                "Its key goes in TURNOUT_UPSTREAM_KEY."
+            )

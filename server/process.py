@@ -1,0 +1,56 @@
+"""One server process: loading, the start-up text, and signals."""
+
+import gc
+import json
+import logging
+import shlex
+import signal
+import socket
+import threading
+from typing import Any
+
+from turnout.engine import Decider
+from turnout.heads.errors import TurnoutError
+from turnout.server.app import create_app
+from turnout.server.dialects.typesafe import EXAMPLE
+from turnout.server.listen import http_server, local_url
+from turnout.server.options import ServerOptions
+
+log = logging.getLogger(__name__)
+
+
+def run(listener: socket.socket, settings: dict[str, Any], options: ServerOptions) -> None:
+    """`settings` are `Decider`'s keywords."""
+    with Decider(**settings) as decider:
+        server = http_server(create_app(decider, options))
+        gc.freeze()  # Otherwise a full collection walks all of torch's objects in the middle of a request.
+        signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=_reload, args=[decider], daemon=True).start())
+        # uvicorn drains on this signal and then raises it again, which must not cut the rest of the exit short.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        if options.upstream_mode == "fallback" and not decider.default.calibrator.applies:
+            log.warning("This decider has no thresholds, so every question goes upstream. Calibrate it.")
+        listener.listen()
+        print(f"\n{decider.summary()}\n{invitation(local_url(listener), options)}", flush=True)
+        server.run([listener])
+
+
+def invitation(url: str, options: ServerOptions) -> str:
+    key = ' -H "Authorization: Bearer $TURNOUT_API_KEY"' if options.keys else ""
+    return (
+        (f"Upstream {options.upstream}, in {options.upstream_mode} mode\n" if options.upstream else "")
+        + (f"Records  {options.record}, up to {options.record_gib:g} GiB\n" if options.record else "")
+        + f"Listening on {url} (a console at /, API docs at /docs). Try:\n\n"
+        + f"curl {url}/v1/systemone{key} --json {shlex.quote(json.dumps(EXAMPLE))}\n"
+    )
+
+
+def _reload(decider: Decider) -> None:
+    try:
+        decider.reload()
+    except Exception as error:
+        log.error("Not reloaded, so the old model goes on: %s", error, exc_info=not isinstance(error, TurnoutError))
+        return
+    gc.unfreeze()  # The old weights are among what was frozen.
+    gc.collect()
+    gc.freeze()
+    log.info("Reloaded.\n%s", decider.summary())
