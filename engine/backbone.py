@@ -50,8 +50,7 @@ class Backbone:
 
     def output_rows(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The vocabulary matrix's weight and bias for `ids`, as fp32 on the host, with the model's own scaling."""
-        config, head = self.decoder.config, self.model.get_output_embeddings()
-        scale = (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
+        head, scale = self.model.get_output_embeddings(), self._logit_scale
         bias = torch.zeros(len(ids)) if head.bias is None else head.bias.detach()[list(ids)]
         return head.weight.detach()[list(ids)].float().cpu() * scale, bias.float().cpu() * scale
 
@@ -112,8 +111,7 @@ class Backbone:
             raise LoadError(f"the tree engine cannot fork layers of type {', '.join(sorted(unknown))}")
         if sum(isinstance(module, nn.Conv1d) for module in self.decoder.modules()) != len(nets):
             raise LoadError("it has convolutions over the sequence that the tree engine cannot fork")
-        if getattr(config, "final_logit_softcapping", None):
-            raise LoadError("it uses `final_logit_softcapping`, which label rows do not implement")
+        self._logit_scale = logit_scale(config)
         if not hasattr(self.decoder, "layers") or not self.model._can_set_attn_implementation():
             raise LoadError("its layers do not take an attention function from outside")
         self.layers: nn.ModuleList = self.decoder.layers
@@ -135,9 +133,20 @@ class Backbone:
         if len({layer for layer, _ in self.footprint.tokens | self.footprint.states}) != len(self.layers):
             raise LoadError("some of its layers mix tokens in a way that the tree engine does not know")
         weight, bias = self.output_rows(ids)
-        error = (weight @ vector + bias - expected).norm() / expected.norm()
-        if not error < (1e-3 if self.dtype == torch.float32 else 0.1):
-            raise LoadError(f"on a test input its logits differ from stock transformers' by {error:.1%}")
+        check_close((weight @ vector + bias)[None], expected[None], self.dtype, "stock transformers'")
+
+
+def check_close(found: Tensor, expected: Tensor, dtype: torch.dtype, whose: str) -> None:
+    """Row by row, with room for the rounding of `dtype` through every layer."""
+    error = ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+    if not error < (1e-3 if dtype == torch.float32 else 0.1):
+        raise LoadError(f"on a test input its results differ from {whose} by {error:.1%}")
+
+
+def logit_scale(config: Any) -> float:
+    if getattr(config, "final_logit_softcapping", None):
+        raise LoadError("it uses `final_logit_softcapping`, which label rows do not implement")
+    return (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
 
 
 def override_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
@@ -156,7 +165,15 @@ def read(hidden: Tensor, batch: Pass) -> Tensor:
     return chosen.new_zeros(batch.outputs, hidden.shape[1]).index_add(0, outputs, chosen)
 
 
+def checked_read(hidden: Tensor, batch: Pass) -> Tensor:
+    """`read`, but all NaN if any row is not finite. Unread rows count too: their keys are about to be cached."""
+    return read(hidden, batch) + 0 * hidden.sum(dtype=torch.float32)
+
+
 def means(hidden: Tensor, batch: Pass, segments: Sequence[Segment]) -> Tensor:
-    """Each read's mean, or for a span that takes several passes, this one's share of it."""
-    lengths = np.array([stop - start for segment in segments for start, stop in segment.reads], dtype=np.float32)
-    return read(hidden, batch) / torch.from_numpy(lengths[:, None]).to(hidden.device)
+    return read(hidden, batch) / span_lengths(segments).to(hidden.device)
+
+
+def span_lengths(segments: Sequence[Segment]) -> Tensor:
+    lengths = [stop - start for segment in segments for start, stop in segment.reads]
+    return torch.from_numpy(np.array(lengths, dtype=np.float32)[:, None])

@@ -50,7 +50,7 @@ def last_block(segment: Segment, known: dict[bytes, Block], salt: bytes = ROOT_K
 class Slots:
     """Lends the numbered places of a pool to keys, and takes back the least recently used.
 
-    Place 0 is never lent: it takes the writes that nobody wants. An entry that was touched since
+    Place 0 is never lent: it stands for "none", and holds zeros. An entry that was touched since
     `begin` is never taken back.
     """
 
@@ -83,7 +83,8 @@ class Slots:
         return None
 
     def put(self, key: bytes, place: int) -> None:
-        self._entries[key] = place
+        if self._entries.setdefault(key, place) != place:  # Two passes that overlapped both computed it.
+            self.give_back(place)
 
     def give_back(self, place: int) -> None:
         self._free.append(place)

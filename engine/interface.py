@@ -13,6 +13,7 @@ from turnout.heads.errors import Overloaded
 from turnout.heads.segments import Segment
 
 T = TypeVar("T")
+NOT_FINITE = "The model produced NaN or infinity for this request. Try --dtype float32."
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,12 @@ from dataclasses import dataclass, fields, replace
 from typing import Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
-    """Every field is a vector of int64. Slot 0 of the pools takes writes that nobody wants."""
+    """Every field is a vector of int64."""
 
     # For each row.
     tokens: Tensor
@@ -52,29 +51,3 @@ class Pass:
         parts = [getattr(self, name) for name in names]
         moved = torch.cat(parts).to(device).split([len(part) for part in parts])
         return replace(self, **dict(zip(names, moved, strict=True)))
-
-    def padded(self, *, rows: int, context: int, runs: int, reads: int, outputs: int) -> Self:
-        """The same pass at fixed sizes, as a captured graph needs. Outputs past the real ones are junk."""
-        if rows < len(self.tokens) or context < len(self.context_slots) or runs < len(self.run_starts):
-            raise ValueError("A pass cannot be padded to less than its size")
-        if reads < len(self.read_rows) or outputs <= self.outputs:
-            raise ValueError("A padded pass needs room for its reads, and one spare output")
-        own_row = torch.arange(len(self.tokens), rows)
-
-        def pad(size: int, *names: str, value: int = 0) -> dict[str, Tensor]:
-            return {
-                name: F.pad(getattr(self, name), (0, size - len(getattr(self, name))), value=value) for name in names
-            }
-
-        return replace(
-            self,
-            **pad(rows, "tokens", "positions", "write_rows", "write_slots"),
-            **pad(context, "context_slots", "context_positions", "context_seen_from", "context_seen_until"),
-            **pad(runs, "run_starts", "run_lengths", "run_state_in", "run_state_out"),
-            **pad(runs, "run_parents", value=-1),
-            **pad(reads, "read_rows"),
-            **pad(reads, "read_outputs", value=outputs - 1),
-            row_seen_from=torch.cat([self.row_seen_from, own_row]),
-            row_seen_until=torch.cat([self.row_seen_until, own_row + 1]),
-            outputs=outputs,
-        )

@@ -113,6 +113,10 @@ class Plan:
         for slots, new in self._claims():
             for key, place in new.items():
                 slots.put(key, place)
+        self.hold()
+
+    def hold(self) -> None:
+        """Keep what the pass stands on from being evicted, until the cache's next `begin`."""
         for block in reversed(self._order):
             self.cache.pages.touch(block.key)
 

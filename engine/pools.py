@@ -28,6 +28,7 @@ class Pools:
     """One tensor for each (layer, name), with a spare place 0 ahead of the pages or states."""
 
     def __init__(self, footprint: Footprint, pages: int, states: int) -> None:
+        self.token_slots = pages * BLOCK_TOKENS
         self._pools: dict[tuple[int, str], Tensor] = {}
         for examples, count, spare in (
             (footprint.tokens, pages * BLOCK_TOKENS, BLOCK_TOKENS),

@@ -42,17 +42,26 @@ class Scheduler(Generic[J]):
             self.queue.remove(self._cut_short)
             self.queue.append(self._cut_short)
 
-    def next_pass(self) -> tuple[Plan, list[J]]:
-        """Returns the plan, and the job that owns each of its `reads`."""
+    def next_pass(self, running: tuple[Plan, list[J]] | None = None) -> tuple[Plan, list[J]]:
+        """Returns the plan, and the job that owns each of its `reads`.
+
+        Beside a pass that is still `running`, it takes only other jobs, and cuts none.
+        """
         self.queue = [job for job in self.queue if not job.future.done()]
+        plan, owners, busy = Plan(self.cache), list[J](), set(running[1] if running else ())
+        if running and any(job.reserved_pages for job in self.queue):
+            return plan, owners
         self.cache.begin([job.frontier for job in self.queue if job.reserved_pages and job.frontier])
-        plan, owners = Plan(self.cache), list[J]()
+        if running:
+            running[0].hold()
         may_reserve = True
-        for job in self.queue:
+        for job in (job for job in self.queue if job not in busy):
             if owners and (job.alone or job.variant != owners[0].variant):
                 continue
             whole = self._add_whole_targets(plan, job)
             owners += [job] * whole
+            if not owners and running:
+                break
             if not owners and job.targets[0].segment.two_way:  # It cannot be cut, so the pass goes over its budget.
                 plan.add(job.targets[0], plan.missing(job.targets[0]))
                 return plan, [job]

@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from turnout.engine.backbone import Backbone, means
+from turnout.engine.backbone import span_lengths
 from turnout.engine.budget import GIB, Budget
 from turnout.engine.cache import Block, PrefixCache, last_block
-from turnout.engine.interface import Admissions, Counters, Variant, fail, settle
+from turnout.engine.interface import NOT_FINITE, Admissions, Counters, Variant, fail, settle
 from turnout.engine.plan import Plan, Target
-from turnout.engine.pools import Pools
 from turnout.engine.results import ResultCache
+from turnout.engine.runner import Runner
 from turnout.engine.scheduler import Job, Scheduler
 from turnout.engine.weights import use_device
 from turnout.heads.errors import NotFinite, OutOfMemory, TurnoutError
@@ -37,17 +37,22 @@ class Work(Job):
     queued_at: float | None = field(default_factory=time.perf_counter)  # None once a pass has taken it up.
 
 
+@dataclass
+class Flight:
+    """A pass that was started."""
+
+    plan: Plan
+    owners: list[Work]
+    started: float
+    wait: Callable[[], Tensor]
+
+
 class TorchEngine:
     def __init__(
-        self,
-        backbone: Backbone,
-        budget: Budget,
-        max_batch_tokens: int,
-        max_queue: int,
-        counters: Counters | None = None,
+        self, runner: Runner, budget: Budget, max_batch_tokens: int, max_queue: int, counters: Counters | None = None
     ) -> None:
-        self.backbone = backbone
-        self.budget = budget
+        self.runner = runner
+        self.backbone = backbone = runner.backbone
         self.results = ResultCache(budget.result_bytes)
         self.counters = counters or Counters()
         self.admissions = Admissions(max_queue)
@@ -56,9 +61,9 @@ class TorchEngine:
             "engine": "torch",
             "device": str(backbone.device),
             "dtype": str(backbone.dtype).removeprefix("torch."),
+            "kernels": runner.description,
             "cache": f"{budget.total_bytes / GIB:.1f} GiB of cache",
         }
-        self._pools = Pools(backbone.footprint, budget.pages, budget.states)
         self._scheduler = Scheduler[Work](
             PrefixCache(budget.pages, budget.states, backbone.recurrent), max_batch_tokens
         )
@@ -102,19 +107,22 @@ class TorchEngine:
     def _serve(self) -> None:
         try:
             use_device(self.backbone.device)
-            while self._wait_for_work():
-                plan, owners = self._scheduler.next_pass()
-                if owners:
-                    self._run(plan, owners)
+            flight: Flight | None = None
+            while self._take_arrivals(wait=flight is None):
+                # The next pass is queued on the device before this one's answers are worked out.
+                following = self._launch(flight) if flight is None or self.runner.overlaps else None
+                if flight:
+                    self._land(flight)
+                flight = following
         finally:
             with self._changed:
                 self._closed = True
             for work in self._scheduler.queue + self._arrived:
                 fail(work.future, TurnoutError("The engine stopped before it answered."))
 
-    def _wait_for_work(self) -> bool:
+    def _take_arrivals(self, wait: bool) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._arrived or self._scheduler.queue or self._closed)
+            self._changed.wait_for(lambda: not wait or self._arrived or self._scheduler.queue or self._closed)
             if self._closed:
                 return False
             arrived, self._arrived = self._arrived, []
@@ -124,23 +132,30 @@ class TorchEngine:
                 _answer(work)
         return True
 
-    def _run(self, plan: Plan, owners: list[Work]) -> None:
-        jobs = list(dict.fromkeys(owners))
-        segments = [target.segment for target, _ in plan.reads]
+    def _launch(self, running: Flight | None) -> Flight | None:
+        plan, owners = self._scheduler.next_pass((running.plan, running.owners) if running else None)
+        if not owners:
+            return None
         batch, started = plan.build(), time.perf_counter()
-        self._count(plan, jobs, len(batch.context_slots), started)
+        self._count(plan, list(dict.fromkeys(owners)), len(batch.context_slots), started)
         try:
-            self.backbone.select(jobs[0].variant)
-            hidden = self.backbone.hidden(batch, self._pools)
-            # Unread rows count too: their keys and values are about to be cached.
-            if not hidden.sum(dtype=torch.float32).isfinite():
-                raise NotFinite("The model produced NaN or infinity for this request. Try --dtype float32.")
-            vectors = means(hidden, batch, segments).cpu()
+            return Flight(plan, owners, started, self.runner.start(owners[0].variant, batch))
         except Exception as error:
-            plan.abandon()
-            self._isolate(jobs, error)
+            self._isolate(plan, owners, error)
+            return None
+
+    def _land(self, flight: Flight) -> None:
+        plan, owners = flight.plan, flight.owners
+        segments = [target.segment for target, _ in plan.reads]
+        try:
+            # Each read's mean, or for a span that takes several passes, this one's share of it.
+            vectors = flight.wait() / span_lengths(segments)
+            if not vectors.isfinite().all():
+                raise NotFinite(NOT_FINITE)
+        except Exception as error:
+            self._isolate(plan, owners, error)
             return
-        self.counters.model_s += time.perf_counter() - started
+        self.counters.model_s += time.perf_counter() - flight.started
         self.counters.passes += 1
         self.counters.tokens += plan.tokens
         parts = vectors.split([len(segment.reads) for segment in segments])
@@ -151,7 +166,7 @@ class TorchEngine:
             if reached is target.block:
                 self.results.put(key, work.vectors[key])
         self._scheduler.advance(plan, owners)
-        for work in jobs:
+        for work in dict.fromkeys(owners):
             if not work.targets:
                 _answer(work)
 
@@ -164,9 +179,10 @@ class TorchEngine:
                 self.counters.observe("queue_s", started - work.queued_at)
                 work.queued_at = None
 
-    def _isolate(self, jobs: list[Work], error: Exception) -> None:
+    def _isolate(self, plan: Plan, owners: list[Work], error: Exception) -> None:
         """A failed pass fails a job only if that job was alone in it."""
-        if len(jobs) > 1:
+        plan.abandon()
+        if len(jobs := list(dict.fromkeys(owners))) > 1:
             for work in jobs:
                 work.alone = True
         elif isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):

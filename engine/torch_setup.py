@@ -5,11 +5,14 @@ from pathlib import Path
 
 import torch
 
-from turnout.engine import cpu, weights
+from turnout.engine import cpu, fp8, weights
 from turnout.engine.adapters import attach_adapters, check_switchable, merge
 from turnout.engine.backbone import Backbone
 from turnout.engine.budget import divide
+from turnout.engine.cuda.setup import choose_runner
 from turnout.engine.interface import Counters, Variant
+from turnout.engine.pools import Pools
+from turnout.engine.runner import PortableRunner
 from turnout.engine.settings import Settings
 from turnout.engine.sizes import token_limit
 from turnout.engine.torch_engine import TorchEngine
@@ -37,11 +40,27 @@ def start_torch(
             check_switchable(network)
     backbone = Backbone(network, switch)
     batch_tokens = settings.max_batch_tokens or _batch_tokens(backbone)
+    if settings.quantize == "fp8":
+        fp8.quantise(backbone)
     if device.type == "cpu":
         cpu.tune(backbone)
     max_tokens = token_limit(base, backbone.max_positions, settings.max_tokens)
-    budget = divide(settings.cache_gib, backbone.footprint, max_tokens, device)
-    return TorchEngine(backbone, budget, batch_tokens, settings.max_queue, counters)
+    return assemble(backbone, list(adapters), max_tokens, batch_tokens, settings, counters)
+
+
+def assemble(
+    backbone: Backbone,
+    variants: list[Variant],
+    max_tokens: int,
+    batch_tokens: int,
+    settings: Settings,
+    counters: Counters,
+) -> TorchEngine:
+    budget = divide(settings.cache_gib, backbone.footprint, max_tokens, backbone.device)
+    pools = Pools(backbone.footprint, budget.pages, budget.states)
+    on_gpu = backbone.device.type == "cuda"
+    runner = choose_runner(backbone, pools, variants, batch_tokens) if on_gpu else PortableRunner(backbone, pools)
+    return TorchEngine(runner, budget, batch_tokens, settings.max_queue, counters)
 
 
 def _batch_tokens(backbone: Backbone) -> int:

@@ -35,7 +35,8 @@ class Service:
     def __init__(self, decider: Decider, options: ServerOptions) -> None:
         self.decider, self.options = decider, options
         self.metrics = Metrics(decider)
-        self.recorder = options.record and Recorder(options.record, options.record_gib, self.metrics.count_record)
+        path = options.record
+        self.recorder = Recorder(path, options.record_gib, self.metrics.count_record) if path else None
         self.upstream = Upstream(options) if options.upstream else None
         self.background: dict[Exchange, asyncio.Task[None]] = {}  # What goes on after a caller has its reply.
         self._background_bytes = 0

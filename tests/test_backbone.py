@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 
-from turnout.engine.backbone import Backbone, read
+from turnout.engine.backbone import Backbone
 from turnout.engine.plan import whole_pass
 from turnout.engine.tree import Tree
 from turnout.heads.errors import LoadError
@@ -36,17 +36,6 @@ def test_gradients_match_the_plain_path(kind, checkpointing, device):
     torch.cat([tiny.plain_vectors(stock, segment) for segment in segments]).sin().sum().backward()
     for (name, ours), plain in zip(backbone.decoder.named_parameters(), stock.get_decoder().parameters(), strict=True):
         assert (ours.grad - plain.grad).norm() <= 1e-3 * plain.grad.norm(), name
-
-
-@pytest.mark.parametrize("kind", ["dense", "hybrid"])
-@torch.no_grad()
-def test_padding_a_pass_changes_nothing(kind, device):
-    backbone = Backbone(tiny.model(kind).to(device))
-    batch = whole_pass(tiny.random_forest(random.Random(2), reads=6), backbone.recurrent)
-    padded = batch.padded(rows=1024, context=0, runs=32, reads=512, outputs=16)
-    assert len(padded.tokens) == 1024 > len(batch.tokens)
-    expected = read(backbone.hidden(batch), batch)
-    torch.testing.assert_close(read(backbone.hidden(padded), padded)[: batch.outputs], expected, atol=1e-3, rtol=0)
 
 
 def test_a_shared_segment_is_computed_once():

@@ -7,10 +7,13 @@ import pytest
 import tiny
 import torch
 from faults import paused, poison_with_huge_allocation, poison_with_nan
+from running import until
 
 from turnout.engine.backbone import Backbone
 from turnout.engine.budget import Budget, divide
 from turnout.engine.interface import Variant
+from turnout.engine.pools import Pools
+from turnout.engine.runner import PortableRunner
 from turnout.engine.torch_engine import TorchEngine
 from turnout.heads.errors import LoadError, NotFinite, OutOfMemory, Overloaded
 from turnout.heads.segments import Segment
@@ -22,9 +25,11 @@ POISON = tiny.VOCAB - 1
 def start(device):
     engines = []
 
-    def start(kind="dense", pages=200, states=20, batch=256, queue=100, result_bytes=1 << 20):
+    def start(kind="dense", pages=200, states=20, batch=256, queue=100, result_bytes=1 << 20, overlaps=False):
         backbone = Backbone(tiny.model(kind).to(device))
-        engines.append(TorchEngine(backbone, Budget(0, result_bytes, pages, states * backbone.recurrent), batch, queue))
+        budget = Budget(0, result_bytes, pages, states * backbone.recurrent)
+        runner = PortableRunner(backbone, Pools(backbone.footprint, pages, budget.states), overlaps=overlaps)
+        engines.append(TorchEngine(runner, budget, batch, queue))
         return engines[-1]
 
     yield start
@@ -52,8 +57,13 @@ def assert_plain(stock, segments, future):
 
 @pytest.mark.parametrize(("kind", "two_way"), [("dense", 0), ("hybrid", 0), ("hybrid", 1), ("part_sliding", 0)])
 @pytest.mark.parametrize(("pages", "states", "batch"), [(9, 5, 32), (20, 10, 70), (300, 60, 400)])
-def test_any_mix_of_jobs_and_any_cache_size_match_the_plain_path(start, kind, two_way, pages, states, batch):
-    engine, stock, rng = start(kind, pages, states, batch, result_bytes=0), tiny.model(kind), random.Random(pages)
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_any_mix_of_jobs_and_any_cache_size_match_the_plain_path(start, kind, two_way, pages, states, batch, overlaps):
+    engine, stock, rng = (
+        start(kind, pages, states, batch, result_bytes=0, overlaps=overlaps),
+        tiny.model(kind),
+        random.Random(pages),
+    )
     forest = tiny.random_forest(rng, reads=40) + tiny.random_forest(rng, reads=40 * two_way, two_way=True)
     for _ in range(3):
         jobs = [rng.sample(forest, rng.randint(1, 4)) for _ in range(12)]
@@ -61,6 +71,9 @@ def test_any_mix_of_jobs_and_any_cache_size_match_the_plain_path(start, kind, tw
         futures.pop().cancel()
         for job, future in zip(jobs, futures, strict=False):
             assert_plain(stock, job, future)
+    cache = engine._scheduler.cache
+    for slots in (cache.pages, cache.states):
+        until(lambda slots=slots: sorted([*slots._free, *slots._entries.values()]) == [*range(1, slots.capacity + 1)])
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])

@@ -1,0 +1,34 @@
+"""What runs a pass for the torch engine, and the path that works on any device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from turnout.engine.backbone import Backbone, checked_read
+from turnout.engine.interface import Variant
+from turnout.engine.passes import Pass
+from turnout.engine.pools import Pools
+
+
+class Runner(Protocol):
+    backbone: Backbone
+    pools: Pools
+    description: str
+    overlaps: bool  # Whether `start` returns while the pass runs, so that the next can be prepared.
+
+    def start(self, variant: Variant, batch: Pass) -> Callable[[], Tensor]:
+        """Returns what waits for `checked_read` of the pass, on the host. Passes run in the order of their starts."""
+
+
+@dataclass
+class PortableRunner:
+    backbone: Backbone
+    pools: Pools
+    description: str = "portable kernels"
+    overlaps: bool = False
+
+    def start(self, variant: Variant, batch: Pass) -> Callable[[], Tensor]:
+        self.backbone.select(variant)
+        return checked_read(self.backbone.hidden(batch, self.pools), batch).cpu
