@@ -3,8 +3,6 @@
 import argparse
 import random
 import re
-import subprocess
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,20 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import processes
 from workloads import INTENTS, MIXED, SMALL_MODEL, text
 
 
 @contextmanager
 def server(model: str) -> Iterator[tuple[httpx.Client, Path]]:
     """A client for a new server, and that process's folder in /proc."""
-    command = [Path(sys.executable).with_name("turnout"), "serve", model, "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
-        try:
-            url = next(match[1] for line in process.stdout or () if (match := re.match(r"Listening on (\S+)", line)))
-            with httpx.Client(base_url=url, timeout=900, trust_env=False) as client:
-                yield client, Path(f"/proc/{process.pid}")
-        finally:
-            process.terminate()
+    with processes.server(model) as (url, process), httpx.Client(base_url=url, timeout=900, trust_env=False) as client:
+        yield client, Path(f"/proc/{process.pid}")
 
 
 def gigabytes(proc: Path, field: str) -> float:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from labelled import sample
-from memory import server
+from processes import server
 from serving import Timing, drive
 from workloads import WORDS
 
@@ -35,8 +35,8 @@ def main() -> None:
         asyncio.run(drive(url, make_body, clients, seconds, timing := Timing()))
         return timing
 
-    with server(args.decider) as (client, _):
-        urls = {"Turnout": str(client.base_url).rstrip("/")} | ({"peer": args.peer} if args.peer else {})
+    with server(args.decider) as (ours, _):
+        urls = {"Turnout": ours} | ({"peer": args.peer} if args.peer else {})
         for (name, url), clients in product(urls.items(), (1, 16)):
             timing = timed(url, intents, clients, 4)
             print(f"{name}, 77 options, {clients} clients: {timing.per_s:.1f}/s, median {timing.median_ms:.1f} ms")

@@ -14,17 +14,12 @@ from turnout.engine.backbone import Backbone
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import recognise
 from turnout.heads.questions import parse
-from turnout.heads.segments import Segment
 from turnout.heads.vocabulary import Vocabulary
 from turnout.training import lora
 from turnout.training.labels_learner import LabelsLearner
 
 QUESTIONS = dict(list(MIXED.items())[:5])
 LABELS = {"team": "billing", "refund": True, "urgency": 1, "repeat": False, "tone": "calm"}
-
-
-def whole(segment: Segment | None) -> list[int]:
-    return [*whole(segment.parent), *segment.tokens] if segment else []
 
 
 def main() -> None:
@@ -37,15 +32,15 @@ def main() -> None:
     cpu.tune_memory()
     backbone, stock = Backbone(weights.load_base(base, device, dtype)), weights.load_base(base, device, dtype)
     vocabulary = Vocabulary(weights.load_tokenizer(base), 8192)
-    padded = get_peft_model(stock, lora.attach(backbone, base).active_peft_config)
+    padded = get_peft_model(stock, lora.attach(backbone, base.source).active_peft_config)
 
     for tokens in (50, 300):
         data = [
             {"id": n, "state": text(rng, tokens), "questions": QUESTIONS, "labels": LABELS} for n in range(args.cases)
         ]
         cases = [parse(Case, case) for case in data]
-        learner = LabelsLearner(backbone, vocabulary, cases, cases, 0)
-        rows = [torch.tensor(whole(readout.segments[0])) for readout in learner.training.readouts]
+        learner = LabelsLearner(backbone, base, vocabulary, cases, cases, 0)
+        rows = [torch.tensor(readout.segments[0].path()) for readout in learner.training.readouts]
 
         def tree_loss(learner: LabelsLearner = learner) -> torch.Tensor:
             return learner.loss(range(args.cases), 0)

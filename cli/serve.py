@@ -7,7 +7,7 @@ from typer import Argument, BadParameter, Option
 
 from turnout.cli.options import CacheGib, Device, Dtype, Engine, MaxTokens, Quantize, TensorParallel
 from turnout.server.access import check_exposure
-from turnout.server.options import ServerOptions
+from turnout.server.options import ServerOptions, keys_of
 
 
 def _option(variable: str, help: str, *flags: str, **checks: Any) -> Any:
@@ -56,7 +56,7 @@ def serve(
 ) -> None:
     """Answer decision requests over HTTP. SIGHUP reloads the model and adapters, and SIGTERM drains."""
     options = ServerOptions(
-        keys=tuple(filter(None, [api_key, *map(str.strip, api_keys.split(","))])),
+        keys=keys_of(api_key, api_keys),
         echo_model=echo_model,
         upstream=upstream,
         upstream_key=upstream_key,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from turnout.engine.results import ResultCache
 from turnout.heads.errors import Overloaded
+from turnout.heads.format import OutputRows
 from turnout.heads.segments import Segment
 
 T = TypeVar("T")
@@ -62,19 +63,15 @@ class Engine(Protocol):
     results: ResultCache
     counters: Counters
     admissions: Admissions
+    facts: dict[str, str]  # For the start-up text and /health, with at least `engine` and `dtype`.
+    max_positions: int
 
     @property
     def alive(self) -> bool: ...
 
     @property
-    def facts(self) -> dict[str, str]:
-        """For the start-up text and /health: the engine, the device, the kernels."""
-
-    @property
-    def max_positions(self) -> int: ...
-
-    def output_rows(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The vocabulary matrix's weight and bias for `ids`, as fp32 on the host, with the model's own scaling."""
+    def output_rows(self) -> OutputRows:
+        """As fp32 on the host, with the model's own scaling."""
 
     def submit(self, variant: Variant, segments: Sequence[Segment], finish: Callable[[list[Tensor]], T]) -> Future[T]:
         """Resolves to `finish` of each segment's reads, as fp32 [reads, width] on the host.

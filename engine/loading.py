@@ -13,6 +13,7 @@ from turnout.engine.interface import Counters, Engine, Variant
 from turnout.engine.settings import Settings
 from turnout.engine.sizes import check_fits, default_model, token_limit
 from turnout.engine.torch_setup import start_torch
+from turnout.engine.vllm.setup import start_vllm
 from turnout.heads.base import Base
 from turnout.heads.calibration import Calibrator
 from turnout.heads.checkpoint import Checkpoint, recognise
@@ -102,8 +103,6 @@ def load(
 
 def _start(base: Base, checkpoints: dict[Variant, Checkpoint], settings: Settings, counters: Counters) -> Engine:
     if _needs_vllm(base, settings):
-        from turnout.engine.vllm_setup import start_vllm
-
         return start_vllm(base, checkpoints, settings, counters)
     device = weights.choose_device(settings.device)
     dtype = weights.choose_dtype(settings.dtype, device)

@@ -6,6 +6,8 @@ from collections.abc import Hashable
 from cachetools import LRUCache
 from torch import Tensor
 
+from turnout.heads.segments import Segment
+
 ENTRY_OVERHEAD_BYTES = 1024  # The key, the tensor object and the cache's own links.
 
 
@@ -22,6 +24,10 @@ class ResultCache:
         with self._lock:
             if _size(value) <= self._entries.maxsize:
                 self._entries[key] = value
+
+
+def result_key(variant: Hashable, segment: Segment) -> Hashable:
+    return variant, segment.key, segment.reads
 
 
 def _size(value: Tensor) -> int:

@@ -39,12 +39,16 @@ def best_within(models: dict[str, float], parameters: float) -> str | None:
 
 def check_fits(base: Base, device: torch.device, dtype: torch.dtype) -> None:
     """Needs only config.json."""
-    needed = sum(weight.numel() for weight in weights.skeleton(base).parameters()) * dtype.itemsize
-    if needed > (free := free_bytes(device)):
-        other = best_within(SUGGESTIONS, free / SERVING_ROOM / dtype.itemsize)
+    count = sum(weight.numel() for weight in weights.skeleton(base).parameters())
+    check_room(base, count * dtype.itemsize, device, dtype.itemsize)
+
+
+def check_room(base: Base, needed_bytes: float, device: torch.device, bytes_per_weight: int) -> None:
+    if needed_bytes > (free := free_bytes(device)):
+        other = best_within(SUGGESTIONS, free / SERVING_ROOM / bytes_per_weight)
         raise LoadError(
-            f"{base.source.name} has {needed / 1e9:,.1f} GB of weights in {str(dtype).removeprefix('torch.')}, and "
-            f"{device} has {free / 1e9:,.1f} GB free. {f'{other} would fit.' if other else 'Free some memory.'} "
+            f"{base.source.name} needs room for {needed_bytes / 1e9:,.1f} GB of weights, and {device} has "
+            f"{free / 1e9:,.1f} GB free. {f'{other} would fit.' if other else 'Free some memory.'} "
             "A quantised checkpoint or --tensor-parallel, on the vLLM engine, fits more."
         )
 

@@ -18,7 +18,7 @@ from turnout.engine.budget import GIB, Budget
 from turnout.engine.cache import Block, PrefixCache, last_block
 from turnout.engine.interface import NOT_FINITE, Admissions, Counters, Variant, fail, settle
 from turnout.engine.plan import Plan, Target
-from turnout.engine.results import ResultCache
+from turnout.engine.results import ResultCache, result_key
 from turnout.engine.runner import Runner
 from turnout.engine.scheduler import Job, Scheduler
 from turnout.engine.weights import use_device
@@ -74,7 +74,7 @@ class TorchEngine:
         self._thread.start()
 
     def submit(self, variant: Variant, segments: Sequence[Segment], finish: Callable[[list[Tensor]], T]) -> Future[T]:
-        keys: list[Hashable] = [_result_key(variant, segment) for segment in segments]
+        keys: list[Hashable] = [result_key(variant, segment) for segment in segments]
         work = Work(variant, deque(), keys=keys, vectors={}, finish=finish)
         salt, known = blake2b(repr(variant).encode(), digest_size=16).digest(), dict[bytes, Block]()
         for key, segment in dict(zip(keys, segments, strict=True)).items():
@@ -160,7 +160,7 @@ class TorchEngine:
         self.counters.tokens += plan.tokens
         parts = vectors.split([len(segment.reads) for segment in segments])
         for work, (target, reached), part in zip(owners, plan.reads, parts, strict=True):
-            key = _result_key(work.variant, target.segment)
+            key = result_key(work.variant, target.segment)
             # Either way a new tensor, so that a cached part does not keep the whole pass's output alive.
             work.vectors[key] = work.vectors[key] + part if key in work.vectors else part.clone()
             if reached is target.block:
@@ -192,10 +192,6 @@ class TorchEngine:
             if not isinstance(error, TurnoutError):
                 log.error("A pass failed", exc_info=error)
             fail(jobs[0].future, error.with_traceback(None))
-
-
-def _result_key(variant: Variant, segment: Segment) -> Hashable:
-    return variant, segment.key, segment.reads
 
 
 def _answer(work: Work) -> None:

@@ -33,3 +33,7 @@ class ServerOptions:
                 "--upstream must be a plain http or https URL, such as https://api.typesafe.ai. "
                 "Its key goes in TURNOUT_UPSTREAM_KEY."
             )
+
+
+def keys_of(first: str | None, further: str) -> tuple[str, ...]:
+    return tuple(filter(None, [first, *map(str.strip, further.split(","))]))

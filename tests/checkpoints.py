@@ -51,13 +51,13 @@ def write(path, value):
     path.write_text(json.dumps(value))
 
 
-def text_model(kind="hybrid"):
-    return tiny.model(kind, vocab_size=VOCAB, **({"head_dim": 8} if kind == "qwen3" else {}))
+def text_model(kind="hybrid", **sizes):
+    return tiny.model(kind, vocab_size=VOCAB, **({"head_dim": 8} if kind == "qwen3" else sizes))
 
 
-def multimodal(kind="hybrid"):
+def multimodal(kind="hybrid", **sizes):
     """The text model under a wrapper with a vision tower, as Qwen3.5 is published."""
-    text = text_model(kind)
+    text = text_model(kind, **sizes)
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": WIDTH}
     config = transformers.AutoConfig.for_model(
         text.config.model_type.removesuffix("_text"), text_config=text.config.to_dict(), vision_config=vision
@@ -88,14 +88,19 @@ def randn(*shape, scale=0.3):
     return scale * torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape) + len(shape)))
 
 
+JEV_LABELS = ["false", "true", *"012345", *CODES[:256]]
+
+
+def jev_head(count):
+    ranges, names = {"noul": [0, 2], "score": [2, 8], "choice": [8, count]}, JEV_LABELS[:count]
+    slots = {"num_slots": count, "ranges": ranges, "verbalizers": names, "template_version": "bare-v1"}
+    return {"bias": randn(count).tolist(), "verbalizer_ids": [single(name) for name in names], "slots": slots}
+
+
 def jev(folder, layout):
     """Returns the text model as it should be run, and the whole head."""
     count = 264 if layout == "merged" else 24
-    names = ["false", "true", *"012345", *CODES[:256]]
-    ids = [single(name) for name in names]
-    ranges = {"noul": [0, 2], "score": [2, 8], "choice": [8, count]}
-    slots = {"num_slots": count, "ranges": ranges, "verbalizers": names[:count], "template_version": "bare-v1"}
-    head = {"bias": randn(count).tolist(), "verbalizer_ids": ids[:count], "slots": slots}
+    head, ids = jev_head(count), [single(name) for name in JEV_LABELS]
     write(folder / "calibration.json", {"per_kind": {"noul": 1.3, "choice": 0.8}})
     if layout == "separate":
         model = text_model()
@@ -115,7 +120,9 @@ def jev(folder, layout):
             model = lora(model, folder / "adapter_vllm", target_modules=[*TARGETS, "lm_head"], **patterns)
     write(folder / "adapter_vllm/decision_head.json", head)
     if layout != "vllm":
-        write(folder / "judge_config.json", {"slots": slots} | ({"weights_mode": "merged"} if count > 24 else {}))
+        write(
+            folder / "judge_config.json", {"slots": head["slots"]} | ({"weights_mode": "merged"} if count > 24 else {})
+        )
     weight, bias = model.lm_head.weight.detach()[ids], torch.cat([randn(count), torch.zeros(264 - count)])
     if layout == "separate":
         weight[:24] = randn(24, WIDTH)

@@ -197,3 +197,10 @@ def test_a_tiles_key_range_holds_every_key_that_it_sees(seed):
     for key, _, seen_from, seen_until in fields["own_keys"].view(-1, 4).tolist():
         assert seen_from <= key < seen_until
         assert all(ranges[tile][2] <= key < ranges[tile][3] for tile in range(seen_from // 64, -(-seen_until // 64)))
+
+
+def test_the_gpu_benchmark_runs_through_on_tiny_shapes():
+    script = Path(__file__).parents[1] / "benchmarks/gpu.py"
+    run = subprocess.run([sys.executable, script, "--rehearse"], capture_output=True, text=True, timeout=600)
+    assert run.returncode == 0, run.stderr[-3000:]
+    assert all(f'"{key}"' in run.stdout for key in ("short_6q_ms", "long_5q_ms", "requests_per_s", "moe_1q_ms"))

@@ -1,0 +1,1 @@
+"""The vLLM engine: the same formats and heads, on hidden states from vLLM's pooling runner."""
