@@ -25,6 +25,7 @@ class Refused(Exception):
 class Timing:
     latencies_s: list[float] = field(default_factory=list)
     elapsed_s: float = 0.0
+    tokens: int = 0  # As the server counts them, in its last reply.
 
     @property
     def per_s(self) -> float:
@@ -52,6 +53,7 @@ async def drive(url: str, make_body: Callable[[], Any], clients: int, seconds: f
                 timing.latencies_s.append(time.perf_counter() - sent)
                 if response.status != 200 or json.loads(reply)["answers"].keys() != body["questions"].keys():
                     raise Refused(f"{response.status} {reply[:200]!r}")
+                timing.tokens = json.loads(reply).get("usage", {}).get("input_tokens", 0)
                 if time.perf_counter() > started + seconds:
                     return
 
@@ -89,7 +91,7 @@ def compare(servers: dict[str, tuple[str, str]], workload: str, clients: int, se
             continue
         ratio = timing.median_ms / first.median_ms if clients == 1 else first.per_s / timing.per_s
         figure = f"{timing.median_ms:,.0f} ms" if clients == 1 else f"{timing.per_s:.1f}/s"
-        cells.append(figure if timing is first else f"{figure} ({ratio:.2f}x)")
+        cells.append(figure + f" ({ratio:.2f}x)" * (timing is not first) + f", {timing.tokens:,} tokens" * (clients == 1))
     return cells
 
 

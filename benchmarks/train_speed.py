@@ -9,8 +9,9 @@ from peft import get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 from workloads import MIXED, SMALL_MODEL, text
 
-from turnout.engine import cpu, weights
+from turnout.engine import weights
 from turnout.engine.backbone import Backbone
+from turnout.engine.cpu.process import tune_memory
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import recognise
 from turnout.heads.questions import parse
@@ -29,7 +30,7 @@ def main() -> None:
     args = parser.parse_args()
     base, device, rng = recognise(args.model).base, weights.choose_device("auto"), random.Random(0)
     dtype = weights.choose_dtype("auto", device)
-    cpu.tune_memory()
+    tune_memory()
     backbone, stock = Backbone(weights.load_base(base, device, dtype)), weights.load_base(base, device, dtype)
     vocabulary = Vocabulary(weights.load_tokenizer(base), 8192)
     padded = get_peft_model(stock, lora.attach(backbone, base.source).active_peft_config)

@@ -101,7 +101,9 @@ def _by_softmax(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: fl
 def _with_context(own: Tensor, pool: Tensor, tree: Tree) -> Tensor:
     batch = tree.batch
     if len(batch.write_rows):
-        pool.index_copy_(0, batch.write_slots, own.index_select(0, batch.write_rows))
+        # A CPU copies these one element at a time, so wider elements are quicker.
+        wide = torch.int64 if own.shape[-1] % 4 == 0 else own.dtype
+        pool.view(wide).index_copy_(0, batch.write_slots, own.index_select(0, batch.write_rows).view(wide))
     return torch.cat([pool.index_select(0, batch.context_slots), own]) if len(batch.context_slots) else own
 
 

@@ -19,6 +19,9 @@ from turnout.heads.errors import LoadError
 from turnout.heads.segments import Segment
 
 LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
+# transformers gives each family a copy of the same norms and MLPs under its own name.
+LLAMA_LIKE = ("Llama", "Mistral", "Granite", "GraniteMoe", "Qwen2", "Qwen3", "Qwen3Moe")
+QWEN_3_5 = ("Qwen3_5", "Qwen3_5Moe")
 
 
 class Backbone:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from turnout.engine import answering
-from turnout.engine.cpu import in_passing_thread
+from turnout.engine.cpu.process import in_passing_thread
 from turnout.engine.interface import Counters, Engine
 from turnout.engine.loading import Served, load
 from turnout.engine.settings import Settings

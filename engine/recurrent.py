@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from turnout.engine.cpu.delta_rule import chunked_delta_rule
 from turnout.engine.tree import Tree
 
 CLASSES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
@@ -36,46 +37,42 @@ def tree_delta_net(net: Any, hidden_states: Tensor, *, tree: Tree, **_: Any) -> 
             return finals[parent]
         return (pools[layer, "tail"][slot], pools[layer, "memory"][slot]) if pools and slot else blank
 
-    mixed = inputs.new_zeros(len(hidden), net.num_v_heads, net.head_v_dim)
+    outputs = []
     for scan in tree.scans:
         tails, memories = (torch.stack(part) for part in zip(*map(start_of, scan.runs), strict=True))
-        history = torch.cat([tails, inputs[scan.rows]], dim=1)
+        history = torch.cat([tails, inputs.index_select(0, scan.rows.flatten()).unflatten(0, scan.rows.shape)], dim=1)
         # With no decay and no write, padding leaves the memory as the run's last token left it.
-        real = scan.real[..., None]
-        output, memories = _delta_rule(net, history, decay[scan.rows] * real, beta[scan.rows] * real, memories)
-        mixed = mixed.index_add(0, scan.rows.flatten(), torch.where(real[..., None], output, 0).flatten(0, 1))
-        taps = scan.lengths[:, None] + torch.arange(tails.shape[1], device=tree.device)
-        tails = history.take_along_dim(taps[..., None], dim=1)
-        for index, run in enumerate(scan.runs):
+        fading, writing = (rate[scan.rows] * scan.real[..., None] for rate in (decay, beta))
+        goes_on = any(run in parents or tree.runs[run][2] for run in scan.runs)
+        output, memories = _delta_rule(net, history, fading, writing, memories, goes_on)
+        outputs.append(output.flatten(0, 1))
+        for index, (run, length) in enumerate(zip(scan.runs, scan.lengths, strict=True)) if goes_on else ():
+            final = history[index, length : length + tails.shape[1]].clone(), memories[index]
             if run in parents:
-                finals[run] = tails[index], memories[index]
+                finals[run] = final
             if pools and (slot := tree.runs[run][2]):
-                pools[layer, "tail"][slot], pools[layer, "memory"][slot] = tails[index], memories[index]
+                pools[layer, "tail"][slot], pools[layer, "memory"][slot] = final
 
+    mixed = torch.cat(outputs).index_select(0, tree.scanned_places)
     gate = net.in_proj_z(hidden).reshape(-1, net.head_v_dim)
     gated = net.norm(mixed.reshape(-1, net.head_v_dim), gate)
     return net.out_proj(gated.reshape(1, len(hidden), -1))
 
 
-@torch.autocast("cpu", enabled=False)  # The rule needs its fp32 products.
-def _delta_rule(net: Any, history: Tensor, decay: Tensor, beta: Tensor, memories: Tensor) -> tuple[Tensor, Tensor]:
-    # Imported here, since it takes a second and most backbones never need it.
+def _delta_rule(
+    net: Any, history: Tensor, decay: Tensor, beta: Tensor, memories: Tensor, goes_on: bool
+) -> tuple[Tensor, Tensor]:
+    # As an image one pixel high with its channels last, which is how `history` already lies in memory.
+    image, weight = history.transpose(1, 2)[:, :, None], net.conv1d.weight[:, :, None]
+    convolved = F.conv2d(image, weight, net.conv1d.bias, groups=history.shape[-1])[:, :, 0].transpose(1, 2)
+    query, key, value = F.silu(convolved).split([net.key_dim, net.key_dim, net.value_dim], dim=-1)
+    query, key = (part.unflatten(-1, (-1, net.head_k_dim)) for part in (query, key))
+    value = value.unflatten(-1, (-1, net.head_v_dim))
+    if value.is_cpu:
+        return chunked_delta_rule(query, key, value, decay, beta, memories, goes_on)
+    # transformers runs this on flash-linear-attention's kernel if that is installed. It takes a second to import.
     from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule as rule
 
-    convolved = F.conv1d(history.transpose(1, 2), net.conv1d.weight, net.conv1d.bias, groups=history.shape[-1])
-    query, key, value = F.silu(convolved).transpose(1, 2).split([net.key_dim, net.key_dim, net.value_dim], dim=-1)
-    query, key = (
-        part.unflatten(-1, (-1, net.head_k_dim)).repeat_interleave(net.num_v_heads // net.num_k_heads, dim=2)
-        for part in (query, key)
-    )
-    # On a GPU, transformers runs this on flash-linear-attention's kernel if that is installed.
-    return rule(
-        query,
-        key,
-        value.unflatten(-1, (-1, net.head_v_dim)),
-        g=decay,
-        beta=beta,
-        initial_state=memories,
-        output_final_state=True,
-        use_qk_l2norm_in_kernel=True,
-    )
+    query, key = (part.repeat_interleave(net.num_v_heads // net.num_k_heads, dim=2) for part in (query, key))
+    options = {"initial_state": memories, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    return rule(query, key, value, g=decay, beta=beta, **options)

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import torch
 
-from turnout.engine import cpu, fp8, weights
+from turnout.engine import fp8, weights
 from turnout.engine.adapters import attach_adapters, check_switchable, merge
 from turnout.engine.backbone import Backbone
 from turnout.engine.budget import divide
+from turnout.engine.cpu.modules import tune
+from turnout.engine.cpu.process import tune_memory
 from turnout.engine.cuda.setup import choose_runner
 from turnout.engine.interface import Counters, Variant
 from turnout.engine.pools import Pools
@@ -28,7 +30,7 @@ def start_torch(
     counters: Counters,
 ) -> TorchEngine:
     if device.type == "cpu":
-        cpu.tune_memory()
+        tune_memory()
     network, switch = weights.load_base(base, device, dtype), None
     if all(depths := [variant.depth for variant in adapters]):
         network.get_decoder().layers = network.get_decoder().layers[: max(filter(None, depths))]
@@ -42,8 +44,7 @@ def start_torch(
     batch_tokens = settings.max_batch_tokens or _batch_tokens(backbone)
     if settings.quantize == "fp8":
         fp8.quantise(backbone)
-    if device.type == "cpu":
-        cpu.tune(backbone)
+    tune(backbone, int8=settings.quantize == "int8")
     max_tokens = token_limit(base, backbone.max_positions, settings.max_tokens)
     return assemble(backbone, list(adapters), max_tokens, batch_tokens, settings, counters)
 

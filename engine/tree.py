@@ -15,6 +15,7 @@ from turnout.engine.pools import Footprint, Pools
 # Small tiles skip more of the masked keys; a GPU would rather have few launches.
 TILE_ROWS = {"cpu": 256, "cuda": 1024}
 KEY_ALIGNMENT = 32  # Matrix products are much faster on aligned rows, and have fewer shapes to compile.
+SCAN_CHUNK = 32
 MAX_SCAN_RUNS = 32  # Each run of a scan holds its own copy of one layer's state.
 
 
@@ -42,9 +43,9 @@ class Scan:
     """Runs of similar length that do not depend on each other, as a right-padded batch."""
 
     runs: list[int]
-    rows: Tensor  # [runs, longest]
+    rows: Tensor  # [runs, longest], in whole chunks.
     real: Tensor  # The same shape, false on the padding.
-    lengths: Tensor
+    lengths: list[int]
 
 
 class Tree:
@@ -115,20 +116,26 @@ class Tree:
         groups = defaultdict(list)
         for run, ((parent, _, _), length) in enumerate(zip(self.runs, self.host.run_lengths.tolist(), strict=True)):
             levels.append(levels[parent] + 1 if parent >= 0 else 0)
-            if length:  # The kernel works in chunks of 64, and padding at most doubles their number.
-                groups[levels[run], ((length - 1) // 64).bit_length()].append(run)
+            # Padding at most doubles the number of a run's chunks.
+            groups[levels[run], ((length - 1) // SCAN_CHUNK).bit_length()].append(run)
         return [
             self._scan(runs[start : start + MAX_SCAN_RUNS])
             for _, runs in sorted(groups.items())
             for start in range(0, len(runs), MAX_SCAN_RUNS)
         ]
 
+    @cached_property
+    def scanned_places(self) -> Tensor:
+        """Where each row is among all the scans' padded rows."""
+        rows = torch.cat([torch.where(scan.real, scan.rows, len(self.host.tokens)).flatten() for scan in self.scans])
+        return rows.argsort()[: len(self.host.tokens)]
+
     def _scan(self, runs: list[int]) -> Scan:
         lengths = self.host.run_lengths[runs]
-        offsets = torch.arange(int(lengths.max()))
+        offsets = torch.arange(-(-int(lengths.max()) // SCAN_CHUNK) * SCAN_CHUNK)
         real = offsets < lengths[:, None]
         rows = self.host.run_starts[runs][:, None] + offsets * real
-        return Scan(runs, rows.to(self.device), real.to(self.device), lengths.to(self.device))
+        return Scan(runs, rows.to(self.device), real.to(self.device), lengths.tolist())
 
 
 def _keys(batch: Pass) -> tuple[Tensor, Tensor, Tensor]:

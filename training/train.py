@@ -14,8 +14,9 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from safetensors.torch import save_file
 
-from turnout.engine import Decider, cpu, weights
+from turnout.engine import Decider, weights
 from turnout.engine.backbone import Backbone
+from turnout.engine.cpu.process import tune_memory
 from turnout.engine.sizes import check_fits, default_model, token_limit
 from turnout.heads import folder
 from turnout.heads.base import Base
@@ -110,7 +111,7 @@ def _fit(
     if dtype == torch.float16:
         log.info("Training in float32, since gradients underflow in float16.")
     if device.type == "cpu":
-        cpu.tune_memory()
+        tune_memory()
     backbone = Backbone(weights.load_base(base, device, torch.float32 if dtype == torch.float16 else dtype))
     vocabulary = Vocabulary(weights.load_tokenizer(base), token_limit(base, backbone.max_positions))
     head, training = choose_head(recipe, splits.training, device.type, bool(base.kind)), splits.training + made

@@ -9,14 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from turnout.engine import attention as portable_attention
-from turnout.engine.backbone import Backbone, override_forward
+from turnout.engine.backbone import LLAMA_LIKE, QWEN_3_5, Backbone, override_forward
 from turnout.engine.cuda import attention, kernels
 from turnout.engine.fp8 import Fp8Linear
 from turnout.engine.recurrent import CLASSES
-
-# transformers gives each family a copy of the same modules under its own name.
-LLAMA_LIKE = ("Llama", "Mistral", "Granite", "GraniteMoe", "Qwen2", "Qwen3", "Qwen3Moe")
-QWEN_3_5 = ("Qwen3_5", "Qwen3_5Moe")
 
 
 def joined(*linears: Any) -> Callable[[Tensor], tuple[Tensor, ...]]:

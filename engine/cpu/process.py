@@ -1,0 +1,41 @@
+"""Care for the whole process's threads and memory."""
+
+import ctypes
+import os
+import platform
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+
+
+def in_passing_thread(work: Callable[[], T]) -> T:
+    """Run torch code in a thread that then ends, and takes its OpenMP workers with it.
+
+    Every thread that has run torch keeps a set of workers. With more of them than cores, OpenMP puts
+    them to sleep between operations, and the engine's passes take half as long again.
+    """
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()  # A daemon, so that Ctrl-C need not wait for a download.
+    return outcome.result()
+
+
+def tune_memory() -> None:
+    """Settings for the whole process. Call it before the first pass."""
+    # oneDNN and torch each keep 1,024 compiled kernels by default. As shapes vary, those grow past a gigabyte.
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "160")
+    # By default each large activation is handed back to the kernel, and faulted in again by the next layer.
+    if platform.libc_ver()[0] == "glibc":
+        for option, megabytes in ((M_MMAP_THRESHOLD, 32), (M_TRIM_THRESHOLD, 128), (M_TOP_PAD, 64)):
+            ctypes.CDLL(None).mallopt(option, megabytes << 20)
