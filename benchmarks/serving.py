@@ -91,7 +91,9 @@ def compare(servers: dict[str, tuple[str, str]], workload: str, clients: int, se
             continue
         ratio = timing.median_ms / first.median_ms if clients == 1 else first.per_s / timing.per_s
         figure = f"{timing.median_ms:,.0f} ms" if clients == 1 else f"{timing.per_s:.1f}/s"
-        cells.append(figure + f" ({ratio:.2f}x)" * (timing is not first) + f", {timing.tokens:,} tokens" * (clients == 1))
+        cells.append(
+            figure + f" ({ratio:.2f}x)" * (timing is not first) + f", {timing.tokens:,} tokens" * (clients == 1)
+        )
     return cells
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from turnout.cli.options import CacheGib, Device, Dtype, MaxTokens, Overwrite
+from turnout.cli.options import CacheGib, Device, Dtype, Engine, MaxTokens, Overwrite, Quantize, TensorParallel
 from turnout.heads.errors import TurnoutError
 
 
@@ -16,6 +16,9 @@ def decide(
     overwrite: Overwrite = False,
     device: Device = "auto",
     dtype: Dtype = "auto",
+    engine: Engine = "auto",
+    tensor_parallel: TensorParallel = 1,
+    quantize: Quantize = "none",
     cache_gib: CacheGib = None,
     max_tokens: MaxTokens = None,
 ) -> None:
@@ -27,7 +30,16 @@ def decide(
     from turnout.engine import Decider
     from turnout.engine.answer_file import answer_file
 
-    with Decider(model, device=device, dtype=dtype, cache_gib=cache_gib, max_tokens=max_tokens) as decider:
+    with Decider(
+        model,
+        device=device,
+        dtype=dtype,
+        engine=engine,
+        tensor_parallel=tensor_parallel,
+        quantize=quantize,
+        max_tokens=max_tokens,
+        cache_gib=cache_gib,
+    ) as decider:
         refused = answer_file(decider, cases, output, total=total, overwrite=overwrite)
     if refused:
         raise TurnoutError(f"{refused} of {total} cases got no answer. Their lines in {output} have an `error`.")

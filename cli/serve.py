@@ -80,6 +80,7 @@ def serve(
         "max_tokens": max_tokens,
         "max_batch_tokens": max_batch_tokens,
         "max_queue": max_queue,
+        "background": bool(upstream) and upstream_mode == "shadow",
     }
 
     from turnout.server.listen import bind

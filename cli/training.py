@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from turnout.cli.options import Device, Dtype, Overwrite
+from turnout.cli.options import Device, Dtype, Engine, MaxTokens, Overwrite, Quantize, TensorParallel
 
 MaxError = Annotated[float, Option(help="The share of accepted answers that may be wrong.")]
 Folder = Annotated[Path, Option("--output", "-o", help="The folder to write the decider to.")]
@@ -21,6 +21,7 @@ def import_(
     state_tokens: Annotated[int | None, Option(help="The budget for a state.  [default: 768]")] = None,
     error_pattern: Annotated[str | None, Option(help="A regular expression for failed results with no flag.")] = None,
     mask: Annotated[bool, Option(help="Mask keys, tokens and passwords.")] = True,
+    opinions: Annotated[bool, Option(help="For a recording: keep the upstream's answers as soft labels.")] = True,
     text_column: Annotated[str | None, Option(help="For a table.")] = None,
     label_column: Annotated[str | None, Option(help="For a table.")] = None,
     instructions: Annotated[str | None, Option(help="For a table: the question that its labels answer.")] = None,
@@ -34,7 +35,13 @@ def import_(
     state = StateOptions(mask_secrets=mask, **_given(state_tokens=state_tokens, error_pattern=error_pattern))
     columns = Columns(text_column, label_column, group_by)
     job = Import(
-        paths=traces, state=state, tools=tools, group_by=group_by, columns=columns, **_given(instructions=instructions)
+        paths=traces,
+        state=state,
+        tools=tools,
+        group_by=group_by,
+        columns=columns,
+        opinions=opinions,
+        **_given(instructions=instructions),
     )
     print(*job.write(output, overwrite), f"Wrote {output}", sep="\n")
 
@@ -88,6 +95,10 @@ def calibrate(
     overwrite: Overwrite = False,
     device: Device = "auto",
     dtype: Dtype = "auto",
+    engine: Engine = "auto",
+    tensor_parallel: TensorParallel = 1,
+    quantize: Quantize = "none",
+    max_tokens: MaxTokens = None,
 ) -> None:
     """Fit each question's temperature, and the threshold behind x_accept."""
     from turnout.training.truth import read_labelled
@@ -96,7 +107,19 @@ def calibrate(
 
     from turnout.training import calibrate as calibrator
 
-    lines = calibrator.calibrate(model, labelled, output, max_error, overwrite, device=device, dtype=dtype)
+    lines = calibrator.calibrate(
+        model,
+        labelled,
+        output,
+        max_error,
+        overwrite,
+        device=device,
+        dtype=dtype,
+        engine=engine,
+        tensor_parallel=tensor_parallel,
+        quantize=quantize,
+        max_tokens=max_tokens,
+    )
     print(*lines, f"Next: turnout serve {output}", sep="\n")
 
 
@@ -110,6 +133,10 @@ def eval_(
     ] = None,
     device: Device = "auto",
     dtype: Dtype = "auto",
+    engine: Engine = "auto",
+    tensor_parallel: TensorParallel = 1,
+    quantize: Quantize = "none",
+    max_tokens: MaxTokens = None,
 ) -> None:
     """Measure deciders side by side, on this machine or behind any compatible URL."""
     from turnout.training.truth import read_labelled
@@ -127,7 +154,17 @@ def eval_(
     from turnout.training.evaluate import compare
     from turnout.training.report import as_html, as_lines
 
-    results = compare(models, labelled, keys, device=device, dtype=dtype)
+    results = compare(
+        models,
+        labelled,
+        keys,
+        device=device,
+        dtype=dtype,
+        engine=engine,
+        tensor_parallel=tensor_parallel,
+        quantize=quantize,
+        max_tokens=max_tokens,
+    )
     print(*as_lines(results), sep="\n")
     if json_file:
         json_file.write_text(json.dumps(results, indent=1), encoding="utf-8")

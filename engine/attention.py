@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
-from turnout.engine.tree import Tile, Tree
+from turnout.engine.tree import KEY_ALIGNMENT, Tile, Tree
 from turnout.heads.errors import LoadError
 
 NAME = "turnout_tree"
@@ -52,15 +52,27 @@ def tree_attention(
     if query.is_cpu and ON_X86 and query.dtype == torch.bfloat16:
         attend = _by_softmax if torch.is_grad_enabled() else _by_products
     scale = scaling or query.shape[-1] ** -0.5
-    heads = torch.arange(key.shape[1], device=key.device)[:, None]
-    key, value = key.flatten(0, 1), value.flatten(0, 1)  # One row for each token and head: the quickest to gather.
+    key, value = (_by_head(part) for part in (key, value))
     output = value.new_zeros(query.shape[2], *query.shape[:2], value.shape[-1])
     for tile in tree.tiles(sliding_window, query.dtype):
         if tile.is_read or layer != tree.last_layer:
-            chosen = (tile.keys * len(heads) + heads).flatten()
-            keys, values = (part.index_select(0, chosen).unflatten(0, (len(heads), -1)) for part in (key, value))
+            keys, values = (_take(part, tile.keys) for part in (key, value))
             output[tile.rows] = attend(query[:, :, tile.rows], keys, values, tile, scale).permute(2, 0, 1, 3)
     return output.flatten(1, 2)[None], None
+
+
+def _by_head(parts: Tensor) -> Tensor:
+    """[keys, heads, width] to [heads, keys, width], with room for a tile's padding past the last key."""
+    turned = parts.new_empty(parts.shape[1], len(parts) + KEY_ALIGNMENT, parts.shape[2])
+    turned[:, : len(parts)], turned[:, len(parts) :] = parts.transpose(0, 1), 0
+    return turned
+
+
+def _take(parts: Tensor, keys: Tensor | slice) -> Tensor:
+    if isinstance(keys, slice):
+        return parts[:, keys]
+    rows = keys + parts.shape[1] * torch.arange(len(parts), device=keys.device)[:, None]
+    return parts.flatten(0, 1).index_select(0, rows.flatten()).unflatten(0, rows.shape)  # The quickest way to gather.
 
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: float) -> Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers.utils import logging
 
 from turnout.engine import attention, recurrent
 from turnout.engine.interface import Variant
@@ -127,7 +128,8 @@ class Backbone:
         trunk = Segment(ids[:8])
         branches = [Segment(tokens, trunk, [(3, 4)]) for tokens in (ids[8:12], ids[12:16])]
         plain = torch.tensor([[*trunk.tokens, *branches[1].tokens]], device=self.device)
-        expected = self.model(plain, use_cache=False).logits[0, -1, ids].float().cpu()
+        with _quiet():  # transformers warns of kernels that are missing from its own path, which only this test takes.
+            expected = self.model(plain, use_cache=False).logits[0, -1, ids].float().cpu()
 
         self.model.set_attn_implementation(attention.NAME)
         for net in nets:
@@ -137,6 +139,16 @@ class Backbone:
             raise LoadError("some of its layers mix tokens in a way that the tree engine does not know")
         weight, bias = self.output_rows(ids)
         check_close((weight @ vector + bias)[None], expected[None], self.dtype, "stock transformers'")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def check_close(found: Tensor, expected: Tensor, dtype: torch.dtype, whose: str) -> None:

@@ -128,7 +128,7 @@ class Decider:
         self.close()
 
     def _load(self, running: Served | None) -> list[Served]:
-        served = in_passing_thread(lambda: load(*self._sources, self.counters, running))
+        served = in_passing_thread(lambda: load(*self._sources, self.counters, running), self._sources[2].background)
         try:
             for decider in served:  # A model that cannot give a finite answer never counts as loaded.
                 _warm_up(decider)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from turnout.engine.cache import BLOCK_TOKENS
 
+TOUCHED_BYTES = 512 << 20
+
 
 @dataclass
 class Footprint:
@@ -30,16 +32,18 @@ class Pools:
     def __init__(self, footprint: Footprint, pages: int, states: int) -> None:
         self.token_slots = pages * BLOCK_TOKENS
         self._pools: dict[tuple[int, str], Tensor] = {}
+        touched = min(1, TOUCHED_BYTES / (pages * footprint.page_bytes + states * footprint.state_bytes or 1))
         for examples, count, spare in (
             (footprint.tokens, pages * BLOCK_TOKENS, BLOCK_TOKENS),
             (footprint.states, states, 1),
         ):
             for name, example in examples.items():
-                # Left empty, so that a CPU commits the memory only as the cache fills.
+                # Left empty, so that a CPU commits the memory only as the cache fills. The first places are
+                # touched now, or the first requests would spend a tenth of their time in page faults.
                 self._pools[name] = torch.empty(
                     spare + count, *example.shape, dtype=example.dtype, device=example.device
                 )
-                self._pools[name][:spare] = 0
+                self._pools[name][: spare + int(touched * count)] = 0
 
     def __getitem__(self, name: tuple[int, str]) -> Tensor:
         return self._pools[name]

@@ -21,6 +21,7 @@ class Settings:
     max_tokens: int | None = None
     max_batch_tokens: int | None = None
     max_queue: int = 256
+    background: bool = False  # True gives way to the process's other threads, for work that nobody waits for.
     calibrated: bool = True  # False gives the head's own probabilities, which is what a new calibration is fitted to.
 
     def __post_init__(self) -> None:

@@ -27,7 +27,7 @@ class Tile:
     """
 
     rows: slice
-    keys: Tensor
+    keys: Tensor | slice  # A slice where they are consecutive, which saves a copy in every layer.
     mask: Tensor
     open_keys: int  # This many of its first keys are seen by all of its rows.
     is_read: bool  # If not, the last layer has no use for it.
@@ -88,7 +88,8 @@ class Tree:
                 open_keys = 0
             mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
             is_read = bool(((reads >= start) & (reads < stop)).any())
-            tiles.append(Tile(slice(start, stop), keys, mask, open_keys - open_keys % KEY_ALIGNMENT, is_read))
+            taken = slice(int(seen[0]), int(seen[0]) + len(keys)) if seen[-1] - seen[0] + 1 == len(seen) else keys
+            tiles.append(Tile(slice(start, stop), taken, mask, open_keys - open_keys % KEY_ALIGNMENT, is_read))
         return tiles
 
     def _tile_edges(self) -> list[int]:

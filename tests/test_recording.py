@@ -60,6 +60,7 @@ def test_outcomes_and_opinions_are_imported_apart(decider, folder_of, tmp_path):
         assert case.soft_labels["rush"] == pytest.approx(cases[1].soft_labels["rush"])
         assert case.questions["rush"].model_dump() == QUESTIONS["rush"]
     assert {case.state for case in cases} == {"password: [secret]"}
+    assert [case["id"] for case in Import(paths=[path], opinions=False).cases()] == [case.id for case in cases[::2]]
     assert "outcomes on which the upstream was" in summary[1]
 
 

@@ -36,6 +36,7 @@ class Import:
     tools: Path | None = None
     group_by: str | None = None
     columns: table.Columns = field(default_factory=table.Columns)
+    opinions: bool = True
     instructions: str = "Which label fits this text?"
 
     def __post_init__(self) -> None:
@@ -69,7 +70,10 @@ class Import:
         yield from self._table_cases()
         for path in (path for path, reader in self.readers.items() if reader is recording):
             for case in recording.cases(path, self.group_by, self.skips, self.counts):
-                yield case | {"state": _masked(case["state"])} if self.state.mask_secrets else case
+                if "labels" in case or self.opinions:
+                    yield case | {"state": _masked(case["state"])} if self.state.mask_secrets else case
+                else:
+                    self.skips.add("cases of the upstream's opinions", str(path))
         for number, episode in enumerate(self._episodes(self.skips), 1):
             episode.tools = episode.tools or self._fallback_tools
             if not episode.tools:

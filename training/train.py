@@ -86,7 +86,7 @@ def train(
         (work.staged / folder.SEEN).write_text(json.dumps(sorted(seen)))
 
         # From here on the folder is used as a server would use it, so the report is of what will be served.
-        with Decider(work.staged, calibrated=False, device=str(device), dtype=recipe.dtype) as decider:
+        with Decider(work.staged, calibrated=False, engine="torch", device=str(device), dtype=recipe.dtype) as decider:
             thresholds = write_calibration(decider, splits.calibration, recipe.max_error, work.staged)
             found = decider.default.checkpoint
             decider.default = replace(decider.default, calibrator=found.calibrator(decider.default.quantisation))

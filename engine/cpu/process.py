@@ -12,7 +12,7 @@ T = TypeVar("T")
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 
 
-def in_passing_thread(work: Callable[[], T]) -> T:
+def in_passing_thread(work: Callable[[], T], background: bool = False) -> T:
     """Run torch code in a thread that then ends, and takes its OpenMP workers with it.
 
     Every thread that has run torch keeps a set of workers. With more of them than cores, OpenMP puts
@@ -22,6 +22,8 @@ def in_passing_thread(work: Callable[[], T]) -> T:
 
     def run() -> None:
         try:
+            if background and platform.system() == "Linux":  # There it holds for this thread, and those that it starts.
+                os.nice(10)
             outcome.set_result(work())
         except BaseException as error:
             outcome.set_exception(error)

@@ -99,7 +99,7 @@ class JevaFormat(Format):
         tensors = read_tensors(head_file)
         if (architecture := tensors.pop("decision_arch", "matrix_stack")) != "matrix_stack":
             raise LoadError(f"{head_file} has the decision_arch {architecture!r}, which is not implemented.")
-        self._tensors = checked(head_file, tensors, _shapes(self.model, output_rows([0])[0].shape[1]))
+        self._tensors = checked(head_file, tensors, head_shapes(self.model, output_rows([0])[0].shape[1]))
 
     def render(self, request: Request) -> Iterator[Readout]:
         state = request.state
@@ -173,7 +173,7 @@ def _option_texts(question: Question) -> list[str]:
     return [name if given.get(name) in (None, "") else f"{name}: {as_text(given[name])}" for name in question.outcomes]
 
 
-def _shapes(model: Model, width: int) -> dict[str, tuple[int, ...]]:
+def head_shapes(model: Model, width: int) -> dict[str, tuple[int, ...]]:
     size, inner = model.projection_dim, round(model.projection_dim * model.decision_ffn_ratio)
     block: dict[str, tuple[int, ...]] = {f"{name}_proj.weight": (size, size) for name in "qkvo"}
     block |= {"tau_set.raw": (), "gamma": ()}

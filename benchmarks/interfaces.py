@@ -1,0 +1,142 @@
+"""Each interface on a small input and on a large one. The model is a tiny one where its time is beside the point."""
+
+import argparse
+import gzip
+import json
+import random
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+import torch
+from processes import COMMAND, server
+from shapes import build
+from transformers import AutoTokenizer, LlamaConfig
+from workloads import MIXED, SMALL_MODEL, text
+
+from turnout.engine import Decider
+
+TEAMS = list(MIXED["team"]["criteria"])
+
+
+def command(title: str, *args: Any) -> float:
+    """Prints and returns its seconds, with its peak memory."""
+    started, peak = time.perf_counter(), 0
+    with psutil.Popen([*COMMAND, *map(str, args)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.01)
+    seconds = time.perf_counter() - started
+    print(f"{title}: {seconds:.2f} s, {peak / 1e9:.2f} GB, exit {process.returncode}", flush=True)
+    return seconds
+
+
+def median_ms(work: Callable[[], Any], repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        work()
+        times.append(1e3 * (time.perf_counter() - started))
+    return statistics.median(times)
+
+
+def tiny_model(folder: Path) -> Path:
+    tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    build(
+        LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=32768, **shape), torch.device("cpu")
+    ).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def start_up(_: argparse.Namespace, folder: Path) -> None:
+    command("--help", "--help")
+    command("A bad option", "serve", "--nonsense")
+    started = time.perf_counter()
+    with server(SMALL_MODEL):
+        print(f"serve, until it listens: {time.perf_counter() - started:.1f} s")
+
+
+def dialects(_: argparse.Namespace, folder: Path) -> None:
+    """The same request again and again, so that the model does nothing."""
+    with (
+        server(folder / "model") as (url, _),
+        httpx.Client(base_url=url, trust_env=False) as client,
+        Decider(folder / "model") as decider,
+    ):
+        for tokens, count in ((300, 8), (20_000, 200)):
+            state = text(random.Random(0), tokens)
+            asked = {f"q{n}": {"type": "choice", "instructions": f"Team {n}?"} for n in range(count)}
+            questions = {name: q | {"criteria": dict.fromkeys(TEAMS)} for name, q in asked.items()}
+            listed = [q | {"name": name, "choices": [{"value": team} for team in TEAMS]} for name, q in asked.items()]
+            bodies = {
+                "/v1/systemone": {"model": "jev-latest", "state": state, "questions": questions},
+                "/api/alpha/decisions": {"model": "jev-latest", "state": state, "questions": questions},
+                "/v1/decisions": {"model": "jev-latest", "input": state, "questions": listed},
+                "/v4/ai/decision-model": {"stateParts": [{"type": "text", "text": state}], "questions": questions},
+            }
+            works = {
+                path: lambda p=path, b=body: client.post(p, json=b).raise_for_status() for path, body in bodies.items()
+            }
+            works["Decider"] = lambda state=state, questions=questions: decider.decide(state, questions)
+            print(
+                f"{tokens:,} tokens, {count} questions:",
+                *(f"{name} {median_ms(work, 21):.1f} ms;" for name, work in works.items()),
+            )
+
+
+def importing(args: argparse.Namespace, folder: Path) -> None:
+    """tau-bench's airline runs, repeated with a new first message each time."""
+    runs = [
+        run
+        for path in sorted(args.data.glob("trajectories/tau-bench/*airline*.json.gz"))
+        for run in json.load(gzip.open(path))
+    ]
+    lines = [json.dumps({"task_id": "NUMBER", "messages": run["traj"]}) + "\n" for run in runs]
+    for megabytes in args.megabytes:
+        with (folder / "traces.jsonl").open("w") as stream:
+            while stream.tell() < megabytes * 1e6:
+                stream.write(random.choice(lines).replace("NUMBER", str(stream.tell()), 1))
+        seconds = command(
+            f"import, {megabytes} MB", "import", folder / "traces.jsonl", "-o", folder / "out.jsonl", "--overwrite"
+        )
+        print(f"  {megabytes / seconds:.1f} MB/s in, and {(folder / 'out.jsonl').stat().st_size / 1e6:.0f} MB out")
+
+
+def cases(args: argparse.Namespace, folder: Path) -> None:
+    rng, model, path = random.Random(0), folder / "model", folder / "cases.jsonl"
+    for count in (1000, 100_000):
+        rows = (
+            {"state": text(rng, 12), "questions": {"q": MIXED["team"]}, "labels": {"q": rng.choice(TEAMS)}}
+            for _ in range(count)
+        )
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        command(
+            f"decide, {count:,} cases", "decide", path, "--model", model, "-o", folder / "answers.jsonl", "--overwrite"
+        )
+        command(f"calibrate, {count:,} cases", "calibrate", model, path, "-o", folder / "fitted", "--overwrite")
+        command(f"eval, {count:,} cases", "eval", model, "--cases", path, "--html", folder / "report.html")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (start_up, dialects, importing, cases)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=list(parts))
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[20, 1000])
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        tiny_model(Path(folder) / "model")
+        for name in args.parts:
+            parts[name](args, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
