@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,13 @@ from transformers import AutoTokenizer, LlamaConfig
 from workloads import MIXED, SMALL_MODEL, text
 
 from turnout.engine import Decider
+from turnout.heads.cases import Case
+from turnout.training.calibrate import fit
+from turnout.training.evaluate import evaluate
+from turnout.training.predictions import predict
+from turnout.training.report import as_html
+from turnout.training.splits import unseen
+from turnout.training.truth import read_labelled
 
 TEAMS = list(MIXED["team"]["criteria"])
 
@@ -97,7 +104,7 @@ def importing(args: argparse.Namespace, folder: Path) -> None:
     runs = [
         run
         for path in sorted(args.data.glob("trajectories/tau-bench/*airline*.json.gz"))
-        for run in json.load(gzip.open(path))
+        for run in json.loads(gzip.decompress(path.read_bytes()))
     ]
     lines = [json.dumps({"task_id": "NUMBER", "messages": run["traj"]}) + "\n" for run in runs]
     for megabytes in args.megabytes:
@@ -123,6 +130,21 @@ def cases(args: argparse.Namespace, folder: Path) -> None:
         )
         command(f"calibrate, {count:,} cases", "calibrate", model, path, "-o", folder / "fitted", "--overwrite")
         command(f"eval, {count:,} cases", "eval", model, "--cases", path, "--html", folder / "report.html")
+    apart_from_the_model(path)
+
+
+class Guesser:
+    name = "guesser"
+
+    def answer(self, cases: Iterable[Case]) -> Iterator[dict[str, Any]]:
+        for _ in cases:
+            yield {"q": {"type": "choice", "probabilities": {team: random.random() ** 4 for team in TEAMS}}}
+
+
+def apart_from_the_model(path: Path) -> None:
+    calibrate_ms = median_ms(lambda: fit(predict(Guesser(), unseen(read_labelled([path]), set()))[0], 0.05, ""), 1)
+    eval_ms = median_ms(lambda: as_html([evaluate(Guesser(), read_labelled([path]))]), 1)
+    print(f"With random answers for a model: calibrate {calibrate_ms / 1e3:.1f} s, eval {eval_ms / 1e3:.1f} s")
 
 
 def main() -> None:

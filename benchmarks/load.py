@@ -55,9 +55,7 @@ async def shadow(model: str, record: str) -> None:
                     times[url].append((await post(session, url, body(rng, tokens)))[2])
                     await asyncio.sleep(tokens / 4000)
                 direct, shadowed = (1e3 * statistics.median(each) for each in times.values())
-                print(
-                    f"Shadow, {tokens} tokens: {shadowed:.1f} ms against {direct:.1f} ms, so {shadowed - direct:.1f} ms more"
-                )
+                print(f"Shadow mode, {tokens} tokens: {shadowed - direct:.1f} ms more than {direct:.1f} ms")
     await runner.cleanup()
 
 
@@ -103,7 +101,7 @@ class Stress:
                 await asyncio.sleep(self.rng.expovariate(rate))
         quarters = ", ".join(f"{memory[len(memory) * n // 4 - 1]:.2f}" for n in range(1, 5))
         print(
-            f"{title}: {json.dumps(self.statuses)}; /health at most {1e3 * max(health):.0f} ms; GB by quarter {quarters}"
+            f"{title}: {json.dumps(self.statuses)}; /health within {1e3 * max(health):.0f} ms; GB by quarter {quarters}"
         )
         return self.statuses[200] / (time.perf_counter() - end + seconds)
 

@@ -1,5 +1,6 @@
 """The entry point."""
 
+import io
 import logging
 import sys
 
@@ -26,6 +27,8 @@ app.command("eval")(training.eval_)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A report must not fail on a name that the locale cannot spell.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("turnout")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)

@@ -4,20 +4,26 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import Choice, Noul, Question, Request, parse
 from turnout.heads.textfiles import json_lines
 
-Label = str | bool | int | None
+
+def _whole(value: object) -> object:
+    """pandas and spreadsheets write 2 as 2.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Label = Annotated[str | bool | int | None, BeforeValidator(_whole)]
 
 
 class Case(Request):
-    id: str | int
+    id: Annotated[str | int, BeforeValidator(_whole)]
     labels: dict[str, Label] = Field(default_factory=dict)
     soft_labels: dict[str, dict[str, Annotated[float, Field(ge=0)]]] = Field(default_factory=dict)
-    group: str | int | None = None
+    group: Annotated[str | int | None, BeforeValidator(_whole)] = None
     tags: list[str] = Field(default_factory=list)
     weight: float = Field(default=1.0, ge=0)
 

@@ -100,7 +100,7 @@ def address(base: str, route: str) -> str:
 def well_formed() -> Iterator[None]:
     try:
         yield
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError):
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError):
         raise UpstreamFailed("The upstream's reply does not answer the questions that it was asked. Retry.") from None
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import subprocess
 import sys
 import threading
@@ -31,9 +32,14 @@ def serving(decider, *keys, **options):
         thread.join()
 
 
-def turnout(*args, env=None):
+def disk_limit(size):
+    """For `preexec_fn`. Writes fail past this many bytes of any one file, as they do on a full disk."""
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def turnout(*args, env=None, **options):
     command = [BIN / "turnout", *map(str, args)]
-    return subprocess.run(command, capture_output=True, text=True, env=ENV | (env or {}), timeout=600)
+    return subprocess.run(command, capture_output=True, text=True, env=ENV | (env or {}), timeout=600, **options)
 
 
 @contextmanager

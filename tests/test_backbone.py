@@ -7,6 +7,8 @@ import tiny
 import torch
 
 from turnout.engine.backbone import Backbone
+from turnout.engine.cpu.linear import Int8Linear
+from turnout.engine.cpu.modules import tune
 from turnout.engine.plan import whole_pass
 from turnout.engine.tree import Tree
 from turnout.heads.errors import LoadError
@@ -62,3 +64,26 @@ def test_masks_do_not_grow_with_unrelated_requests():
 def test_a_backbone_that_would_be_wrong_is_refused(kind, config, reason):
     with pytest.raises(LoadError, match=reason):
         Backbone(tiny.model(kind, **config))
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid", "hybrid_moe", "qwen3"])
+@pytest.mark.parametrize(
+    ("dtype", "int8", "tolerance"),
+    [(torch.float32, False, 1e-4), (torch.bfloat16, False, 0.05), (torch.float32, True, 0.05)],
+)
+@torch.no_grad()
+def test_the_cpus_own_modules_match_the_stock_ones_despite_outlying_channels(kind, dtype, int8, tolerance):
+    if int8 and not torch.cpu._is_vnni_supported():
+        pytest.skip("needs AVX-512 VNNI")
+
+    def model():
+        built = tiny.model(kind, hidden_size=128, intermediate_size=256, num_key_value_heads=4, initializer_range=0.03)
+        for layer in built.model.layers:
+            layer.post_attention_layernorm.weight[5] = 10
+        return built
+
+    backbone, stock, segments = Backbone(model().to(dtype)), model(), tiny.random_forest(random.Random(0), reads=6)
+    tune(backbone, int8)
+    assert any(isinstance(module, Int8Linear) for module in backbone.layers.modules()) == int8
+    found, expected = torch.cat(backbone.vectors(segments)), torch.cat([tiny.plain_vectors(stock, s) for s in segments])
+    assert (found - expected).norm() < tolerance * expected.norm()

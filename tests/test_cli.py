@@ -11,7 +11,7 @@ import time
 import httpx
 import pytest
 import tiny
-from running import banner, started, turnout
+from running import banner, disk_limit, started, turnout
 from typesafe_sdk import TypeSafeClient
 
 from turnout.engine import Decider
@@ -90,7 +90,9 @@ def test_decide_resumes_after_a_kill(dense, decider, tmp_path):
         while not (output.exists() and output.stat().st_size):
             assert process.poll() is None
             time.sleep(0.005)
-    first = output.read_bytes()
+    full = turnout(*command, preexec_fn=disk_limit(output.stat().st_size + 1000))
+    assert full.stderr.splitlines()[-1] == "error: [Errno 27] File too large"
+    first = output.read_bytes().rpartition(b"\n")[0]
     assert turnout(*command).returncode == 0
     lines = read_lines(output)
     assert output.read_bytes().startswith(first)
@@ -136,6 +138,10 @@ def test_case_files_as_people_save_them(tmp_path):
     messy = tmp_path / "cases.jsonl.GZ"
     messy.write_bytes(gzip.compress(b"\xef\xbb\xbf" + clean.read_bytes().replace(b"\n", b"\r\n \r\n")))
     assert list(read_cases(messy)) == list(read_cases(clean))
+    (tmp_path / "pandas.jsonl").write_text(
+        json.dumps({"id": 1.0, "state": "x", "questions": QUESTIONS, "labels": {"a": 2.0}})
+    )
+    assert [(repr(case.id), repr(case.labels["a"])) for case in read_cases(tmp_path / "pandas.jsonl")] == [("1", "2")]
     for content, words in [
         (clean.read_text().encode("utf-16"), "not UTF-8"),
         (clean.read_bytes() + b'{"state": "x"}', r"bad\.jsonl:3: questions: Field required"),

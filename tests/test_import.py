@@ -3,12 +3,17 @@
 import gzip
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from running import turnout
 
 from turnout.heads.errors import TurnoutError
+from turnout.training import masking, state
+from turnout.training.episodes import Message
 from turnout.training.importing import Import
 from turnout.training.made_errors import made_errors
 from turnout.training.masking import mask
@@ -376,3 +381,27 @@ def test_the_sample_imports_and_errors_can_be_made_from_it(tmp_path):
         assert case.labels == {"next_tool": source.labels["next_tool"]} and list(case.questions) == ["next_tool"]
         *before, wrong, error = case.state["steps"]
         assert before == source.state["steps"] and wrong["call"] != case.labels["next_tool"] and "error" in error
+
+
+def test_the_quick_tests_never_hide_a_secret_or_an_error():
+    pieces = (
+        "password passwd PassPhrase pwd _pass secret token credentials api_key key --token --api-key is Bearer basic "
+        "Authorization curl -u mysql -p :// a:b@ sk- ghp_ hf_ xoxb- AKIA AIza ya29. eyJ hooks.slack.com/services/ "
+        "-----BEGIN PRIVATE KEY----- ABCDEFGH12345678 abcdefgh12345678abcdefgh . : = => \" ' \\ é Error Exception: "
+        "fatal failed to Traceback (most recent exit code 1 returncode permission denied no such file or directory"
+    ).split()
+    rng, masked, failed = random.Random(0), 0, 0
+    for _ in range(30_000):
+        text = "".join(piece + rng.choice(["", "", " "]) for piece in rng.choices(pieces, k=rng.randint(2, 7)))
+        plain = masking._SHAPES.sub(masking.MASK, text)
+        plain = masking._INTRODUCED.sub(lambda match: next(filter(None, match.groups())) + masking.MASK, plain)
+        assert masking.mask(text) == plain
+        assert state.StateOptions().failed(Message("tool", text)) == bool(re.search(state.ERROR_PATTERN, text))
+        masked, failed = masked + (plain != text), failed + bool(re.search(state.ERROR_PATTERN, text))
+    assert min(masked, failed) > 500
+
+
+@given(st.dictionaries(st.text(), st.text() | st.booleans() | st.lists(st.text()) | st.just([])))
+@settings(derandomize=True, max_examples=100)
+def test_a_states_size_is_that_of_its_json(value):
+    assert state._size(value) == len(json.dumps(value, ensure_ascii=False).encode())

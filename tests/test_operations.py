@@ -10,13 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 import tiny
+import torch
 from dialects import QUESTIONS, answers, post, with_threshold
 from prometheus_client.parser import text_string_to_metric_families
 from running import banner, serving, started, until
+from test_training import make_cases
 
 from turnout.engine import Decider
 from turnout.heads.errors import LoadError
 from turnout.server.metrics import MAX_QUESTIONS
+from turnout.training.calibrate import calibrate
 
 
 def point(link, target):
@@ -104,3 +107,11 @@ def test_sighup_reloads_and_sigterm_drains(dense, calibrated, tmp_path):
             f"request={slow[0].result().headers['x-request-id']} route=/v1/systemone status=200"
             in process.stderr.read()
         )
+
+
+@pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="needs AVX-512 VNNI")
+def test_thresholds_belong_to_a_quantisation(dense, tmp_path):
+    calibrate(str(dense), make_cases(20), tmp_path / "fitted", 0.05, False, quantize="int8", device="cpu")
+    for quantize in ("int8", "none"):
+        with Decider(tmp_path / "fitted", quantize=quantize, device="cpu") as decider:
+            assert decider.default.calibrator.applies == (quantize == "int8")

@@ -1,6 +1,5 @@
 """Recording, feedback, and importing what was recorded."""
 
-import resource
 import sqlite3
 from contextlib import closing
 
@@ -8,7 +7,7 @@ import httpx
 import pytest
 import tiny
 from dialects import PATHS, QUESTIONS, post
-from running import banner, serving, started, until
+from running import banner, disk_limit, serving, started, until
 from test_training import make_cases
 
 from turnout.engine import Decider
@@ -90,10 +89,7 @@ def test_a_full_file_fails_no_request_and_counts_what_it_missed(decider, tmp_pat
 def test_it_survives_a_kill_and_a_full_disk(dense, tmp_path):
     path, confirmed = tmp_path / "recording.db", []
 
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, 400_000))
-
-    for limit in (None, small_disk, None):
+    for limit in (None, disk_limit(400_000), None):
         with started("serve", dense, "--port", 0, "--record", path, preexec_fn=limit) as process:
             url = banner(process)[1]
             for n in range(40 if limit else 3):

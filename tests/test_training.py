@@ -12,7 +12,7 @@ import pytest
 import tiny
 import torch
 from peft import PeftModel
-from running import BIN, ENV, serving, started, turnout
+from running import BIN, ENV, disk_limit, serving, started, turnout
 from safetensors.torch import load_file, save_file
 
 from turnout.engine import Decider
@@ -154,8 +154,8 @@ def test_a_changed_or_damaged_folder_never_accepts_quietly(trained, folder_of, t
         (copy / name).unlink()
         with pytest.raises(LoadError, match=name):
             Decider(copy)
-    (copy / "turnout.json").write_text('{"format_version": 2}')
-    with pytest.raises(LoadError, match="format version 2"):
+    (copy / "turnout.json").write_text('{"format_version": 3}')
+    with pytest.raises(LoadError, match="format version 3"):
         Decider(copy)
 
 
@@ -311,6 +311,9 @@ def test_a_killed_run_resumes_to_the_same_weights(dense, tmp_path, head):
             assert process.poll() is None
             time.sleep(0.005)
     assert not output.exists()
+    full = turnout(*command, preexec_fn=disk_limit(20_000))
+    assert full.stderr.splitlines()[-1].endswith("File too large")
+    assert "Traceback" not in full.stderr
     assert "Resuming at step" in turnout(*command).stderr
     assert not (tmp_path / "out.partial").exists()
     train(cases, tmp_path / "whole", recipe(dense, head=head, epochs=25))

@@ -15,6 +15,9 @@ class Call:
     name: str
     arguments: str
 
+    def __post_init__(self) -> None:
+        _check_text(self.name, self.id)
+
 
 @dataclass(frozen=True)
 class Message:
@@ -24,6 +27,9 @@ class Message:
     call_id: str | None = None  # For a tool's result.
     failed: bool | None = None  # For a tool's result. None where the format has no flag.
 
+    def __post_init__(self) -> None:
+        _check_text(self.text, self.call_id)
+
 
 @dataclass
 class Episode:
@@ -32,6 +38,12 @@ class Episode:
     tools: dict[str, str | None] = field(default_factory=dict)  # Descriptions by name. Empty if the trace has none.
     fields: dict[str, Any] = field(default_factory=dict)  # What else the trace says, such as a task id or a reward.
     partial: bool = False  # One model call's view, which later calls of the same run repeat and extend.
+
+
+def _check_text(text: object, id_: object) -> None:
+    """A field of the wrong kind must show in the reader, which knows the record's place."""
+    if not isinstance(text, str) or not isinstance(id_, str | int | None):
+        raise TypeError("a name, text or id is of the wrong kind")
 
 
 class Skips:

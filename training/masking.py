@@ -1,8 +1,20 @@
 """Masking keys, tokens and passwords in text."""
 
 import re
+from collections.abc import Callable
+
+import re2
 
 MASK = "[secret]"
+
+
+def quick_test(pattern: str) -> Callable[[str], object]:
+    """Whether a text has a match. A set of one pattern only says so, which is much quicker than finding where."""
+    patterns = re2.Set.SearchSet()
+    patterns.Add(pattern)
+    patterns.Compile()
+    return lambda text: patterns.Match(text.encode(errors="replace"))
+
 
 # Every repeat is bounded or possessive, so the time stays linear in the text.
 _SHAPES = re.compile(
@@ -36,13 +48,21 @@ _INTRODUCED = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_HINTS = ("pass", "pwd", "secret", "token", "credential", "key", "bearer", "authorization", "://", "curl", "mysql")
+# Python's engine reads those at a few megabytes a second, so RE2 first looks for what any match must contain.
+_MAY_HAVE_SHAPE = quick_test(
+    r"-----BEGIN|\b(?:[spr]k[-_]|(?:gh[pousr]|github_pat|hf|gsk|npm|whsec|dop_v1|r8)_|(?:glpat|xox[a-z]|xapp|xai|pypi)-"
+    r"|AKIA|ASIA|AIza|ya29\.|SG\.|eyJ)|hooks\.slack\.com/"
+)
+_MAY_BE_INTRODUCED = quick_test(
+    r"""(?i)(?:pass(?:word|wd|phrase)?|pwd|secret|token|credentials?|key)\\*["']? {0,3}[:=]"""
+    r"|--(?:password|token|secret|api-key) |pass(?:word|phrase) is|bearer |authorization|://[^/@:]*:|curl|mysql"
+)
 
 
 def mask(text: str) -> str:
     """By pattern, so a secret with neither a known shape nor a telling name gets through."""
-    text = _SHAPES.sub(MASK, text)
-    lowered = text.lower()
-    if not any(hint in lowered for hint in _HINTS):
-        return text
-    return _INTRODUCED.sub(lambda match: next(filter(None, match.groups())) + MASK, text)
+    if _MAY_HAVE_SHAPE(text):
+        text = _SHAPES.sub(MASK, text)
+    if _MAY_BE_INTRODUCED(text):
+        text = _INTRODUCED.sub(lambda match: next(filter(None, match.groups())) + MASK, text)
+    return text

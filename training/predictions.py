@@ -107,7 +107,7 @@ def predict(answerer: Answerer, cases: Sequence[Case]) -> tuple[list[Prediction]
             continue
         try:
             predictions += [prediction(case, name, truth, answers[name]) for name, truth in truths(case).items()]
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             refusals.append(f"case {case.id!r}: the reply has no usable probabilities ({error!r})")
     if not predictions:
         raise TurnoutError(f"{answerer.name} answered none of the cases. The first was {refusals[0]}")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
 from turnout.heads.format import Format, Readout, render
+from turnout.heads.segments import Segment
 from turnout.heads.vocabulary import Vocabulary
 from turnout.training.batches import packs
 from turnout.training.losses import Target
@@ -25,7 +26,10 @@ class Rendered:
             self.readouts += render_case(labelled, format, vocabulary)
             self.targets += [Target.of(case.questions[name], truth, case.weight) for name, truth in known.items()]
             self.rows.append(range(len(self.targets) - len(known), len(self.targets)))
-        self.packs = packs(cases, [[s for row in rows for s in self.readouts[row].segments] for rows in self.rows])
+        self.packs = packs(cases, [self.segments_of(rows) for rows in self.rows])
+
+    def segments_of(self, rows: Sequence[int]) -> list[Segment]:
+        return [segment for row in rows for segment in self.readouts[row].segments]
 
     def rows_of(self, cases: Sequence[int]) -> list[int]:
         return [row for case in cases for row in self.rows[case]]

@@ -1,14 +1,16 @@
 """The state and questions of an agent's step. The importer and a live agent both build them here."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
+from pydantic_core import to_json
+
 from turnout.heads.errors import TurnoutError
-from turnout.training.episodes import Message
-from turnout.training.masking import mask
+from turnout.training.episodes import Call, Message
+from turnout.training.masking import mask, quick_test
 from turnout.training.readers import chat
 
 # Stored cases and deciders depend on these words and on the state's layout.
@@ -21,6 +23,7 @@ ERROR_PATTERN = (
     r"|\bTraceback\ \(most\ recent|:\ (?:command\ not\ found|no\ such\ file\ or\ directory|permission\ denied)"
     r"|\b(?:exit\ ?(?:code|status)|returncode)\W{1,3}[1-9]|\bfix\ the\ errors\ and\ try\ again"
 )
+_MAY_BE_ERROR = quick_test(r"(?i)error|exception|fatal|failed to|traceback|not found|no such|denied|exit|returncode")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,14 +43,17 @@ class StateOptions:
             raise TurnoutError(f"The error pattern is not a regular expression: {error}.") from None
 
     def failed(self, result: Message) -> bool:
-        return bool(re.search(self.error_pattern, result.text)) if result.failed is None else result.failed
+        if result.failed is not None:
+            return result.failed
+        possible = self.error_pattern != ERROR_PATTERN or _MAY_BE_ERROR(result.text)
+        return bool(possible and re.search(self.error_pattern, result.text))
 
     def clean(self, text: str, share: float) -> str:
         """Masked, then cut in the middle to a share of the budget. The cut is marked."""
         text = mask(text) if self.mask_secrets else text
         most = keep = int(share * self.state_tokens * BYTES_PER_TOKEN)
         shown = text
-        while len(shown) > most or _size(shown) > most:
+        while len(shown) > most or _text_size(shown) > most:
             keep = min(keep * 9 // 10, len(text) - 1)
             shown = f"{text[: keep * 2 // 3]} [...] {text[len(text) - keep // 3 :]}"
         return shown
@@ -66,6 +72,7 @@ class History:
         self._system = ""
         self._earlier_calls: list[str] = []
         self._steps: list[dict[str, str]] = []
+        self._step_sizes: list[int] = []
         self._last_call: dict[str, str] = {}  # Said again at the end, where a small model finds it.
         self._after_error = False
 
@@ -78,31 +85,37 @@ class History:
         elif message.role == "tool":
             failed = self.options.failed(message)
             self._after_error |= failed
-            self._steps.append({"error" if failed else "result": clean(message.text, 1 / 8)})
+            self._append({"error" if failed else "result": clean(message.text, 1 / 8)})
         elif message.calls:  # Text beside a call is the agent thinking aloud, which logs keep only sometimes.
             self._after_error, self._last_call = False, {"last_call": message.calls[-1].name}
-            self._steps += [{"call": call.name, "arguments": clean(call.arguments, 1 / 8)} for call in message.calls]
+            for call in message.calls:
+                self._append({"call": call.name, "arguments": clean(call.arguments, 1 / 8)})
         else:
             self._after_error &= message.role == "user"
-            self._steps.append({message.role: clean(message.text, 1 / 7)})
+            self._append({message.role: clean(message.text, 1 / 7)})
         self._fit_budget()
 
     def state(self) -> dict[str, Any]:
-        task = self.options.clean(self._system, 1 / 5) if self._task is None else self._task
+        return self._state_with(list(self._steps))
+
+    def _state_with(self, steps: list[dict[str, str]]) -> dict[str, Any]:
         earlier = {"earlier_calls": list(self._earlier_calls)} if self._earlier_calls else {}
-        return {
-            "task": task,
-            **earlier,
-            "steps": list(self._steps),
-            **self._last_call,
-            "after_error": self._after_error,
-        }
+        task = self.options.clean(self._system, 1 / 5) if self._task is None else self._task
+        return {"task": task, **earlier, "steps": steps, **self._last_call, "after_error": self._after_error}
+
+    def _append(self, step: dict[str, str]) -> None:
+        self._steps.append(step)
+        self._step_sizes.append(_size(step))
+
+    def _state_size(self) -> int:
+        return _size(self._state_with([])) + sum(self._step_sizes) + len(", ") * (len(self._steps) - 1)
 
     def _fit_budget(self) -> None:
         budget = self.options.state_tokens * BYTES_PER_TOKEN
-        if _size(self.state()) <= budget:
+        if len(self._steps) < 2 or self._state_size() <= budget:
             return
-        while len(self._steps) > 1 and _size(self.state()) > budget * 0.6:
+        while len(self._steps) > 1 and self._state_size() > budget * 0.6:
+            self._step_sizes.pop(0)
             if name := self._steps.pop(0).get("call"):
                 self._earlier_calls = [*(other for other in self._earlier_calls if other != name), name]
                 while _size(self._earlier_calls) > budget / 8:
@@ -125,7 +138,7 @@ def next_tool_question(tools: Any, **options: Any) -> dict[str, Any]:
     settings, offered = StateOptions(**options), chat.tools(tools)
     if REPLY in offered:
         raise TurnoutError(f"A tool is named {REPLY!r}, which is the option for calling no tool. Rename it.")
-    criteria = {name: settings.clean(text, 1 / 8) if text else None for name, text in offered.items()}
+    criteria = {name: _description(settings, text) if text else None for name, text in offered.items()}
     return {
         "type": "choice",
         "instructions": "What should the agent do next?",
@@ -133,11 +146,27 @@ def next_tool_question(tools: Any, **options: Any) -> dict[str, Any]:
     }
 
 
+@lru_cache(4096)  # The same tools come with every episode.
+def _description(options: StateOptions, text: str) -> str:
+    return options.clean(text, 1 / 8)
+
+
 def call_works_question(name: str, arguments: Any, **options: Any) -> dict[str, Any]:
+    return proposal(Call(None, name, chat.arguments_text(arguments)), StateOptions(**options))
+
+
+def proposal(call: Call, options: StateOptions) -> dict[str, Any]:
     """The call is in the criteria, since a threshold belongs to the instructions, and they must stay the same."""
-    proposed = f"{name} {StateOptions(**options).clean(chat.arguments_text(arguments), 1 / 4)}"
+    proposed = f"{call.name} {options.clean(call.arguments, 1 / 4)}"
     return {"type": "noul", "instructions": "Will this call work?", "criteria": {"true": proposed}}
 
 
-def _size(value: Any) -> int:
-    return len(json.dumps(value, ensure_ascii=False).encode())
+def _size(value: dict[str, Any] | list[str]) -> int:
+    """Of `json.dumps(value, ensure_ascii=False)` in bytes, which has a space after each colon and comma."""
+    items = value.values() if isinstance(value, dict) else ()
+    commas = sum(len(part) - 1 for part in (value, *items) if part and isinstance(part, dict | list))
+    return len(to_json(value)) + len(items) + commas
+
+
+def _text_size(text: str) -> int:
+    return len(to_json(text))

@@ -14,8 +14,8 @@ from turnout.training.state import (
     REPLY,
     History,
     StateOptions,
-    call_works_question,
     next_tool_question,
+    proposal,
 )
 from turnout.training.truth import POST_ERROR
 
@@ -35,7 +35,7 @@ def step_cases(
             # Calls made together share a state. The first case has next_tool; each has one call.
             parts: list[dict[str, Any]] = [
                 {
-                    "questions": {CALL_WORKS: call_works_question(call.name, call.arguments, **settings)},
+                    "questions": {CALL_WORKS: proposal(call, options)},
                     "labels": {CALL_WORKS: works},
                 }
                 for call, works in zip(message.calls, outcomes, strict=True)

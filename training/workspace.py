@@ -1,5 +1,6 @@
 """Writing an output folder so that it is there whole or not at all."""
 
+import io
 import os
 import shutil
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from turnout.heads.errors import TurnoutError
 from turnout.heads.folder import MANIFEST
@@ -38,8 +40,8 @@ class Workspace:
 
     def save(self, name: str, state: Any) -> None:
         if self.writes:
-            with (self.root / "saving").open("wb") as stream:
-                torch.save(state, stream)
+            torch.save(state, content := io.BytesIO())  # torch's own writer hides why a write failed.
+            (self.root / "saving").write_bytes(content.getbuffer())
             _sync(self.root / "saving")
             (self.root / "saving").replace(self.root / f"{name}-{self.run}.pt")
 
@@ -78,6 +80,8 @@ def building(work: Workspace, overwrite: bool) -> Iterator[None]:
             work.staged.rename(work.output)
     except Timeout:
         raise TurnoutError(f"Another run is writing {work.output}.") from None
+    except SafetensorError as error:
+        raise TurnoutError(f"Cannot write {work.output}: {error}") from None
     except BaseException:
         if not any(work.root.glob("*.pt")) and not (work.root / "replaced").exists():
             shutil.rmtree(work.root)

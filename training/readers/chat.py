@@ -36,10 +36,12 @@ def messages(items: list[Any]) -> list[Message]:
 
 
 def tools(definitions: Any) -> dict[str, str | None]:
-    if isinstance(definitions, Mapping):
-        return dict(definitions)
-    unwrapped = [tool.get("function") or tool.get("custom") or tool for tool in map(decoded, definitions or ())]
-    return {tool.get("name") or tool["type"]: tool.get("description") or None for tool in unwrapped}
+    if not isinstance(definitions, Mapping):
+        unwrapped = [tool.get("function") or tool.get("custom") or tool for tool in map(decoded, definitions or ())]
+        definitions = {tool.get("name") or tool["type"]: tool.get("description") or None for tool in unwrapped}
+    if not all(isinstance(name, str) and isinstance(text, str | None) for name, text in definitions.items()):
+        raise TypeError("a tool's name and description must be text")
+    return dict(definitions)
 
 
 def decoded(value: Any) -> Any:
