@@ -1,6 +1,5 @@
 """From names and settings to a running engine and the deciders that share it."""
 
-import json
 import logging
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -106,7 +105,8 @@ def _start(base: Base, checkpoints: dict[Variant, Checkpoint], settings: Setting
         return start_vllm(base, checkpoints, settings, counters)
     device = weights.choose_device(settings.device)
     dtype = weights.choose_dtype(settings.dtype, device)
-    check_fits(base, device, dtype)
+    if not _is_quantised(base):
+        check_fits(base, device, dtype)
     for checkpoint in checkpoints.values():
         checkpoint.check_base()  # Before its adapter is tried, whose errors would hide the cause.
     adapters = {variant: checkpoint.adapter for variant, checkpoint in checkpoints.items()}
@@ -118,19 +118,23 @@ def _needs_vllm(base: Base, settings: Settings) -> bool:
         raise LoadError("--tensor-parallel needs the vLLM engine. Leave --engine out.")
     if settings.engine != "auto":
         return settings.engine == "vllm"
-    config = base.weights.path / "config.json"
-    quantised = config.exists() and json.loads(config.read_bytes()).get("quantization_config")
-    return settings.tensor_parallel > 1 or bool(quantised) or (base.weights.path / "hf_quant_config.json").exists()
+    return settings.tensor_parallel > 1 or _is_quantised(base)
+
+
+def _is_quantised(base: Base) -> bool:
+    stated = getattr(weights.load_config(base), "quantization_config", None)
+    return bool(stated) or (base.weights.path / "hf_quant_config.json").exists()
 
 
 def _weights_key(checkpoints: list[Checkpoint]) -> Hashable:
     base = checkpoints[0].base
-    folders = [base.weights.path, base.tokenizer, *([base.adapter] if base.adapter else [])]
-    # A base may be too large to hash on every start. One from the Hub has its revision in its path.
-    stamps = {(path, path.stat().st_ctime_ns) for f in folders for path in f.iterdir() if not base.weights.revision}
+    places = [(base.weights.path, base.weights), *([(base.adapter, base.source)] if base.adapter else [])]
+    # A base may be too large to hash on every start. What comes from the Hub has its revision in its path.
+    local = [path for folder, source in places if not source.revision for path in folder.iterdir()]
+    stamps = frozenset((path, path.stat().st_ctime_ns) for path in local)
     adapters = [sorted(found.adapter.glob("adapter_*")) if found.adapter else [] for found in checkpoints]
     digests = tuple(tuple(map(content_digest, paths)) for paths in adapters)
-    return tuple(folders), frozenset(stamps), digests, tuple(found.depth for found in checkpoints)
+    return tuple(places), stamps, digests, tuple(found.depth for found in checkpoints)
 
 
 def _recognise_all(

@@ -2,13 +2,13 @@
 
 import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 
 from jinja2 import TemplateError
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from turnout.heads.errors import BadRequest, LoadError, TooManyTokens
@@ -69,8 +69,8 @@ class Vocabulary:
 
     def text_with_spans(self, text: str) -> tuple[list[int], list[Span]]:
         """`text`, and the characters that each token covers."""
-        self.text(text)  # For its refusals.
-        encoded = self._text.encode(text, add_special_tokens=False)
+        self.refuse_if_huge(text)
+        encoded = _encoding(self._text.encode_batch, text)
         pieces = [self._spell(id_) if id_ in self._controls else [id_] for id_ in encoded.ids]
         spans = [span for some, span in zip(pieces, encoded.offsets, strict=True) for _ in some]
         return [piece for some in pieces for piece in some], spans
@@ -153,8 +153,11 @@ class Vocabulary:
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    return list(_encoding(tokenizer.encode_batch_fast, text).ids)  # This one skips the offsets.
+
+
+def _encoding(encode_batch: Callable[..., list[Encoding]], text: str) -> Encoding:
     try:
-        # Unlike `encode`, this skips the offsets and lets other threads run.
-        return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        return encode_batch([text], add_special_tokens=False)[0]  # Unlike `encode`, a batch lets other threads run.
     except TypeError:
         raise BadRequest("The request holds a lone surrogate, which is not valid Unicode text.") from None

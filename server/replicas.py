@@ -1,5 +1,6 @@
 """Several copies of the server on Ray Serve, which balances between them and replaces one that dies."""
 
+import logging
 import os
 import signal
 import socket
@@ -34,6 +35,8 @@ class Replica:
         if not ray_constants.ENABLE_RAY_CLUSTER:  # Ray would open this replica's own port to every address.
             add_port = replica.add_port_to_grpc_server
             replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("turnout").setLevel(logging.INFO)
         self.decider, self.options = Decider(**settings), options
 
     def __serve_build_asgi_app__(self) -> Any:

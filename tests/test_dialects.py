@@ -1,6 +1,7 @@
 """Every hosted API's routes, with that vendor's own client."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from typesafe_sdk import TypeSafeClient
 from turnout.engine import Decider
 
 LONG = tiny.words(400)  # Long enough for the SDKs to compress.
-RECORDED = Path(__file__).parents[2] / "shared/data/jev-recorded/exchanges.jsonl"
+RECORDED = os.environ.get("HOSTED_EXCHANGES")  # JSON Lines of a hosted API's `request`, `status` and `response`.
 
 
 @pytest.fixture(scope="module")
@@ -136,14 +137,14 @@ def test_echo_model(local):
         assert [post(address, path).json()["model"] for path in PATHS[1:3]] == ["jev-latest", "gpt-6-luna"]
 
 
-@pytest.mark.skipif(not RECORDED.exists(), reason="needs the recorded exchanges")
+@pytest.mark.skipif(not RECORDED, reason="needs HOSTED_EXCHANGES")
 def test_replies_have_the_shape_of_the_hosted_ones(url):
     def covers(ours, theirs):
         if isinstance(theirs, dict):
             return all(key in ours and covers(ours[key], value) for key, value in theirs.items())
         return isinstance(ours, int | float if isinstance(theirs, float) else type(theirs))
 
-    for exchange in map(json.loads, RECORDED.read_text().splitlines()):
+    for exchange in map(json.loads, Path(RECORDED).read_text().splitlines()):
         headers = {"authorization": "Bearer key"} if exchange["status"] == 200 else {}
         response = httpx.post(f"{url}/v1/systemone", json=exchange["request"], headers=headers, trust_env=False)
         assert response.status_code == exchange["status"]

@@ -16,7 +16,7 @@ class Call:
     arguments: str
 
     def __post_init__(self) -> None:
-        _check_text(self.name, self.id)
+        check_text(self.name, self.id)
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Message:
     failed: bool | None = None  # For a tool's result. None where the format has no flag.
 
     def __post_init__(self) -> None:
-        _check_text(self.text, self.call_id)
+        check_text(self.text, self.call_id)
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Episode:
     partial: bool = False  # One model call's view, which later calls of the same run repeat and extend.
 
 
-def _check_text(text: object, id_: object) -> None:
+def check_text(text: object, id_: object) -> None:
     """A field of the wrong kind must show in the reader, which knows the record's place."""
     if not isinstance(text, str) or not isinstance(id_, str | int | None):
         raise TypeError("a name, text or id is of the wrong kind")

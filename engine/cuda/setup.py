@@ -59,7 +59,12 @@ def checked_runner(backbone: Backbone, pools: Pools, variants: Sequence[Variant]
             check(fast)
             if _can_capture(backbone, modules.has_experts(backbone)):
                 log.info("Capturing CUDA graphs")
-                fast.capture(variants, layout.grid(max_rows, backbone.recurrent), runner.graph_recorder())
+                try:
+                    fast.capture(variants, layout.grid(max_rows, backbone.recurrent), runner.graph_recorder())
+                except RuntimeError as error:  # Out of memory, most likely. The kernels alone are still a gain.
+                    fast.description += f" without CUDA graphs ({_reason(error)})"
+                    log.warning("Serving on %s.", fast.description)
+                    torch.cuda.empty_cache()
                 check(fast)
             undo.pop_all()
             return fast
@@ -67,8 +72,11 @@ def checked_runner(backbone: Backbone, pools: Pools, variants: Sequence[Variant]
         return _portable(backbone, pools, f"{error.name} is missing; install turnout[gpu]")
     except Exception as error:  # A kernel may fail to build or to launch in any number of ways.
         log.debug("The fast path failed", exc_info=True)
-        reason = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
-        return _portable(backbone, pools, reason.splitlines()[0][:200])
+        return _portable(backbone, pools, _reason(error))
+
+
+def _reason(error: Exception) -> str:
+    return (str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}").splitlines()[0][:200]
 
 
 def _can_capture(backbone: Backbone, has_experts: bool) -> bool:

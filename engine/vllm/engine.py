@@ -77,6 +77,7 @@ class VllmEngine:
                 task.cancel()
             await asyncio.sleep(0)
             self._llm.shutdown()
+            del self._llm  # Left until the interpreter exits, its finaliser fails noisily.
 
         if not self._closed:
             self._closed = True

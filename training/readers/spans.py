@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from turnout.training.episodes import Episode, Message, whole_episodes
+from turnout.training.episodes import Episode, Message, check_text, whole_episodes
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,9 @@ class ToolRun:
     name: str
     output: str
     failed: bool | None
+
+    def __post_init__(self) -> None:
+        check_text(self.name, self.call_id)
 
 
 def join(calls: Sequence[Episode], runs: Sequence[ToolRun]) -> Iterator[Episode]:
