@@ -12,7 +12,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("urls", nargs="+")
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--cases", type=int, default=50)
+    parser.add_argument("--cases", type=int, default=150)
     args = parser.parse_args()
     for name in ("strategyqa", "shell-guard", "bfcl-tool-choice", "banking77"):
         cases = [case for case in sample(args.data, name, "test", 1000) if label_of(case) is not None][: args.cases]

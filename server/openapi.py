@@ -11,9 +11,8 @@ def document_requests(app: FastAPI) -> None:
     document = app.openapi()
     document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     document["security"] = [{"key": []}, {}]
-    for path, model in (
-        {path: dialect.schema for path, dialect in ROUTES.items()} | {"/v1/feedback": Feedback}
-    ).items():
+    models = {path: dialect.schema for path, dialect in ROUTES.items()} | {"/v1/feedback": Feedback}
+    for path, model in models.items():
         schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
         document["components"]["schemas"] |= schema.pop("$defs", {})
         content = {"schema": schema} | ({"example": EXAMPLE} if model is SystemOneRequest else {})

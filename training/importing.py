@@ -132,9 +132,8 @@ class Import:
         bare = (episode for episode in self._episodes(Skips()) if not episode.tools)
         called = sorted({call.name for episode in bare for message in episode.messages for call in message.calls})
         if called:
-            self.notes[f"Where a trace lists no tools, the {len(called)} that were called stand in. Give --tools."] = (
-                None
-            )
+            note = f"Where a trace lists no tools, the {len(called)} that were called stand in. Give --tools."
+            self.notes[note] = None
         return dict.fromkeys(called)
 
     def _table_cases(self) -> Iterator[dict[str, Any]]:

@@ -122,9 +122,8 @@ class SetLearner:
         return self._objectives([self._depth])[0]
 
     def _read(self, data: Rendered, depth: int) -> Features:
-        return read_cases(self.backbone, data, data.packs, [depth], "Reading cases" if data is self.training else None)[
-            0
-        ]
+        title = "Reading cases" if data is self.training else None
+        return read_cases(self.backbone, data, data.packs, [depth], title)[0]
 
     def _whole(self, sampled: Features, depth: int) -> Features:
         return sampled if len(sampled.rows) == len(sampled.data.targets) else self._read(sampled.data, depth)

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def in_passing_thread(work: Callable[[], T], background: bool = False) -> T:
@@ -38,6 +39,12 @@ def tune_memory() -> None:
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, "160")
     # By default each large activation is handed back to the kernel, and faulted in again by the next layer.
-    if platform.libc_ver()[0] == "glibc":
+    if GLIBC:
         for option, megabytes in ((M_MMAP_THRESHOLD, 32), (M_TRIM_THRESHOLD, 128), (M_TOP_PAD, 64)):
-            ctypes.CDLL(None).mallopt(option, megabytes << 20)
+            GLIBC.mallopt(option, megabytes << 20)
+
+
+def release_freed_memory() -> None:
+    """As shapes vary, small lasting allocations cut the heap into holes, which would otherwise stay resident."""
+    if GLIBC:
+        GLIBC.malloc_trim(0)

@@ -53,7 +53,7 @@ def recognise(source: Source) -> Base | None:
     judge_file, head_file = source.path / "judge_config.json", source.path / "head.safetensors"
     temperatures, vllm_head = source.path / "calibration.json", "adapter_vllm/decision_head.json"
     if temperatures.exists() and not head_file.exists():
-        source.inner("adapter_vllm")
+        source.inner("adapter_vllm")  # From the Hub, this fetches the folder in which the head may be.
     if not judge_file.exists() and not (source.path / vllm_head).exists():
         return None
     judge = read_settings(judge_file, Judge) if judge_file.exists() else Judge()

@@ -1,4 +1,4 @@
-"""Reading other makers' settings and heads. Whatever is missing, extra or unknown stops the load by name."""
+"""Other makers' settings and heads. Whatever is missing, misshapen or not implemented stops the load by name."""
 
 import json
 import pickle
