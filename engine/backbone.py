@@ -1,7 +1,7 @@
 """A transformers model that runs token trees. transformers keeps the weights and the layer maths."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from turnout.engine.passes import Pass
 from turnout.engine.plan import whole_pass
 from turnout.engine.pools import Footprint, Pools
 from turnout.engine.tree import Tree
+from turnout.engine.unread import only_at
 from turnout.heads.errors import LoadError
 from turnout.heads.segments import Segment
 
@@ -74,7 +75,9 @@ class Backbone:
     def hidden(self, batch: Pass, pools: Pools | None = None, footprint: Footprint | None = None) -> Tensor:
         """[rows, width] after the final norm. Only the rows that are read hold their true values."""
         tree = Tree(batch, self.device, len(self.decoder.layers) - 1, pools, footprint)
-        with self._last_mlp_only_at(tree.batch.read_rows):
+        skips = self._skips_rows and not torch.is_grad_enabled()  # A checkpointed layer would later run on all rows.
+        last = self.decoder.layers[-1]
+        with only_at(last.mlp, tree.batch.read_rows, len(batch.tokens)) if skips else nullcontext():
             output = self.decoder(
                 input_ids=tree.batch.tokens[None], position_ids=tree.batch.positions[None], use_cache=False, tree=tree
             )
@@ -85,27 +88,6 @@ class Backbone:
         batch = whole_pass(segments, self.recurrent)
         vectors = means(self.hidden(batch, footprint=footprint), batch, segments)
         return list(vectors.split([len(segment.reads) for segment in segments]))
-
-    @contextmanager
-    def _last_mlp_only_at(self, rows: Tensor) -> Iterator[None]:
-        """Nothing attends to the last layer's output, so its MLP matters only where a row is read."""
-        mlp = getattr(self.decoder.layers[-1], "mlp", None)
-        # A checkpointed layer runs again in the backward pass, when these hooks would be gone.
-        if mlp is None or not self._skips_rows or torch.is_grad_enabled():
-            yield
-            return
-        shape: list[int] = []
-        rows = rows if len(rows) else rows.new_zeros(1)  # Not every kernel takes an empty input.
-
-        def narrow(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
-            shape[:] = inputs[0].shape if len(rows) < inputs[0].shape[1] else ()
-            return inputs[0].index_select(1, rows) if shape else None
-
-        def widen(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-            return output.new_zeros(shape).index_copy_(1, rows, output) if shape else output
-
-        with mlp.register_forward_pre_hook(narrow), mlp.register_forward_hook(widen):
-            yield
 
     @torch.no_grad()
     def _take_over(self) -> None:
@@ -120,7 +102,7 @@ class Backbone:
             raise LoadError("its layers do not take an attention function from outside")
         self.layers: nn.ModuleList = self.decoder.layers
         self.recurrent = bool(nets)
-        self._skips_rows = type(getattr(self.layers[-1], "mlp", None)).__name__.endswith("MLP")
+        self._skips_rows = all(type(getattr(layer, "mlp", None)).__name__.endswith("MLP") for layer in self.layers)
 
         # The second branch comes after the first in the pass, so any leak between branches reaches it.
         # Ordinary tokens: the untrained ones at the ends of a vocabulary magnify rounding.

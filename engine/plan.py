@@ -51,6 +51,9 @@ class Plan:
     def cost(self, chain: Sequence[Block]) -> int:
         return sum(len(block.tokens) for block in chain if block.key not in self._computed)
 
+    def computes(self, block: Block) -> bool:
+        return block.key in self._computed
+
     def add(self, target: Target, chain: Sequence[Block]) -> None:
         """Compute `chain`: all that is `missing` for the target, or its first part."""
         unfinished = chain[-1] is not target.block
@@ -119,6 +122,8 @@ class Plan:
         """Keep what the pass stands on from being evicted, until the cache's next `begin`."""
         for block in reversed(self._order):
             self.cache.pages.touch(block.key)
+            if block.key in self._computed and block.parent and block.parent.key not in self._computed:
+                self.cache.states.touch(block.parent.key)
 
     def abandon(self) -> None:
         for slots, new in self._claims():
@@ -147,10 +152,7 @@ class Plan:
     def _claim_places(self) -> None:
         """Keeping is optional: what finds no place is computed again when it is next needed."""
         pages, states = self.cache.pages, self.cache.states
-        for block in reversed(self._order):
-            pages.touch(block.key)
-            if block.key in self._computed and block.parent and block.parent.key not in self._computed:
-                states.touch(block.parent.key)
+        self.hold()
 
         def has_page(block: Block | None) -> bool:
             return block is None or block.key in pages or block.key in self._new_pages

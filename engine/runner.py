@@ -16,10 +16,10 @@ class Runner(Protocol):
     backbone: Backbone
     pools: Pools
     description: str
-    overlaps: bool  # Whether `start` returns while the pass runs, so that the next can be prepared.
+    overlaps: bool  # Whether `start` returns before the pass has run, so that the next can be prepared.
 
     def start(self, variant: Variant, batch: Pass) -> Callable[[], Tensor]:
-        """Returns what waits for `checked_read` of the pass, on the host. Passes run in the order of their starts."""
+        """Returns what waits for `checked_read` of the pass, on the host. Passes are waited for in order."""
 
 
 @dataclass

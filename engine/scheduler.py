@@ -58,6 +58,8 @@ class Scheduler(Generic[J]):
         for job in (job for job in self.queue if job not in busy):
             if owners and (job.alone or job.variant != owners[0].variant):
                 continue
+            if running and running[0].computes(plan.missing(job.targets[0])[0]):
+                break  # That block is about to be in the cache.
             whole = self._add_whole_targets(plan, job)
             owners += [job] * whole
             if not owners and running:

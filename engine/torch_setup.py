@@ -11,10 +11,10 @@ from turnout.engine.backbone import Backbone
 from turnout.engine.budget import divide
 from turnout.engine.cpu.modules import tune
 from turnout.engine.cpu.process import tune_memory
+from turnout.engine.cpu.runner import CpuRunner
 from turnout.engine.cuda.setup import choose_runner
 from turnout.engine.interface import Counters, Variant
 from turnout.engine.pools import Pools
-from turnout.engine.runner import PortableRunner
 from turnout.engine.settings import Settings
 from turnout.engine.sizes import token_limit
 from turnout.engine.torch_engine import TorchEngine
@@ -60,7 +60,7 @@ def assemble(
     budget = divide(settings.cache_gib, backbone.footprint, max_tokens, backbone.device)
     pools = Pools(backbone.footprint, budget.pages, budget.states)
     on_gpu = backbone.device.type == "cuda"
-    runner = choose_runner(backbone, pools, variants, batch_tokens) if on_gpu else PortableRunner(backbone, pools)
+    runner = choose_runner(backbone, pools, variants, batch_tokens) if on_gpu else CpuRunner(backbone, pools)
     return TorchEngine(runner, budget, batch_tokens, settings.max_queue, counters)
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import threading
 
 import pytest
 import tiny
@@ -11,6 +12,7 @@ from running import until
 
 from turnout.engine.backbone import Backbone
 from turnout.engine.budget import Budget, divide
+from turnout.engine.cpu import runner as cpu_runner
 from turnout.engine.interface import Variant
 from turnout.engine.pools import Pools
 from turnout.engine.runner import PortableRunner
@@ -22,19 +24,27 @@ POISON = tiny.VOCAB - 1
 
 
 @pytest.fixture
-def start(device):
-    engines = []
+def start(device, monkeypatch):
+    engines, threads = [], torch.get_num_threads()
 
-    def start(kind="dense", pages=200, states=20, batch=256, queue=100, result_bytes=1 << 20, overlaps=False):
+    def start(kind="dense", pages=200, states=20, batch=256, queue=100, result_bytes=1 << 20, run="singly"):
         backbone = Backbone(tiny.model(kind).to(device))
         budget = Budget(0, result_bytes, pages, states * backbone.recurrent)
-        runner = PortableRunner(backbone, Pools(backbone.footprint, pages, budget.states), overlaps=overlaps)
+        pools = Pools(backbone.footprint, pages, budget.states)
+        if run == "paired":
+            if device.type != "cpu":
+                pytest.skip("only a CPU pairs its passes")
+            monkeypatch.setattr(cpu_runner, "LEAST_PAIRED_ROWS", 1)
+            torch.set_num_threads(2)
+        runner = cpu_runner.CpuRunner(backbone, pools) if run == "paired" else PortableRunner(backbone, pools)
+        runner.overlaps |= run == "overlapped"
         engines.append(TorchEngine(runner, budget, batch, queue))
         return engines[-1]
 
     yield start
     for engine in engines:
         engine.close()
+    torch.set_num_threads(threads)
 
 
 def submit(engine, *segments, variant=None):
@@ -57,13 +67,10 @@ def assert_plain(stock, segments, future):
 
 @pytest.mark.parametrize(("kind", "two_way"), [("dense", 0), ("hybrid", 0), ("hybrid", 1), ("part_sliding", 0)])
 @pytest.mark.parametrize(("pages", "states", "batch"), [(9, 5, 32), (20, 10, 70), (300, 60, 400)])
-@pytest.mark.parametrize("overlaps", [False, True])
-def test_any_mix_of_jobs_and_any_cache_size_match_the_plain_path(start, kind, two_way, pages, states, batch, overlaps):
-    engine, stock, rng = (
-        start(kind, pages, states, batch, result_bytes=0, overlaps=overlaps),
-        tiny.model(kind),
-        random.Random(pages),
-    )
+@pytest.mark.parametrize("run", ["singly", "overlapped", "paired"])
+def test_any_mix_of_jobs_and_any_cache_size_match_the_plain_path(start, kind, two_way, pages, states, batch, run):
+    engine = start(kind, pages, states, batch, result_bytes=0, run=run)
+    stock, rng = tiny.model(kind), random.Random(pages)
     forest = tiny.random_forest(rng, reads=40) + tiny.random_forest(rng, reads=40 * two_way, two_way=True)
     for _ in range(3):
         jobs = [rng.sample(forest, rng.randint(1, 4)) for _ in range(12)]
@@ -138,6 +145,37 @@ def test_waiting_jobs_share_a_pass(start):
     assert engine.counters.passes == 2
 
 
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_two_passes_at_once_keep_to_their_own_rows_and_cached_states(start, kind):
+    """The cache has one state, which the second pass would like to overwrite before the first has read it."""
+    engine, state = start(kind, states=1, batch=64, run="paired"), tokens(40, 0)
+    submit(engine, branch(state)).result()
+    segments, written, threads = [branch(state, 1, 50), branch(tokens(35, 1))], threading.Event(), set()
+
+    def wait_for_the_other(_, inputs):
+        threads.add(threading.get_ident())
+        assert inputs[0].shape[1] != 50 or written.wait(60)
+
+    decoder = engine.backbone.decoder
+    with paused(engine):
+        futures = [submit(engine, segment) for segment in segments]
+        decoder.layers[0].register_forward_pre_hook(wait_for_the_other)
+        decoder.norm.register_forward_pre_hook(lambda _, inputs: written.set() if inputs[0].shape[1] == 40 else None)
+    for segment, future in zip(segments, futures, strict=True):
+        assert_plain(tiny.model(kind), [segment], future)
+    assert len(threads) == 2
+
+
+@pytest.mark.parametrize("run", ["overlapped", "paired"])
+def test_a_pass_does_not_repeat_what_the_one_beside_it_computes(start, run):
+    engine, state = start(batch=128, run=run), tokens(100, 0)
+    with paused(engine):
+        futures = [submit(engine, branch(state, seed, 20)) for seed in range(2)]
+    for future in futures:
+        future.result()
+    assert engine.counters.tokens == 1 + 100 + 2 * 20
+
+
 def test_a_short_job_waits_for_one_pass_of_a_long_one(start):
     engine = start(batch=64)
     with paused(engine, branch(tokens(2000, 0))) as long:
@@ -178,8 +216,9 @@ def test_a_full_queue_refuses_and_then_recovers(start):
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
 @pytest.mark.parametrize(("hook", "error"), [(poison_with_nan, NotFinite), (poison_with_huge_allocation, OutOfMemory)])
-def test_a_failure_fails_only_its_own_job_and_is_not_cached(start, kind, hook, error):
-    engine, stock = start(kind), tiny.model(kind)
+@pytest.mark.parametrize(("batch", "run"), [(256, "singly"), (50, "paired")])
+def test_a_failure_fails_only_its_own_job_and_is_not_cached(start, kind, hook, error, batch, run):
+    engine, stock = start(kind, batch=batch, run=run), tiny.model(kind)
     good, bad = [branch(tokens(20, seed)) for seed in range(4)], branch([*tokens(20, 9), POISON])
     with engine.backbone.model.get_input_embeddings().register_forward_hook(hook(POISON)):
         with paused(engine):
