@@ -117,14 +117,27 @@ def importing(args: argparse.Namespace, folder: Path) -> None:
         print(f"  {megabytes / seconds:.1f} MB/s in, and {(folder / 'out.jsonl').stat().st_size / 1e6:.0f} MB out")
 
 
-def cases(args: argparse.Namespace, folder: Path) -> None:
-    rng, model, path = random.Random(0), folder / "model", folder / "cases.jsonl"
+def write_cases(path: Path, count: int) -> None:
+    rng = random.Random(0)
+    rows = (
+        {"state": text(rng, 12), "questions": {"q": MIXED["team"]}, "labels": {"q": rng.choice(TEAMS)}}
+        for _ in range(count)
+    )
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def training(args: argparse.Namespace, folder: Path) -> None:
+    path, shared = folder / "cases.jsonl", ("--base", folder / "model", "-o", folder / "trained", "--overwrite")
     for count in (1000, 100_000):
-        rows = (
-            {"state": text(rng, 12), "questions": {"q": MIXED["team"]}, "labels": {"q": rng.choice(TEAMS)}}
-            for _ in range(count)
-        )
-        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        write_cases(path, count)
+        for options in ("--frozen", "--head set --epochs 1", "--head labels --epochs 1"):
+            command(f"train {options}, {count:,} cases", "train", path, *options.split(), *shared)
+
+
+def cases(args: argparse.Namespace, folder: Path) -> None:
+    model, path = folder / "model", folder / "cases.jsonl"
+    for count in (1000, 100_000):
+        write_cases(path, count)
         command(
             f"decide, {count:,} cases", "decide", path, "--model", model, "-o", folder / "answers.jsonl", "--overwrite"
         )
@@ -148,7 +161,7 @@ def apart_from_the_model(path: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (start_up, dialects, importing, cases)}
+    parts = {part.__name__: part for part in (start_up, dialects, importing, training, cases)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=list(parts))
     parser.add_argument("--data", type=Path)

@@ -72,11 +72,12 @@ def test_calibrate_and_eval(tmp_path, kind):
 def test_training_goes_on_from_a_published_decider_in_its_own_prompt(tmp_path, kind):
     base, mine, [case] = tmp_path / "model", tmp_path / "mine", make_cases(1, seed=2)
     WRITERS[kind](base)
-    cases = make_cases(150)
+    # One team alone, since in a few steps random weights can learn a preference, but not to read the state.
+    cases = [case for case in make_cases(450) if case.labels["team"] == "billing"]
     cases[0].questions["team"].criteria.update({f"tool {n}": None for n in range(60)})  # Past AgentDecision's letters.
-    train(cases, mine, recipe(base, epochs=2))
+    train(cases, mine, recipe(base, epochs=3))
     before, after = compare([str(base), str(mine)], cases, {}, dtype="float32", device="cpu", calibrated=False)
-    assert after["slices"]["all"]["log_loss"] < before["slices"]["all"]["log_loss"]
+    assert after["slices"]["all"]["log_loss"] < 0.95 * before["slices"]["all"]["log_loss"]
     assert json.loads((mine / "turnout.json").read_text())["format_version"] == 2
     with Decider(mine, dtype="float32") as merged, Decider(base, adapters={"mine": mine}, dtype="float32") as both:
         paths = [[s.path() for r in served.format.render(case) for s in r.segments] for served in both.served.values()]

@@ -139,6 +139,18 @@ def test_options_are_encoded_once_and_up_to_4096(trained):
             decider.decide("card", choice(4097))
 
 
+def test_an_adapter_that_only_does_harm_is_left_untrained_with_a_warning(dense, tmp_path, caplog):
+    cases = make_cases(100, questions={"billing": QUESTIONS["billing"]})
+    taught = {case.id for case in split(cases, 0).training}
+    for case in cases:
+        case.labels["billing"] = case.id in taught
+    train(cases, tmp_path / "mine", recipe(dense, head="labels", epochs=2))
+    assert "left untrained" in caplog.text
+    assert not any(
+        w.any() for name, w in load_file(tmp_path / "mine/adapter_model.safetensors").items() if "_B" in name
+    )
+
+
 def test_a_changed_or_damaged_folder_never_accepts_quietly(trained, folder_of, tmp_path, caplog):
     copy = shutil.copytree(trained, tmp_path / "copy")
     with Decider(copy) as decider:

@@ -119,6 +119,8 @@ def fit(
                 best, best_loss = _copy(kept), loss
     save(len(steps))
     _assign(kept, best)
+    if not any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name):  # B starts at zero.
+        log.warning("No step of the adapter's training did better on the validation split, so it is left untrained.")
 
 
 def _train_step(
