@@ -164,7 +164,7 @@ class Bench:
 
     def training(self) -> None:
         """Forward and backward over four cases of five questions. Both sides recompute their activations."""
-        backbone, stock = Backbone(self.model("4B")), self.model("4B")
+        backbone, stock = Backbone(self.model("4B"), trains=True), self.model("4B")
         backbone.checkpoint_layers()
         stock.gradient_checkpointing_enable({"use_reentrant": False})
         padded = get_peft_model(stock, lora.attach(backbone, Source("", None, Path())).active_peft_config).train()

@@ -31,7 +31,8 @@ def main() -> None:
     base, device, rng = recognise(args.model).base, weights.choose_device("auto"), random.Random(0)
     dtype = weights.choose_dtype("auto", device)
     tune_memory()
-    backbone, stock = Backbone(weights.load_base(base, device, dtype)), weights.load_base(base, device, dtype)
+    backbone = Backbone(weights.load_base(base, device, dtype), trains=True)
+    stock = weights.load_base(base, device, dtype)
     vocabulary = Vocabulary(weights.load_tokenizer(base), 8192)
     padded = get_peft_model(stock, lora.attach(backbone, base.source).active_peft_config)
 

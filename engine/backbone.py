@@ -29,10 +29,11 @@ QWEN_3_5 = ("Qwen3_5", "Qwen3_5Moe")
 class Backbone:
     """Takes over a causal language model, or refuses it if a tree would change its answers.
 
-    `adapters` is the peft model that wraps it, if there is one.
+    `adapters` is the peft model that wraps it, if there is one. One that `trains` on a GPU in bfloat16 runs its
+    recurrent layers on flash-linear-attention's kernel, if that is installed.
     """
 
-    def __init__(self, model: Any, adapters: Any = None) -> None:
+    def __init__(self, model: Any, adapters: Any = None, trains: bool = False) -> None:
         self.model = model
         self.adapters = adapters
         self.decoder = model.get_decoder()
@@ -41,7 +42,7 @@ class Backbone:
         self.footprint = Footprint()
         self._variant: Variant | None = None
         try:
-            self._take_over()
+            self._take_over(trains)
         except LoadError as error:
             raise LoadError(f"Cannot serve this {model.config.model_type} model exactly: {error}.") from None
 
@@ -90,9 +91,9 @@ class Backbone:
         return list(vectors.split([len(segment.reads) for segment in segments]))
 
     @torch.no_grad()
-    def _take_over(self) -> None:
+    def _take_over(self, trains: bool) -> None:
         config = self.decoder.config
-        nets = [module for module in self.decoder.modules() if type(module).__name__ in recurrent.CLASSES]
+        nets: list[Any] = [module for module in self.decoder.modules() if type(module).__name__ in recurrent.CLASSES]
         if unknown := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
             raise LoadError(f"the tree engine cannot fork layers of type {', '.join(sorted(unknown))}")
         if sum(isinstance(module, nn.Conv1d) for module in self.decoder.modules()) != len(nets):
@@ -110,11 +111,13 @@ class Backbone:
         trunk = Segment(ids[:8])
         branches = [Segment(tokens, trunk, [(3, 4)]) for tokens in (ids[8:12], ids[12:16])]
         plain = torch.tensor([[*trunk.tokens, *branches[1].tokens]], device=self.device)
-        with _quiet():  # transformers warns of kernels that are missing from its own path, which only this test takes.
+        # transformers warns of kernels that are missing from its own path, which only this test takes.
+        with _quiet(), recurrent.without_kernel(self.model):
             expected = self.model(plain, use_cache=False).logits[0, -1, ids].float().cpu()
 
         self.model.set_attn_implementation(attention.NAME)
         for net in nets:
+            net.takes_kernel = trains and self.dtype == torch.bfloat16
             override_forward(net, recurrent.tree_delta_net)
         vector = self.vectors(branches, self.footprint)[1][0].cpu()
         if len({layer for layer, _ in self.footprint.tokens | self.footprint.states}) != len(self.layers):

@@ -1,17 +1,32 @@
 """Gated DeltaNet over the token tree. A mask cannot separate branches here, so each forks its parent's state."""
 
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from turnout.engine.cpu.delta_rule import chunked_delta_rule
 from turnout.engine.tree import Tree
 
 CLASSES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
+# transformers' scan: torch code, in a wrapper that calls flash-linear-attention's kernel instead if that is installed.
+RULE = "torch_chunk_gated_delta_rule"
 
 State = tuple[Tensor, Tensor]  # The convolution's last inputs [taps - 1, channels]; the memory [heads, key, value].
+
+
+@contextmanager
+def without_kernel(model: nn.Module) -> Iterator[None]:
+    """Keeps a stock model on torch code. A reference that ran on the kernel would share the kernel's faults."""
+    with ExitStack() as undo:
+        for module in {inspect.getmodule(net) for net in model.modules() if type(net).__name__ in CLASSES}:
+            undo.enter_context(patch.object(module, RULE, inspect.unwrap(getattr(module, RULE))))
+        yield
 
 
 def tree_delta_net(net: Any, hidden_states: Tensor, *, tree: Tree, **_: Any) -> Tensor:
@@ -70,9 +85,11 @@ def _delta_rule(
     value = value.unflatten(-1, (-1, net.head_v_dim))
     if value.is_cpu:
         return chunked_delta_rule(query, key, value, decay, beta, memories, goes_on)
-    # transformers runs this on flash-linear-attention's kernel if that is installed. It takes a second to import.
-    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule as rule
+    from transformers.models.qwen3_5 import modeling_qwen3_5  # It takes a second to import.
 
+    # Serving checks its fast path against this one, and falls back to it, so only training takes the kernel here.
+    rule = getattr(modeling_qwen3_5, RULE)
+    rule = rule if net.takes_kernel else inspect.unwrap(rule)
     query, key = (part.repeat_interleave(net.num_v_heads // net.num_k_heads, dim=2) for part in (query, key))
     options = {"initial_state": memories, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
     return rule(query, key, value, g=decay, beta=beta, **options)

@@ -1,15 +1,19 @@
 """A pass over a token tree against stock transformers, one sequence at a time."""
 
+import functools
+import inspect
 import random
 
 import pytest
 import tiny
 import torch
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from turnout.engine.backbone import Backbone
 from turnout.engine.cpu.linear import Int8Linear
 from turnout.engine.cpu.modules import tune
 from turnout.engine.plan import whole_pass
+from turnout.engine.recurrent import RULE
 from turnout.engine.tree import Tree
 from turnout.heads.errors import LoadError
 from turnout.heads.segments import Segment
@@ -38,6 +42,23 @@ def test_gradients_match_the_plain_path(kind, checkpointing, device):
     torch.cat([tiny.plain_vectors(stock, segment) for segment in segments]).sin().sum().backward()
     for (name, ours), plain in zip(backbone.decoder.named_parameters(), stock.get_decoder().parameters(), strict=True):
         assert (ours.grad - plain.grad).norm() <= 1e-3 * plain.grad.norm(), name
+
+
+@torch.no_grad()
+def test_a_faulty_recurrent_kernel_cannot_reach_the_portable_path_and_stops_training(device, monkeypatch):
+    stock, segments = tiny.model("hybrid").to(device), tiny.random_forest(random.Random(0), reads=6)
+    expected = [tiny.plain_vectors(stock, segment) for segment in segments]
+    rule = inspect.unwrap(getattr(modeling_qwen3_5, RULE))
+
+    @functools.wraps(rule)
+    def faulty(query, key, value, **options):
+        return rule(query, key, -value, **options)
+
+    monkeypatch.setattr(modeling_qwen3_5, RULE, faulty)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # A CPU has a scan of its own.
+    torch.testing.assert_close(Backbone(stock).vectors(segments), expected, atol=2e-4, rtol=0)
+    with pytest.raises(LoadError, match="results differ"):
+        Backbone(tiny.model("hybrid").to(device, torch.bfloat16), trains=True)
 
 
 def test_a_shared_segment_is_computed_once():

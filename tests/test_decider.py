@@ -13,6 +13,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from turnout.engine import Decider
+from turnout.engine.recurrent import without_kernel
 from turnout.heads.errors import BadRequest, InvalidRequest, LoadError, TooManyTokens
 from turnout.heads.format import render
 from turnout.heads.labels import CODES
@@ -50,7 +51,8 @@ def assert_matches_stock(decider, stock, model=None, tolerance=1e-4):
     for answer, readout in zip(answers.values(), segments_of(decider, STATE, QUESTIONS), strict=True):
         outcomes = readout.question.outcomes
         ids = [vocabulary.markup(label)[0] for label in labels[answer["type"]][: len(outcomes)]]
-        logits = stock(torch.tensor([list(readout.segments[0].path())])).logits[0, -1, ids]
+        with without_kernel(stock):
+            logits = stock(torch.tensor([list(readout.segments[0].path())])).logits[0, -1, ids]
         expected = dict(zip(outcomes, logits.softmax(0).tolist(), strict=True))
         assert probabilities(answer) == pytest.approx(expected, abs=tolerance)
 

@@ -6,6 +6,7 @@ import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from turnout.engine.recurrent import without_kernel
 from turnout.heads.rows import CODES
 from turnout.heads.segments import Segment
 
@@ -122,7 +123,8 @@ def plain_hidden(stock_model, ids, two_way_spans=()):
         for start, stop in two_way_spans:
             seen[start:stop, start:stop] = True
         masks = {"full_attention": seen[None, None], "linear_attention": None}
-    return stock_model.get_decoder()(ids, attention_mask=masks, use_cache=False).last_hidden_state[0]
+    with without_kernel(stock_model):
+        return stock_model.get_decoder()(ids, attention_mask=masks, use_cache=False).last_hidden_state[0]
 
 
 def plain_vectors(stock_model, segment):

@@ -112,7 +112,9 @@ def _fit(
         log.info("Training in float32, since gradients underflow in float16.")
     if device.type == "cpu":
         tune_memory()
-    backbone = Backbone(weights.load_base(base, device, torch.float32 if dtype == torch.float16 else dtype))
+    backbone = Backbone(
+        weights.load_base(base, device, torch.float32 if dtype == torch.float16 else dtype), trains=True
+    )
     vocabulary = Vocabulary(weights.load_tokenizer(base), token_limit(base, backbone.max_positions))
     head, training = choose_head(recipe, splits.training, device.type, bool(base.kind)), splits.training + made
     log.info("Training a %s head on %s (%s, %s)", head, base.source.name, device, backbone.dtype)

@@ -51,6 +51,7 @@ def speed_up(backbone: Backbone, undo: ExitStack) -> None:
         elif kind.removesuffix("RMSNorm") in QWEN_3_5:
             replace(module, lambda norm, x: kernels.rms_norm(x, norm.weight, norm.eps, 1.0))
     if has_experts(backbone):
+        undo.callback(backbone.model.set_experts_implementation, backbone.decoder.config._experts_implementation)
         backbone.model.set_experts_implementation("grouped_mm")
     undo.callback(backbone.model.set_attn_implementation, portable_attention.NAME)
     backbone.model.set_attn_implementation(attention.NAME)
