@@ -3,13 +3,24 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
-from turnout.cli.options import CacheGib, Device, Dtype, Engine, MaxTokens, Overwrite, Quantize, TensorParallel
+from turnout.cli.options import (
+    CacheGib,
+    Device,
+    Dtype,
+    Engine,
+    MaxTokens,
+    Overwrite,
+    Quantize,
+    TensorParallel,
+    engine_settings,
+)
 from turnout.heads.errors import TurnoutError
 
 
 def decide(
+    context: Context,
     cases: Annotated[Path, Argument(help="JSON Lines, each with a state and questions. May be gzipped.")],
     output: Annotated[Path, Option("--output", "-o", help="JSON Lines: one reply for each case, in order.")],
     model: Annotated[str | None, Option(envvar="TURNOUT_MODEL", help="A Hub id or a folder.")] = None,
@@ -30,16 +41,7 @@ def decide(
     from turnout.engine import Decider
     from turnout.engine.answer_file import answer_file
 
-    with Decider(
-        model,
-        device=device,
-        dtype=dtype,
-        engine=engine,
-        tensor_parallel=tensor_parallel,
-        quantize=quantize,
-        max_tokens=max_tokens,
-        cache_gib=cache_gib,
-    ) as decider:
+    with Decider(model, **engine_settings(context)) as decider:
         refused = answer_file(decider, cases, output, total=total, overwrite=overwrite)
     if refused:
         raise TurnoutError(f"{refused} of {total} cases got no answer. Their lines in {output} have an `error`.")

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Context, Option
 
-from turnout.cli.options import CacheGib, Device, Dtype, Engine, MaxTokens, Quantize, TensorParallel
+from turnout.cli.options import CacheGib, Device, Dtype, Engine, MaxTokens, Quantize, TensorParallel, engine_settings
 from turnout.server.access import check_exposure
 from turnout.server.options import ServerOptions, keys_of
 
@@ -15,6 +15,7 @@ def _option(variable: str, help: str, *flags: str, **checks: Any) -> Any:
 
 
 def serve(
+    context: Context,
     model: Annotated[str | None, Argument(envvar="TURNOUT_MODEL", help="A Hub id or a folder.")] = None,
     host: Annotated[str, _option("HOST", "Any but a loopback address needs a key.")] = "127.0.0.1",
     port: Annotated[int, _option("PORT", "0 takes a free one.", min=0, max=65535)] = 8000,
@@ -71,15 +72,7 @@ def serve(
     settings = {
         "model": model,
         "adapters": _named_paths(adapter or []),
-        "engine": engine,
-        "tensor_parallel": tensor_parallel,
-        "device": device,
-        "dtype": dtype,
-        "quantize": quantize,
-        "cache_gib": cache_gib,
-        "max_tokens": max_tokens,
-        "max_batch_tokens": max_batch_tokens,
-        "max_queue": max_queue,
+        **engine_settings(context),
         "background": bool(upstream) and upstream_mode == "shadow",
     }
 

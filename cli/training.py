@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Context, Option
 
-from turnout.cli.options import Device, Dtype, Engine, MaxTokens, Overwrite, Quantize, TensorParallel
+from turnout.cli.options import Device, Dtype, Engine, MaxTokens, Overwrite, Quantize, TensorParallel, engine_settings
 
 MaxError = Annotated[float, Option(help="The share of accepted answers that may be wrong.")]
 Folder = Annotated[Path, Option("--output", "-o", help="The folder to write the decider to.")]
@@ -88,6 +88,7 @@ def train(
 
 
 def calibrate(
+    context: Context,
     model: Annotated[str, Argument(help="A Hub id or a folder.")],
     cases: Annotated[Path, Argument(help="Labelled cases that it was not trained on.")],
     output: Folder,
@@ -107,23 +108,12 @@ def calibrate(
 
     from turnout.training import calibrate as calibrator
 
-    lines = calibrator.calibrate(
-        model,
-        labelled,
-        output,
-        max_error,
-        overwrite,
-        device=device,
-        dtype=dtype,
-        engine=engine,
-        tensor_parallel=tensor_parallel,
-        quantize=quantize,
-        max_tokens=max_tokens,
-    )
+    lines = calibrator.calibrate(model, labelled, output, max_error, overwrite, **engine_settings(context))
     print(*lines, f"Next: turnout serve {output}", sep="\n")
 
 
 def eval_(
+    context: Context,
     models: Annotated[list[str], Argument(metavar="MODEL_OR_URL...", help="Hub ids, folders, or URL[#MODEL].")],
     cases: Annotated[Path, Option(help="Labelled cases.")],
     json_file: Annotated[Path | None, Option("--json", help="Also write the figures here.")] = None,
@@ -154,17 +144,7 @@ def eval_(
     from turnout.training.evaluate import compare
     from turnout.training.report import as_html, as_lines
 
-    results = compare(
-        models,
-        labelled,
-        keys,
-        device=device,
-        dtype=dtype,
-        engine=engine,
-        tensor_parallel=tensor_parallel,
-        quantize=quantize,
-        max_tokens=max_tokens,
-    )
+    results = compare(models, labelled, keys, **engine_settings(context))
     print(*as_lines(results), sep="\n")
     if json_file:
         json_file.write_text(json.dumps(results, indent=1), encoding="utf-8")

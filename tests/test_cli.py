@@ -7,15 +7,20 @@ import socket
 import subprocess
 import sys
 import time
+from dataclasses import fields
 
 import httpx
 import pytest
 import tiny
 from running import banner, disk_limit, started, turnout
+from test_training import make_cases, write
 from typesafe_sdk import TypeSafeClient
 
+from turnout.cli.main import app
+from turnout.cli.options import SETTINGS
 from turnout.engine import Decider
 from turnout.engine.answer_file import answer_file
+from turnout.engine.settings import Settings
 from turnout.heads.cases import read_cases
 from turnout.heads.errors import TurnoutError
 
@@ -80,6 +85,23 @@ def test_the_engine_needs_no_fastapi_and_help_needs_no_torch():
     for module, absent in [("turnout.engine", "fastapi"), ("turnout.cli.main", "torch")]:
         check = f"import sys, {module}; sys.exit({absent!r} in sys.modules)"
         assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+@pytest.mark.parametrize("command", ["decide", "calibrate", "eval"])
+@pytest.mark.parametrize("option", ["engine", "quantize", "device", "dtype"])
+def test_engine_options_reach_the_engine(dense, tmp_path, command, option):
+    cases = write(tmp_path / "cases.jsonl", make_cases(30))
+    arguments = {
+        "decide": [cases, "--model", dense, "-o", tmp_path / "out"],
+        "calibrate": [dense, cases, "-o", tmp_path / "out"],
+        "eval": [dense, "--cases", cases],
+    }[command]
+    with pytest.raises(TurnoutError, match="nonsense"):
+        app([command, *map(str, arguments), f"--{option}", "nonsense"], standalone_mode=False)
+
+
+def test_the_options_that_are_passed_on_are_the_engines_settings():
+    assert set(SETTINGS) == {field.name for field in fields(Settings)} - {"background", "calibrated"}
 
 
 def test_decide_resumes_after_a_kill(dense, decider, tmp_path):
