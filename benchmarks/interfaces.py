@@ -4,11 +4,10 @@ import argparse
 import gzip
 import json
 import random
-import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import psutil
 import torch
 from processes import COMMAND, server
 from shapes import build
+from timing import median_ms
 from transformers import AutoTokenizer, LlamaConfig
 from workloads import MIXED, SMALL_MODEL, text
 
@@ -42,15 +42,6 @@ def command(title: str, *args: Any) -> float:
     seconds = time.perf_counter() - started
     print(f"{title}: {seconds:.2f} s, {peak / 1e9:.2f} GB, exit {process.returncode}", flush=True)
     return seconds
-
-
-def median_ms(work: Callable[[], Any], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        work()
-        times.append(1e3 * (time.perf_counter() - started))
-    return statistics.median(times)
 
 
 def tiny_model(folder: Path) -> Path:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from labelled import sample
+from timing import median_ms
 from workloads import MIXED, text
 
 from turnout.engine import Decider
@@ -28,16 +29,9 @@ QUESTIONS = dict(list(MIXED.items())[:5])
 
 @torch.inference_mode()
 def ceiling_gflops() -> float:
-    linear, x = (
-        PackedLinear(torch.nn.Linear(2048, 8192, False, dtype=torch.bfloat16)),
-        torch.randn(512, 2048).bfloat16(),
-    )
-    times = []
-    for _ in range(30):
-        started = time.perf_counter()
-        linear(x)
-        times.append(time.perf_counter() - started)
-    return 2 * 512 * 2048 * 8192 / statistics.median(times) / 1e9
+    linear = PackedLinear(torch.nn.Linear(2048, 8192, False, dtype=torch.bfloat16))
+    x = torch.randn(512, 2048).bfloat16()
+    return 2 * 512 * 2048 * 8192 / median_ms(lambda: linear(x), 30) / 1e6
 
 
 def main() -> None:

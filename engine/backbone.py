@@ -93,7 +93,7 @@ class Backbone:
     @torch.no_grad()
     def _take_over(self, trains: bool) -> None:
         config = self.decoder.config
-        nets: list[Any] = [module for module in self.decoder.modules() if type(module).__name__ in recurrent.CLASSES]
+        nets = recurrent.delta_nets(self.decoder)
         if unknown := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
             raise LoadError(f"the tree engine cannot fork layers of type {', '.join(sorted(unknown))}")
         if sum(isinstance(module, nn.Conv1d) for module in self.decoder.modules()) != len(nets):

@@ -20,11 +20,15 @@ RULE = "torch_chunk_gated_delta_rule"
 State = tuple[Tensor, Tensor]  # The convolution's last inputs [taps - 1, channels]; the memory [heads, key, value].
 
 
+def delta_nets(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if type(module).__name__ in CLASSES]
+
+
 @contextmanager
 def without_kernel(model: nn.Module) -> Iterator[None]:
     """Keeps a stock model on torch code. A reference that ran on the kernel would share the kernel's faults."""
     with ExitStack() as undo:
-        for module in {inspect.getmodule(net) for net in model.modules() if type(net).__name__ in CLASSES}:
+        for module in set(map(inspect.getmodule, delta_nets(model))):
             undo.enter_context(patch.object(module, RULE, inspect.unwrap(getattr(module, RULE))))
         yield
 
