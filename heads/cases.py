@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from turnout.heads.errors import TurnoutError
-from turnout.heads.questions import Choice, Noul, Question, Request, parse
+from turnout.heads.questions import Choice, Noul, Question, Request, Schema, parse
 from turnout.heads.textfiles import json_lines
 
 
@@ -19,6 +19,12 @@ def _whole(value: object) -> object:
 Label = Annotated[str | bool | int | None, BeforeValidator(_whole)]
 
 
+class ImportSettings(Schema):
+    """How `turnout import` built a case's state. A decider builds its live states the same way."""
+
+    mask_secrets: bool = False
+
+
 class Case(Request):
     id: Annotated[str | int, BeforeValidator(_whole)]
     labels: dict[str, Label] = Field(default_factory=dict)
@@ -26,6 +32,11 @@ class Case(Request):
     group: Annotated[str | int | None, BeforeValidator(_whole)] = None
     tags: list[str] = Field(default_factory=list)
     weight: float = Field(default=1.0, ge=0)
+    # By question: the chance that a request like this one got a label at all, where that is under 1, as in an audit.
+    chances: dict[str, Annotated[float, Field(gt=0, le=1)]] = Field(default_factory=dict)
+    # By question: what the upstream answered, where the true outcome is known as well.
+    opinions: dict[str, Label] = Field(default_factory=dict)
+    imported_with: ImportSettings | None = None
 
 
 def read_cases(path: Path) -> Iterator[Case]:
