@@ -4,10 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 from turnout.heads.files import Source, joint_digest
 from turnout.heads.format import Format, OutputRows
 from turnout.heads.vocabulary import Vocabulary
+
+# The rules by which a base's files become logits. What was trained or calibrated under one set holds under no other,
+# so a folder of ours records its own. 1 is that of Turnout 0.1 and 0.2, which applies every temperature as it was
+# shipped. 2 replaces those under 0.5, and has the other mends that docs/models.md lists.
+BaseRules = Literal[1, 2]
+CURRENT_RULES: BaseRules = 2
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from turnout.heads import folder
-from turnout.heads.base import Base
+from turnout.heads.base import CURRENT_RULES, Base, BaseRules
 from turnout.heads.calibration import Calibration, Calibrator
 from turnout.heads.errors import LoadError
 from turnout.heads.files import HUB_ID, Source, content_digest, locate
@@ -43,6 +43,10 @@ class Checkpoint:
     @property
     def adapter(self) -> Path | None:
         return self.source.path if folder.ADAPTER in self.files else None
+
+    @property
+    def base_rules(self) -> BaseRules:
+        return self.manifest.base_rules if self.manifest else CURRENT_RULES
 
     @property
     def depth(self) -> int | None:

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from turnout.heads.base import Base
+from turnout.heads.base import CURRENT_RULES, Base, BaseRules
 from turnout.heads.errors import LoadError
 from turnout.heads.labels import Wording
 from turnout.heads.questions import Schema
@@ -28,17 +28,18 @@ class BaseName(Schema):
 
 
 class Manifest(Schema):
-    format_version: Literal[1, 2]  # 2 adds a published decider as the base.
+    format_version: Literal[1, 2, 3]  # 2 adds a published decider as the base, and 3 `base_rules`.
     head: Head
     base: BaseName
+    base_rules: BaseRules = 1  # Among other things, which of the base's temperatures the folder was built on.
     depth: int | None = None  # How many of the base's layers run. None is all.
     wording: Wording | None = None  # For the labels head. It is stored, so that a new default leaves it alone.
     files: list[str]  # Which of HEAD, ADAPTER and ADAPTER_CONFIG it has. One that is lost must stop the load.
 
     @classmethod
-    def on(cls, base: Base, **fields: Any) -> "Manifest":
+    def on(cls, base: Base, base_rules: BaseRules = CURRENT_RULES, **fields: Any) -> "Manifest":
         name = BaseName(name=base.source.name, revision=base.source.revision, digest=base.digest)
-        return cls(format_version=2 if base.kind else 1, base=name, **fields)
+        return cls(format_version=3, base=name, base_rules=base_rules, **fields)
 
 
 def read_json(path: Path, schema: type[M]) -> M:

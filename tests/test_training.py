@@ -166,8 +166,8 @@ def test_a_changed_or_damaged_folder_never_accepts_quietly(trained, folder_of, t
         (copy / name).unlink()
         with pytest.raises(LoadError, match=name):
             Decider(copy)
-    (copy / "turnout.json").write_text('{"format_version": 3}')
-    with pytest.raises(LoadError, match="format version 3"):
+    (copy / "turnout.json").write_text('{"format_version": 99}')
+    with pytest.raises(LoadError, match="format version 99"):
         Decider(copy)
 
 

@@ -57,7 +57,12 @@ def calibrate(
                 if (found.source.path / name).exists():
                     copyfile(found.source.path / name, work.staged / name)
             manifest = folder.Manifest.on(
-                found.base, head=found.head, depth=found.depth, wording=found.wording, files=list(found.files)
+                found.base,
+                found.base_rules,
+                head=found.head,
+                depth=found.depth,
+                wording=found.wording,
+                files=list(found.files),
             )
             folder.write_json(work.staged / folder.MANIFEST, manifest)
             lines += write_calibration(decider, usable, max_error, work.staged)
