@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from running import turnout
 
 from turnout.heads.errors import TurnoutError
-from turnout.training import masking, state
+from turnout.heads.masking import mask_request, mask_value
+from turnout.training import state
 from turnout.training.episodes import Message
 from turnout.training.importing import Import
 from turnout.training.made_errors import made_errors
-from turnout.training.masking import mask
 from turnout.training.readers.table import Columns
 from turnout.training.state import StateOptions, agent_state, call_works_question, next_tool_question
 from turnout.training.truth import read_labelled
@@ -324,9 +324,24 @@ def test_secrets_are_masked_everywhere(tmp_path, template):
     assert SECRET in str(imported(tmp_path, [log], state=StateOptions(mask_secrets=False))[0][0].state)
 
 
-def test_ordinary_text_is_not_masked():
-    text = 'I forgot my password. My password is wrong. {"max_tokens": 50, "token": null} task-0123456789abcdef0 http://a:80/b'
-    assert mask(text) == text
+def test_labels_follow_options_whose_names_hold_secrets(tmp_path):
+    labels = [f"use sk-{SECRET}", f"use sk-{SECRET[::-1]}", "other"]
+    rows = [{"text": {"n": n, "token": 12345678}, "label": label, "group": label} for n, label in enumerate(labels)]
+    cases, _ = imported(tmp_path, rows)
+    assert not re.search(f"{SECRET}|{SECRET[::-1]}|12345678", (tmp_path / "out.jsonl").read_text())
+    assert sorted(case.labels["label"] for case in cases) == cases[0].questions["label"].outcomes
+    assert len({case.group for case in cases}) == 3
+    unmasked, _ = imported(tmp_path, rows, state=StateOptions(mask_secrets=False))
+    assert [case.imported_with.mask_secrets for case in (cases[0], unmasked[0])] == [True, False]
+    live = mask_request(unmasked[0]).request
+    assert (live.state, live.questions) == (cases[0].state, cases[0].questions)
+
+
+@pytest.mark.parametrize("padding", range(60, 260, 7))
+def test_a_cut_state_is_not_changed_by_masking_it_again(padding):
+    text = "x" * padding + f' {{"password": "{SECRET}", "note": "Invalid token: expired"}} ' * 20
+    built = agent_state([USER, OPENAI[1], OPENAI[2] | {"content": text}])
+    assert "[...]" in built["steps"][-1]["result"] and mask_value(built) == built
 
 
 ROWS = [("My card, again", "card"), ('It says "no"\nevery time', "login"), ("Où est-il ?", "card")]
@@ -383,22 +398,17 @@ def test_the_sample_imports_and_errors_can_be_made_from_it(tmp_path):
         assert before == source.state["steps"] and wrong["call"] != case.labels["next_tool"] and "error" in error
 
 
-def test_the_quick_tests_never_hide_a_secret_or_an_error():
+def test_the_quick_test_never_hides_an_error():
     pieces = (
-        "password passwd PassPhrase pwd _pass secret token credentials api_key key --token --api-key is Bearer basic "
-        "Authorization curl -u mysql -p :// a:b@ sk- ghp_ hf_ xoxb- AKIA AIza ya29. eyJ hooks.slack.com/services/ "
-        "-----BEGIN PRIVATE KEY----- ABCDEFGH12345678 abcdefgh12345678abcdefgh . : = => \" ' \\ é Error Exception: "
-        "fatal failed to Traceback (most recent exit code 1 returncode permission denied no such file or directory"
+        ". : = \" ' \\ é Error Exception: fatal failed to Traceback (most recent exit code 1 returncode permission "
+        "denied no such file or directory"
     ).split()
-    rng, masked, failed = random.Random(0), 0, 0
-    for _ in range(30_000):
+    rng, failed = random.Random(0), 0
+    for _ in range(10_000):
         text = "".join(piece + rng.choice(["", "", " "]) for piece in rng.choices(pieces, k=rng.randint(2, 7)))
-        plain = masking._SHAPES.sub(masking.MASK, text)
-        plain = masking._INTRODUCED.sub(lambda match: next(filter(None, match.groups())) + masking.MASK, plain)
-        assert masking.mask(text) == plain
         assert state.StateOptions().failed(Message("tool", text)) == bool(re.search(state.ERROR_PATTERN, text))
-        masked, failed = masked + (plain != text), failed + bool(re.search(state.ERROR_PATTERN, text))
-    assert min(masked, failed) > 500
+        failed += bool(re.search(state.ERROR_PATTERN, text))
+    assert failed > 500
 
 
 @given(st.dictionaries(st.text(), st.text() | st.booleans() | st.lists(st.text()) | st.just([])))

@@ -13,14 +13,16 @@ from typing import Any
 
 from pydantic_core import to_json
 
+from turnout.heads.cases import ImportSettings
 from turnout.heads.errors import TurnoutError
+from turnout.heads.masking import mask_request
+from turnout.heads.questions import Request
 from turnout.heads.recording import is_sqlite
 from turnout.training.episodes import Episode, Skips, whole_episodes
-from turnout.training.masking import MASK, mask
 from turnout.training.readers import atif, chat, claude_code, conversations, langfuse, otel, recording, table
 from turnout.training.readers.records import readable, records
 from turnout.training.state import StateOptions
-from turnout.training.steps import step_cases
+from turnout.training.steps import group_name, step_cases
 
 READERS = (atif, otel, langfuse, claude_code, conversations)
 TRACE_NAME = re.compile(r"[^.].*\.(json|jsonl|ndjson|csv|tsv)(\.gz)?", re.IGNORECASE)
@@ -67,11 +69,16 @@ class Import:
         return self._summary()
 
     def cases(self) -> Iterator[dict[str, Any]]:
+        settings = {"imported_with": ImportSettings(mask_secrets=self.state.mask_secrets).model_dump()}
+        for case in self._cases_as_read():
+            yield (_masked(case) if self.state.mask_secrets else case) | settings
+
+    def _cases_as_read(self) -> Iterator[dict[str, Any]]:
         yield from self._table_cases()
         for path in (path for path, reader in self.readers.items() if reader is recording):
             for case in recording.cases(path, self.group_by, self.skips, self.counts):
                 if "labels" in case or self.opinions:
-                    yield case | {"state": _masked(case["state"])} if self.state.mask_secrets else case
+                    yield case
                 else:
                     self.skips.add("cases of the upstream's opinions", str(path))
         for number, episode in enumerate(self._episodes(self.skips), 1):
@@ -155,21 +162,31 @@ class Import:
         for number, row in enumerate(rows(self.skips), 1):
             yield {
                 "id": f"row{number}",
-                "state": _masked(row.text) if self.state.mask_secrets else row.text,
+                "state": row.text,
                 "questions": {"label": question},
                 "labels": {"label": labels[_label_key(row.label)]},
-            } | ({} if row.group is None else {"group": row.group})
+            } | ({} if row.group is None else {"group": group_name(self.columns.group or "group", row.group)})
 
 
 def _label_key(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
 
 
-def _masked(value: Any, name: str = "") -> Any:
-    if isinstance(value, dict):
-        return {key: _masked(inner, key) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_masked(inner, name) for inner in value]
-    if isinstance(value, str) and name and mask(f'{name}="x"') != f'{name}="x"':
-        return MASK
-    return mask(value) if isinstance(value, str) else value
+def _masked(case: dict[str, Any]) -> dict[str, Any]:
+    """Masked as a live request is. Whatever names a question or an option follows it to its masked name."""
+    masked = mask_request(Request.model_validate({"state": case["state"], "questions": case["questions"]}))
+    if masked.request is masked.original:
+        return case
+    questions, options = masked.question_names(), masked.option_names()
+
+    def renamed(question: str, value: Any) -> Any:
+        if isinstance(value, dict):  # Shares by option.
+            return {renamed(question, option): share for option, share in value.items()}
+        return options[question].get(value, value)
+
+    by_question = {
+        key: {questions[name]: renamed(name, value) for name, value in case[key].items()}
+        for key in ("labels", "soft_labels", "opinions", "chances")
+        if key in case
+    }
+    return case | masked.request.model_dump(exclude_unset=True) | by_question

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import re2
 from pydantic_core import to_json
 
 from turnout.heads.errors import TurnoutError
+from turnout.heads.secret_text import mask_text
 from turnout.training.episodes import Call, Message
-from turnout.training.masking import mask, quick_test
 from turnout.training.readers import chat
 
 # Stored cases and deciders depend on these words and on the state's layout.
@@ -23,7 +24,8 @@ ERROR_PATTERN = (
     r"|\bTraceback\ \(most\ recent|:\ (?:command\ not\ found|no\ such\ file\ or\ directory|permission\ denied)"
     r"|\b(?:exit\ ?(?:code|status)|returncode)\W{1,3}[1-9]|\bfix\ the\ errors\ and\ try\ again"
 )
-_MAY_BE_ERROR = quick_test(r"(?i)error|exception|fatal|failed to|traceback|not found|no such|denied|exit|returncode")
+# Python's engine is slow on that pattern, so RE2 first looks for what any match must contain.
+_MAY_BE_ERROR = re2.compile(rb"(?i)error|exception|fatal|failed to|traceback|not found|no such|denied|exit|returncode")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,18 +47,24 @@ class StateOptions:
     def failed(self, result: Message) -> bool:
         if result.failed is not None:
             return result.failed
-        possible = self.error_pattern != ERROR_PATTERN or _MAY_BE_ERROR(result.text)
+        possible = self.error_pattern != ERROR_PATTERN or _MAY_BE_ERROR.search(result.text.encode(errors="replace"))
         return bool(possible and re.search(self.error_pattern, result.text))
 
     def clean(self, text: str, share: float) -> str:
         """Masked, then cut in the middle to a share of the budget. The cut is marked."""
-        text = mask(text) if self.mask_secrets else text
+        text = self._masked(text)
         most = keep = int(share * self.state_tokens * BYTES_PER_TOKEN)
-        shown = text
-        while len(shown) > most or _text_size(shown) > most:
+        if len(text) <= most and _text_size(text) <= most:
+            return text
+        while True:
             keep = min(keep * 9 // 10, len(text) - 1)
             shown = f"{text[: keep * 2 // 3]} [...] {text[len(text) - keep // 3 :]}"
-        return shown
+            # A cut may leave what reads as a secret, and that would be masked again on its way to the model.
+            if _text_size(shown) <= most and self._masked(shown) == shown:
+                return shown
+
+    def _masked(self, text: str) -> str:
+        return mask_text(text) if self.mask_secrets else text
 
 
 class History:

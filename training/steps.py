@@ -7,6 +7,7 @@ from hashlib import blake2b
 from typing import Any
 
 from turnout.heads.errors import TurnoutError
+from turnout.heads.secret_text import is_secret_name, mask_text
 from turnout.training.episodes import Episode, Message, Skips
 from turnout.training.state import (
     CALL_WORKS,
@@ -77,14 +78,21 @@ def _outcomes(messages: list[Message], index: int, options: StateOptions) -> lis
 def task_group(fields: dict[str, Any], group_by: str | None, place: str) -> str | None:
     """The task that these fields name, if they do."""
     if group_by:
-        values = [_field(fields, name.strip()) for name in group_by.split(",")]
-        if None in values:
+        values = {name: _field(fields, name) for name in map(str.strip, group_by.split(","))}
+        if None in values.values():
             raise TurnoutError(f"{place} has no field {group_by!r} to group by.")
-        return "/".join(map(str, values))
+        return "/".join(group_name(name, str(value)) for name, value in values.items())
     named = (_field(fields, name) for name in TASK_FIELDS)
     task = next((str(value) for value in named if value not in (None, "")), None)
     # A field called `task` may hold the whole request, secrets included, so only a short plain id is kept as it is.
-    return task if task is None or re.fullmatch(r"[\w./:-]{1,60}", task) else _digest(task)
+    if task is None:
+        return None
+    return group_name("task", task) if re.fullmatch(r"[\w./:-]{1,60}", task) else _digest(task)
+
+
+def group_name(field: str, value: str) -> str:
+    """A secret is replaced by its digest, since masking it would merge groups."""
+    return _digest(value) if is_secret_name(field) or mask_text(value) != value else value
 
 
 def _group(episode: Episode, group_by: str | None) -> str:
