@@ -20,6 +20,9 @@ UNSUPPORTED = ("softcap", "s_aux", "position_bias", "alibi")
 SHIFT, LEAST_TOTAL, MOST_TOTAL = 40.0, math.exp(-75), math.exp(-7)
 # Up to here, rounding a score to bf16 moves it about as much as rounding its query and key did.
 MAX_BF16_SCORE, MAX_STORED_KEYS = 32, 2048
+# oneDNN keeps a kernel and its scratch memory for each shape of product. With keys taken in blocks of this many,
+# a long state repeats a few small shapes, where each of its tiles would have had a larger one than the last.
+BLOCK_KEYS = 2048
 # Not cuDNN, which is reported to give wrong answers over a cached prefix on recent cards.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 ON_X86 = platform.machine() == "x86_64"
@@ -77,9 +80,13 @@ def _take(parts: Tensor, keys: Tensor | slice) -> Tensor:
 
 def _fused(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: float) -> Tensor:
     """`query` and the result are [key heads, group, rows, width]; `key` and `value` are [key heads, keys, width]."""
-    key, value = (part[:, None].expand(-1, query.shape[1], -1, -1) for part in (key, value))
+    key, value = key[:, None], value[:, None]
+    if not query.is_cpu:
+        # The GPU kernel that takes a mask wants a key head for each query head, and they must be real copies. With a
+        # head stride of 0, torch before 2.14 gives the wrong mask to the last of 32n + 1 rows (pytorch issue 191937).
+        key, value = (part.repeat(1, query.shape[1], 1, 1) for part in (key, value))
     with sdpa_kernel(KERNELS):
-        return F.scaled_dot_product_attention(query, key, value, tile.mask, scale=scale)
+        return F.scaled_dot_product_attention(query, key, value, tile.mask, scale=scale, enable_gqa=query.is_cpu)
 
 
 def _by_products(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: float) -> Tensor:
@@ -88,17 +95,31 @@ def _by_products(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: f
     oneDNN can apply a sigmoid to a product before rounding it, though not an exponential. Far below zero
     the two are equal, so the scores are shifted there, and are never rounded or read a second time.
     """
-    shift, totals = query.new_full(key.shape[1:2], -SHIFT), query.new_empty(*query.shape[:3], 1)
-    scaled, mixed = query.new_empty(query.shape), query.new_empty(*query.shape[:3], value.shape[-1])
-    for head, queries in enumerate(torch.mul(query, scale, out=scaled)):
-        weights = torch.ops.mkldnn._linear_pointwise.default(queries, key[head], shift, "sigmoid", [], "")
-        weights[..., tile.open_keys :].mul_(tile.seen)
-        torch.sum(weights, -1, keepdim=True, out=totals[head])
-        torch.mm(weights.flatten(0, 1), value[head], out=mixed[head].flatten(0, 1))
+    scaled = torch.mul(query, scale, out=query.new_empty(query.shape))
+    mixed, totals = _block_products(scaled, key, value, tile, 0)
+    for start in range(BLOCK_KEYS, key.shape[1], BLOCK_KEYS):
+        more_mixed, more_totals = _block_products(scaled, key, value, tile, start)
+        mixed, totals = mixed.float().add_(more_mixed), totals.float().add_(more_totals)
     least, most = totals.aminmax()
     if not LEAST_TOTAL < float(least) <= float(most) < MOST_TOTAL:
         return _fused(query, key, value, tile, scale)
-    return mixed.div_(totals)
+    return mixed.div_(totals).to(query.dtype)
+
+
+def _block_products(query: Tensor, key: Tensor, value: Tensor, tile: Tile, start: int) -> tuple[Tensor, Tensor]:
+    """For the block of keys from `start`: each row's weighted sum of values, and its sum of weights."""
+    key, value = key[:, start : start + BLOCK_KEYS], value[:, start : start + BLOCK_KEYS]
+    first_masked, stop = max(start, tile.open_keys), start + key.shape[1]
+    seen = tile.seen[:, first_masked - tile.open_keys : stop - tile.open_keys] if first_masked < stop else None
+    shift, totals = query.new_full(key.shape[1:2], -SHIFT), query.new_empty(*query.shape[:3], 1)
+    mixed = query.new_empty(*query.shape[:3], value.shape[-1])
+    for head, queries in enumerate(query):
+        weights = torch.ops.mkldnn._linear_pointwise.default(queries, key[head], shift, "sigmoid", [], "")
+        if seen is not None:
+            weights[..., first_masked - start :].mul_(seen)
+        torch.sum(weights, -1, keepdim=True, out=totals[head])
+        torch.mm(weights.flatten(0, 1), value[head], out=mixed[head].flatten(0, 1))
+    return mixed, totals
 
 
 def _by_softmax(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: float) -> Tensor:

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from turnout.engine.passes import Pass
@@ -21,21 +22,34 @@ MAX_SCAN_RUNS = 32  # Each run of a scan holds its own copy of one layer's state
 
 @dataclass(frozen=True)
 class Tile:
-    """Consecutive rows, the keys that any of them sees, and an additive mask of [rows, keys].
+    """Consecutive rows, the keys that any of them sees, and which row sees which.
 
-    Keys are numbered with the context first, then the pass's own rows.
+    Keys are numbered with the context first, then the pass's own rows. All of a long state's keys but the last few
+    are open, so the masks that a pass holds do not grow with the state.
     """
 
     rows: slice
     keys: Tensor | slice  # A slice where they are consecutive, which saves a copy in every layer.
-    mask: Tensor
     open_keys: int  # This many of its first keys are seen by all of its rows.
+    mask_past_open: Tensor  # Additive, [rows, the other keys].
     is_read: bool  # If not, the last layer has no use for it.
+
+    @property
+    def mask(self) -> Tensor:
+        """Additive, [rows, keys]. Layers share one for gradients, since autograd keeps each that it is given."""
+        return self._shared_mask if torch.is_grad_enabled() else self._whole_mask()
 
     @cached_property
     def seen(self) -> Tensor:
-        """The mask past the open keys, as ones and zeros."""
-        return self.mask[:, self.open_keys :].exp()
+        """`mask_past_open` as ones and zeros."""
+        return self.mask_past_open.exp()
+
+    @cached_property
+    def _shared_mask(self) -> Tensor:
+        return self._whole_mask()
+
+    def _whole_mask(self) -> Tensor:
+        return F.pad(self.mask_past_open, (self.open_keys, 0)) if self.open_keys else self.mask_past_open
 
 
 @dataclass(frozen=True)
@@ -73,23 +87,29 @@ class Tree:
         return self._tiles[window]
 
     def _cut_tiles(self, window: int | None, dtype: torch.dtype) -> list[Tile]:
-        first, until, _ = (column.numpy() for column in _keys(self.host))
+        first, until, positions = (column.numpy() for column in _keys(self.host))
         on_device, reads, tiles = _keys(self.batch), self.host.read_rows.numpy(), []
         for start, stop in pairwise(self._tile_edges()):
-            seen = np.flatnonzero((first < stop) & (until > start))
+            by_any, by_all = (first < stop) & (until > start), (first <= start) & (until >= stop)
+            if window is not None:
+                row_positions = self.host.positions.numpy()[start:stop]
+                by_any &= row_positions.min() - positions < window
+                by_all &= row_positions.max() - positions < window
+            seen = np.flatnonzero(by_any)
+            open_keys = int(np.append(by_all[seen], False).argmin()) // KEY_ALIGNMENT * KEY_ALIGNMENT
             keys = torch.from_numpy(np.pad(seen, (0, -len(seen) % KEY_ALIGNMENT), "edge")).to(self.device)
-            seen_from, seen_until, positions = (column[keys] for column in on_device)
+
+            seen_from, seen_until, key_positions = (column[keys[open_keys:]] for column in on_device)
             row = torch.arange(start, stop, device=self.device)[:, None]
             hidden = (row < seen_from) | (row >= seen_until)
-            hidden[:, len(seen) :] = True
-            open_keys = int(((first[seen] <= start) & (until[seen] >= stop)).argmin())
+            hidden[:, len(seen) - open_keys :] = True  # The padding.
             if window is not None:
-                hidden |= self.batch.positions[start:stop, None] - positions >= window
-                open_keys = 0
+                hidden |= self.batch.positions[start:stop, None] - key_positions >= window
             mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
             is_read = bool(((reads >= start) & (reads < stop)).any())
             taken = slice(int(seen[0]), int(seen[0]) + len(keys)) if seen[-1] - seen[0] + 1 == len(seen) else keys
-            tiles.append(Tile(slice(start, stop), taken, mask, open_keys - open_keys % KEY_ALIGNMENT, is_read))
+            tiles.append(Tile(slice(start, stop), taken, open_keys, mask, is_read))
         return tiles
 
     def _tile_edges(self) -> list[int]:
