@@ -18,7 +18,7 @@ from turnout.engine.pools import Footprint, Pools
 from turnout.engine.tree import Tree
 from turnout.engine.unread import only_at
 from turnout.heads.errors import LoadError
-from turnout.heads.segments import Segment
+from turnout.heads.segments import Segment, last
 
 LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
 # transformers gives each family a copy of the same norms and MLPs under its own name.
@@ -77,8 +77,8 @@ class Backbone:
         """[rows, width] after the final norm. Only the rows that are read hold their true values."""
         tree = Tree(batch, self.device, len(self.decoder.layers) - 1, pools, footprint)
         skips = self._skips_rows and not torch.is_grad_enabled()  # A checkpointed layer would later run on all rows.
-        last = self.decoder.layers[-1]
-        with only_at(last.mlp, tree.batch.read_rows, len(batch.tokens)) if skips else nullcontext():
+        last_layer = self.decoder.layers[-1]
+        with only_at(last_layer.mlp, tree.batch.read_rows, len(batch.tokens)) if skips else nullcontext():
             output = self.decoder(
                 input_ids=tree.batch.tokens[None], position_ids=tree.batch.positions[None], use_cache=False, tree=tree
             )
@@ -89,6 +89,18 @@ class Backbone:
         batch = whole_pass(segments, self.recurrent)
         vectors = means(self.hidden(batch, footprint=footprint), batch, segments)
         return list(vectors.split([len(segment.reads) for segment in segments]))
+
+    def trial_segments(self) -> list[Segment]:
+        """Two branches of a trunk, for the checks at start-up. Each is read at its last token.
+
+        The second comes after the first in the pass, so any leak between branches reaches it. The pass has 65 rows,
+        which leaves its last row alone in a kernel's block of 32 or 64, and kernels have gone wrong there.
+        """
+        size = self.decoder.config.vocab_size
+        # Ordinary tokens: the untrained ones at the ends of a vocabulary magnify rounding.
+        ids = [(size // 32 + n) % size for n in range(65)]
+        trunk = Segment(ids[:8])
+        return [Segment(tokens, trunk, [last(tokens)]) for tokens in (ids[8:61], ids[61:])]
 
     @torch.no_grad()
     def _take_over(self, trains: bool) -> None:
@@ -105,12 +117,8 @@ class Backbone:
         self.recurrent = bool(nets)
         self._skips_rows = all(type(getattr(layer, "mlp", None)).__name__.endswith("MLP") for layer in self.layers)
 
-        # The second branch comes after the first in the pass, so any leak between branches reaches it.
-        # Ordinary tokens: the untrained ones at the ends of a vocabulary magnify rounding.
-        ids = [config.vocab_size // 32 + n for n in range(32)]
-        trunk = Segment(ids[:8])
-        branches = [Segment(tokens, trunk, [(3, 4)]) for tokens in (ids[8:12], ids[12:16])]
-        plain = torch.tensor([[*trunk.tokens, *branches[1].tokens]], device=self.device)
+        branches, ids = self.trial_segments(), [config.vocab_size // 32 + n for n in range(32)]
+        plain = torch.tensor([list(branches[-1].path())], device=self.device)
         # transformers warns of kernels that are missing from its own path, which only this test takes.
         with _quiet(), recurrent.without_kernel(self.model):
             expected = self.model(plain, use_cache=False).logits[0, -1, ids].float().cpu()
@@ -136,11 +144,21 @@ def _quiet() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def check_close(found: Tensor, expected: Tensor, dtype: torch.dtype, whose: str) -> None:
-    """Row by row, with room for the rounding of `dtype` through every layer."""
-    error = ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
-    if not error < (1e-3 if dtype == torch.float32 else 0.1):
+def check_close(found: Tensor, expected: Tensor, dtype: torch.dtype, whose: str, quantised: bool = False) -> None:
+    if not (error := difference(found, expected)) < tolerance(dtype, quantised):
         raise LoadError(f"on a test input its results differ from {whose} by {error:.1%}")
+
+
+def difference(found: Tensor, expected: Tensor) -> float:
+    """The distance between the two rows that differ most, as a share of the expected row's length. It may be NaN."""
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+
+
+def tolerance(dtype: torch.dtype, quantised: bool = False) -> float:
+    """The `difference` that rounding through every layer may explain."""
+    if quantised:
+        return 0.3
+    return 1e-3 if dtype == torch.float32 else 0.1
 
 
 def logit_scale(config: Any) -> float:

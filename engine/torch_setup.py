@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from turnout.engine import fp8, weights
 from turnout.engine.adapters import attach_adapters, check_switchable, merge
-from turnout.engine.backbone import Backbone
+from turnout.engine.backbone import Backbone, check_close
 from turnout.engine.budget import divide
 from turnout.engine.cpu.modules import tune
 from turnout.engine.cpu.process import tune_memory
@@ -19,6 +20,7 @@ from turnout.engine.settings import Settings
 from turnout.engine.sizes import token_limit
 from turnout.engine.torch_engine import TorchEngine
 from turnout.heads.base import Base
+from turnout.heads.errors import LoadError
 
 
 def start_torch(
@@ -42,11 +44,34 @@ def start_torch(
             check_switchable(network)
     backbone = Backbone(network, switch)
     batch_tokens = settings.max_batch_tokens or _batch_tokens(backbone)
-    if settings.quantize == "fp8":
-        fp8.quantise(backbone)
-    tune(backbone, int8=settings.quantize == "int8")
+    swap_modules(backbone, list(adapters), settings.quantize)
     max_tokens = token_limit(base, backbone.max_positions, settings.max_tokens)
     return assemble(backbone, list(adapters), max_tokens, batch_tokens, settings, counters)
+
+
+@torch.no_grad()
+def swap_modules(backbone: Backbone, variants: list[Variant], quantize: str) -> None:
+    """Puts in the quantised layers and the CPU's own modules, and refuses to go on if they change the results."""
+    if backbone.device.type != "cpu" and quantize == "none":
+        return
+
+    def trial() -> Tensor:
+        vectors = []
+        for variant in variants:
+            backbone.select(variant)
+            vectors += backbone.vectors(backbone.trial_segments())
+        return torch.cat(vectors)
+
+    expected = trial()
+    if quantize == "fp8":
+        fp8.quantise(backbone)
+    tune(backbone, int8=quantize == "int8")
+    try:
+        check_close(trial(), expected, backbone.dtype, "the stock modules'", quantised=quantize != "none")
+    except LoadError as error:
+        if quantize != "none":
+            raise LoadError(f"Cannot serve this model with --quantize {quantize}: {error}. Leave that out.") from None
+        raise LoadError(f"Cannot serve this model exactly on this CPU: {error}. Try another --dtype.") from None
 
 
 def assemble(

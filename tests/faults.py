@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -33,3 +34,15 @@ def poison_with_nan(token):
 
 def poison_with_huge_allocation(token):
     return lambda _, inputs, output: output.new_empty(1 << 50) if (inputs[0] == token).any() else output
+
+
+def wrong_for_a_lone_row(attend, block, least_rows=2):
+    """The last of `block` * n + 1 rows gets the first row's mask, as it did in one of torch's GPU kernels."""
+
+    def faulty(query, key, value, tile, scale):
+        if query.shape[2] % block == 1 and query.shape[2] >= least_rows:
+            mask = tile.mask_past_open
+            tile = replace(tile, mask_past_open=torch.cat([mask[:-1], mask[:1]]))
+        return attend(query, key, value, tile, scale)
+
+    return faulty

@@ -7,9 +7,12 @@ import random
 import pytest
 import tiny
 import torch
+from faults import wrong_for_a_lone_row
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
+from turnout.engine import Decider, attention, fp8
 from turnout.engine.backbone import Backbone
+from turnout.engine.cpu import modules
 from turnout.engine.cpu.linear import Int8Linear
 from turnout.engine.cpu.modules import tune
 from turnout.engine.plan import whole_pass
@@ -108,3 +111,25 @@ def test_the_cpus_own_modules_match_the_stock_ones_despite_outlying_channels(kin
     assert any(isinstance(module, Int8Linear) for module in backbone.layers.modules()) == int8
     found, expected = torch.cat(backbone.vectors(segments)), torch.cat([tiny.plain_vectors(stock, s) for s in segments])
     assert (found - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("block", [32, 64])
+def test_the_start_up_check_finds_a_kernel_that_is_wrong_for_a_row_alone_in_its_block(block, monkeypatch):
+    monkeypatch.setattr(attention, "_fused", wrong_for_a_lone_row(attention._fused, block))
+    with pytest.raises(LoadError, match="results differ"):
+        Backbone(tiny.model("dense"))
+
+
+@pytest.mark.skipif(not attention.ON_X86, reason="only x86 has modules of its own")
+@pytest.mark.parametrize(
+    ("module", "quantize"), [(modules.FusedMLP, "none"), (modules.Int8MLP, "int8"), (fp8.Fp8Linear, "fp8")]
+)
+def test_the_start_up_check_covers_swapped_and_quantised_modules(module, quantize, tmp_path, monkeypatch):
+    if quantize == "int8" and not torch.cpu._is_vnni_supported():
+        pytest.skip("needs AVX-512 VNNI")
+    tiny.save(tmp_path, "dense", hidden_size=128, intermediate_size=256, initializer_range=0.05)
+    Decider(tmp_path, device="cpu", quantize=quantize).close()
+    forward = module.forward
+    monkeypatch.setattr(module, "forward", lambda self, x: forward(self, x) / 2)
+    with pytest.raises(LoadError, match="differ from the stock modules'"):
+        Decider(tmp_path, device="cpu", quantize=quantize)
