@@ -6,14 +6,16 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from turnout.engine import answering
-from turnout.engine.cpu.process import in_passing_thread
+from turnout.engine.cpu.process import in_passing_thread, use_threads
 from turnout.engine.interface import Counters, Engine
 from turnout.engine.loading import Served, load
 from turnout.engine.settings import Settings
@@ -24,6 +26,7 @@ from turnout.heads.questions import Request, parse
 
 HOSTED_NAME = re.compile(r"(~?typesafe(-ai)?/)?jev(-latest|-preview|-[\d.]+(-\d{8})?)?|(openai/)?gpt-6-luna")
 REQUESTS_IN_FLIGHT = 128
+POLL_S = 1  # How often a wait on an engine makes sure that it is still alive.
 WARM_UP = parse(Request, {"state": "Hi", "questions": {"q": {"type": "noul", "instructions": "Polite?"}}})
 
 
@@ -39,6 +42,7 @@ class Decider:
     ) -> None:
         self.counters = Counters()
         self._sources = model, dict(adapters or {}), Settings(**settings)
+        self._threads = torch.get_num_threads()  # Noted now, since a busy CPU engine changes what a new thread gets.
         self._changed = threading.Condition()  # Guards the deciders and `_users`.
         self._reloading = threading.Lock()
         self._users = Counter[Engine]()
@@ -53,17 +57,19 @@ class Decider:
         """Read the model and adapters again from where they were named, and switch to them with no request lost.
 
         New weights are loaded beside the old. If that fails, this raises, and the old ones go on serving.
+        An engine that is no longer alive is replaced, even if the weights are the same.
         """
         with self._reloading:
             old, close_old = self.default, self._close
-            served = self._load(old)
+            served = self._load(old if old.engine.alive else None)
             with self._changed:
                 self._former_names.add(old.name)
                 self._take(served)
                 if self.engine is old.engine:
                     close_old.detach()
                 else:
-                    self._changed.wait_for(lambda: old.engine not in self._users)
+                    while old.engine in self._users and old.engine.alive:
+                        self._changed.wait(POLL_S)
             close_old()
 
     def decide(self, state: Any, questions: Mapping[str, Any], model: str | None = None) -> dict[str, Any]:
@@ -128,10 +134,14 @@ class Decider:
         self.close()
 
     def _load(self, running: Served | None) -> list[Served]:
-        served = in_passing_thread(lambda: load(*self._sources, self.counters, running), self._sources[2].background)
+        def load_with_threads() -> list[Served]:
+            use_threads(self._threads)
+            return load(*self._sources, self.counters, running)
+
+        served = in_passing_thread(load_with_threads, self._sources[2].background)
         try:
             for decider in served:  # A model that cannot give a finite answer never counts as loaded.
-                _warm_up(decider)
+                _warm_up(decider, is_new=not running or decider.engine is not running.engine)
         except BaseException:
             if not running or served[0].engine is not running.engine:
                 served[0].engine.close()
@@ -163,10 +173,15 @@ class Decider:
         raise BadRequest(f"model: {model[:80]!r} is not served. Use jev-latest, or one of: {', '.join(self.served)}.")
 
 
-def _warm_up(served: Served) -> None:
-    while True:
+def _warm_up(served: Served, is_new: bool) -> None:
+    """A new engine's first pass may compile kernels for minutes. One that is kept may be full, or get stuck."""
+    uncalibrated, pending = replace(served, calibrator=Calibrator()), None
+    while pending is None or not pending.done():
+        if not is_new and not served.engine.alive:
+            raise TurnoutError("The engine stopped answering during the reload. Reload again to replace it.")
         try:
-            answering.submit(replace(served, calibrator=Calibrator()), WARM_UP).result()
-            return
-        except Overloaded:  # On a reload, the engine may be full of callers' requests.
+            pending = pending or answering.submit(uncalibrated, WARM_UP)
+            wait([pending], POLL_S)
+        except Overloaded:
             time.sleep(0.01)
+    pending.result()

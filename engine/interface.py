@@ -2,19 +2,21 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
 
 from turnout.engine.results import ResultCache
-from turnout.heads.errors import Overloaded
+from turnout.heads.errors import Overloaded, TurnoutError
 from turnout.heads.format import OutputRows
 from turnout.heads.segments import Segment
 
 T = TypeVar("T")
 NOT_FINITE = "The model produced NaN or infinity for this request. Try --dtype float32."
+CLOSED = "This decider is closed."
 
 
 @dataclass(frozen=True)
@@ -38,25 +40,41 @@ class Counters:
 
 
 class Admissions:
-    """Counts unanswered jobs, and refuses those past the limit."""
+    """Holds every unanswered job's future, so that none is left waiting when the engine stops."""
 
     def __init__(self, limit: int) -> None:
-        self.limit, self.waiting = limit, 0
-        self._lock = threading.Lock()
+        self.limit = limit
+        self._lock = threading.Lock()  # Guards the two fields below.
+        self._unanswered: set[Future[Any]] = set()
+        self._closed_because: str | None = None
+
+    @property
+    def waiting(self) -> int:
+        return len(self._unanswered)
 
     def check(self) -> None:
+        if self._closed_because:
+            raise TurnoutError(self._closed_because)
         if self.waiting >= self.limit:
             raise Overloaded(f"The queue is full: {self.limit} requests are waiting. Retry shortly.")
 
     def admit(self, future: Future[Any]) -> None:
         with self._lock:
             self.check()
-            self.waiting += 1
+            self._unanswered.add(future)
         future.add_done_callback(self._leave)
 
-    def _leave(self, _: Future[Any]) -> None:
+    def close(self, reason: str) -> None:
+        """Fail all that wait, and refuse later jobs with the first `reason` that was given."""
         with self._lock:
-            self.waiting -= 1
+            self._closed_because = self._closed_because or reason
+            unanswered = list(self._unanswered)
+        for future in unanswered:
+            fail(future, TurnoutError("The engine stopped before it answered."))
+
+    def _leave(self, future: Future[Any]) -> None:
+        with self._lock:
+            self._unanswered.remove(future)
 
 
 class Engine(Protocol):
@@ -67,7 +85,8 @@ class Engine(Protocol):
     max_positions: int
 
     @property
-    def alive(self) -> bool: ...
+    def alive(self) -> bool:
+        """Whether passes are finishing: false once it has stopped, while it is stuck, and while every pass fails."""
 
     @property
     def output_rows(self) -> OutputRows:
@@ -84,14 +103,19 @@ class Engine(Protocol):
 
 
 def settle(future: Future[T], work: Callable[[], T]) -> None:
-    """Give `future` the result of `work`, or its exception, unless it was cancelled."""
-    if not future.done() and future.set_running_or_notify_cancel():
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
+    """Give `future` the result of `work`, or its exception, unless it is cancelled or has failed by then."""
+    if future.done():
+        return
+    try:
+        result = work()
+    except Exception as error:
+        fail(future, error)
+    else:
+        with suppress(InvalidStateError):
+            future.set_result(result)
 
 
 def fail(future: Future[Any], error: BaseException) -> None:
-    if not future.done() and future.set_running_or_notify_cancel():
+    """Any thread may call it, whatever state `future` is in. The first outcome stands."""
+    with suppress(InvalidStateError):
         future.set_exception(error)

@@ -4,6 +4,7 @@ import psutil
 import torch
 
 from turnout.engine import weights
+from turnout.engine.cpu import container
 from turnout.heads.base import Base
 from turnout.heads.errors import LoadError
 from turnout.heads.format import MAX_QUESTION_TOKENS
@@ -21,7 +22,9 @@ SERVING_ROOM = 1.6  # The weights, the caches and a pass, in multiples of the we
 
 
 def free_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return int(min(psutil.virtual_memory().available, container.free_memory_bytes()))
 
 
 def default_model(device: torch.device, room: float = SERVING_ROOM) -> str:

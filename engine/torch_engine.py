@@ -16,8 +16,9 @@ from torch import Tensor
 from turnout.engine.backbone import span_lengths
 from turnout.engine.budget import GIB, Budget
 from turnout.engine.cache import Block, PrefixCache, last_block
-from turnout.engine.interface import NOT_FINITE, Admissions, Counters, Variant, fail, settle
-from turnout.engine.plan import Plan, Target
+from turnout.engine.interface import CLOSED, NOT_FINITE, Admissions, Counters, Variant, fail, settle
+from turnout.engine.plan import Plan, Target, whole_pass
+from turnout.engine.progress import Progress
 from turnout.engine.results import ResultCache, result_key
 from turnout.engine.runner import Runner
 from turnout.engine.scheduler import Job, Scheduler
@@ -27,6 +28,9 @@ from turnout.heads.segments import Segment
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+# For one layer of a pass. A whole pass of a large model may take minutes on a CPU, and still be on its way.
+PATIENCE_S = 60
+POLL_S = 1  # How often a failing device is tried again, and a closing engine looked at.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -70,6 +74,10 @@ class TorchEngine:
         self._changed = threading.Condition()  # Guards the two fields below.
         self._arrived: list[Work] = []
         self._closed = False
+        self._failing = False  # Whether even a pass of one token fails, as after an error that CUDA cannot clear.
+        self._suspect: Variant | None = None  # Set from a job's failure until a pass succeeds.
+        self._progress = progress = Progress(PATIENCE_S)
+        self._hooks = [layer.register_forward_pre_hook(lambda *_: progress.step()) for layer in backbone.layers]
         self._thread = threading.Thread(target=self._serve, name="turnout-engine", daemon=True)
         self._thread.start()
 
@@ -84,27 +92,28 @@ class TorchEngine:
             else:
                 work.targets.append(Target.of(segment, last_block(segment, known, salt)))
         with self._changed:
-            if self._closed:
-                raise TurnoutError("This decider is closed.")
             self.admissions.admit(work.future)
             self._arrived.append(work)
             self._changed.notify()
         return work.future
 
     def close(self) -> None:
-        """Stop after the current pass, and cancel what still waits."""
+        """Stop after the current pass, and fail what still waits. A pass that is stuck is left behind."""
         with self._changed:
             self._closed = True
             self._changed.notify()
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            while self._thread.is_alive() and not self._progress.stalled:
+                self._thread.join(POLL_S)
+        self.admissions.close(CLOSED)
 
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive()
+        return self._thread.is_alive() and not (self._closed or self._failing or self._progress.stalled)
 
     @torch.inference_mode()
     def _serve(self) -> None:
+        reason = CLOSED
         try:
             use_device(self.backbone.device)
             flight: Flight | None = None
@@ -113,16 +122,26 @@ class TorchEngine:
                 following = self._launch(flight) if flight is None or self.runner.overlaps else None
                 if flight:
                     self._land(flight)
+                    self._progress.step()
                 flight = following
+                if self._suspect and flight is None:
+                    self._try_device(self._suspect)
+        except BaseException:
+            log.exception("The engine has stopped")
+            reason = "The engine has stopped. The log says why."
         finally:
-            with self._changed:
-                self._closed = True
-            for work in self._scheduler.queue + self._arrived:
-                fail(work.future, TurnoutError("The engine stopped before it answered."))
+            self._closed = True
+            self.admissions.close(reason)
+            for hook in self._hooks:
+                hook.remove()
 
     def _take_arrivals(self, wait: bool) -> bool:
+        """Returns false once the engine is closed."""
         with self._changed:
-            self._changed.wait_for(lambda: not wait or self._arrived or self._scheduler.queue or self._closed)
+            if wait and not self._scheduler.queue:
+                self._progress.rest()
+                self._changed.wait_for(lambda: self._arrived or self._closed, POLL_S if self._failing else None)
+                self._progress.begin()
             if self._closed:
                 return False
             arrived, self._arrived = self._arrived, []
@@ -155,6 +174,7 @@ class TorchEngine:
         except Exception as error:
             self._isolate(plan, owners, error)
             return
+        self._suspect, self._failing = None, False
         self.counters.model_s += time.perf_counter() - flight.started
         self.counters.passes += 1
         self.counters.tokens += plan.tokens
@@ -185,13 +205,26 @@ class TorchEngine:
         if len(jobs := list(dict.fromkeys(owners))) > 1:
             for work in jobs:
                 work.alone = True
-        elif isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+            return
+        self._suspect = jobs[0].variant
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             # A new exception, since the old one's traceback keeps the pass's tensors alive.
             fail(jobs[0].future, OutOfMemory("This request does not fit in the device's memory. Send a shorter one."))
         else:
             if not isinstance(error, TurnoutError):
                 log.error("A pass failed", exc_info=error)
             fail(jobs[0].future, error.with_traceback(None))
+
+    def _try_device(self, variant: Variant) -> None:
+        """Finds out whether a failure was the job's own, or would be any job's."""
+        one_token = whole_pass([Segment([0], None, [(0, 1)])], self.backbone.recurrent)
+        try:
+            works = bool(self.runner.start(variant, one_token)().isfinite().all())
+        except Exception:
+            works = False
+        if not works and not self._failing:
+            log.error("Even a pass of one token fails, so the engine is unhealthy until one succeeds.")
+        self._suspect, self._failing = None if works else variant, not works
 
 
 def _answer(work: Work) -> None:

@@ -7,7 +7,9 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
+from turnout.engine import nvidia
 from turnout.engine.adapters import attach_adapters, merge, refuse_tensors
+from turnout.engine.cpu.process import keep_within_cpu_quota
 from turnout.heads.base import Base
 from turnout.heads.errors import LoadError
 
@@ -17,22 +19,31 @@ UNUSED = re.compile(r"(^|\.)(visual|mtp|lm_head)\.")  # The vision tower and the
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device(name)
-    index = name.removeprefix("cuda").removeprefix(":") or "0"
-    if not name.startswith("cuda") or not index.isdecimal():
+    """`auto` is the CPU only where there is no card, since the CPU has another default model and is far slower."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available() and not nvidia.has_card()):
+        return torch.device("cpu")
+    if not (named := re.fullmatch(r"auto|cuda(?::?([0-9]+))?", name)):
         raise LoadError(f"Unknown device {name!r}: use auto, cpu, cuda or cuda:N.")
-    if int(index) >= torch.cuda.device_count():
-        raise LoadError(
-            f"Device {name} was asked for, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs."
-        )
-    return torch.device("cuda", int(index))
+    if not torch.cuda.is_available() and nvidia.has_card():
+        raise _unusable_card(nvidia.why_unusable())
+    index, count = int(named[1] or 0), torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if index >= count:
+        raise LoadError(f"Device {name} was asked for, but torch {torch.__version__} sees {count} GPUs.")
+    device = torch.device("cuda", index)
+    if reason := nvidia.why_no_kernels(device):
+        raise _unusable_card(reason)
+    return device
+
+
+def _unusable_card(reason: str) -> LoadError:
+    return LoadError(
+        f"This machine has an NVIDIA card that torch cannot use: {reason} To run on the CPU, pass --device cpu."
+    )
 
 
 def use_device(device: torch.device) -> None:
-    """Triton launches its kernels on the thread's current GPU, whichever one their tensors are on."""
+    """Prepares the calling thread. Triton launches on the thread's current GPU, whichever one the tensors are on."""
+    keep_within_cpu_quota()
     if device.type == "cuda":
         torch.cuda.set_device(device)
 

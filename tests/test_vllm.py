@@ -1,13 +1,16 @@
 """The vLLM engine against the torch engine, on a real vLLM. docs/scaling.md says how to install one for a CPU."""
 
 import checkpoints
+import psutil
 import pytest
 import tiny
+from running import until
 from test_published import QUESTIONS, WRITERS, probabilities
 from test_training import make_cases, recipe
 
 from turnout.engine import Decider
-from turnout.heads.errors import LoadError
+from turnout.heads.errors import LoadError, TurnoutError
+from turnout.heads.questions import Request, parse
 from turnout.training.train import train
 
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.06}
@@ -86,6 +89,35 @@ def test_what_it_cannot_run_exactly_is_refused(base, tmp_path):
     for model, words in ((tmp_path / "d3", "both ways"), (uneven, "one rank")):
         with pytest.raises(LoadError, match=words):
             Decider(model, engine="vllm")
+
+
+@pytest.mark.vllm
+def test_it_is_alive_only_while_vllm_answers_and_leaves_no_request_waiting(base):
+    def ask(seed):
+        return decider.submit(parse(Request, {"state": tiny.words(30, seed), "questions": QUESTIONS}))
+
+    earlier = set(psutil.Process().children())
+    with Decider(base, engine="vllm", cache_gib=0.25, **SETTINGS) as decider:
+        engine, started = decider.engine, set(psutil.Process().children()) - earlier
+        (core,) = [process for process in started if "EngineCor" in process.name()]
+        engine._progress.patience_s = 0
+        until(lambda: engine.alive)  # Idle is not stuck.
+
+        core.suspend()
+        pending = ask(0)
+        until(lambda: not engine.alive)
+        pending.cancel()
+        until(lambda: engine._trial)
+        assert not engine.alive  # A caller that gives up does not make it well.
+        core.resume()
+        until(lambda: engine.alive)
+
+        core.suspend()
+        pending = ask(1)
+        core.kill()
+        assert isinstance(pending.exception(60), TurnoutError)
+        engine._progress.patience_s = 600
+        assert not engine.alive
 
 
 def test_auto_wants_vllm_for_quantised_weights_and_for_several_gpus(dense, tmp_path, monkeypatch):

@@ -8,6 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+import torch
+
+from turnout.engine.cpu.container import cpu_quota
+
 T = TypeVar("T")
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -31,6 +35,22 @@ def in_passing_thread(work: Callable[[], T], background: bool = False) -> T:
 
     threading.Thread(target=run, daemon=True).start()  # A daemon, so that Ctrl-C need not wait for a download.
     return outcome.result()
+
+
+def use_threads(count: int) -> None:
+    """For the calling thread's torch operations.
+
+    torch also hands the last count that any thread set to each thread that first uses it afterwards. So a thread
+    that needs a certain count must set it, and cannot rely on the one that it finds.
+    """
+    if torch.get_num_threads() != count:  # Asking is also that first use, which would otherwise undo the next line.
+        torch.set_num_threads(count)
+
+
+def keep_within_cpu_quota() -> None:
+    """torch starts a thread for each of the host's cores, however few of them a container may use."""
+    if "OMP_NUM_THREADS" not in os.environ and (quota := cpu_quota()):
+        use_threads(min(quota, torch.get_num_threads()))
 
 
 def tune_memory() -> None:

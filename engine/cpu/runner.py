@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from turnout.engine.backbone import Backbone, checked_read
-from turnout.engine.cpu.process import release_freed_memory
-from turnout.engine.interface import Variant, settle
+from turnout.engine.cpu.process import release_freed_memory, use_threads
+from turnout.engine.interface import Variant, fail, settle
 from turnout.engine.passes import Pass
 from turnout.engine.pools import Pools
 
@@ -42,7 +42,8 @@ class CpuRunner:
 
     def __init__(self, backbone: Backbone, pools: Pools) -> None:
         self.backbone, self.pools = backbone, pools
-        self.overlaps = torch.get_num_threads() > 1
+        self.threads = torch.get_num_threads()  # Of the thread that loads. The engine's own may inherit any count.
+        self.overlaps = self.threads > 1  # Each of a pair needs a thread.
         self._unrun: list[Started] = []
         self._release_at = 0.0
 
@@ -56,41 +57,44 @@ class CpuRunner:
         return started.sums.result()
 
     def _run_next(self) -> None:
-        if time.monotonic() > self._release_at:
-            release_freed_memory()
-            self._release_at = time.monotonic() + RELEASE_EVERY_S
-        first = self._unrun.pop(0)
-        self.backbone.select(first.variant)
-        if self._unrun and _go_together(first, self._unrun[0]):
-            self._run_pair(*sorted([first, self._unrun.pop(0)], key=lambda started: started.rows))
-        else:
-            self._run(first)
+        """Settles every pass that it takes up, whatever goes wrong."""
+        taken = [self._unrun.pop(0)]
+        if self._unrun and _go_together(taken[0], self._unrun[0]):
+            taken.append(self._unrun.pop(0))
+        try:
+            if time.monotonic() > self._release_at:
+                release_freed_memory()
+                self._release_at = time.monotonic() + RELEASE_EVERY_S
+            self.backbone.select(taken[0].variant)
+            if len(taken) == 2:
+                self._run_pair(*sorted(taken, key=lambda started: started.rows))
+            for started in taken:  # A pass that is alone, or one whose helper thread died.
+                if not started.sums.done():
+                    self._run(started, self.threads)
+        except Exception as error:
+            for started in taken:
+                fail(started.sums, error)
 
     def _run_pair(self, smaller: Started, larger: Started) -> None:
         """The helper thread ends with its pass, for the reason that `in_passing_thread` gives."""
-        cores = torch.get_num_threads()
-
-        def run_smaller() -> None:
-            torch.get_num_threads()  # A thread's first use of torch would otherwise undo the next line.
-            torch.set_num_threads(cores // 2)
-            self._run(smaller)
+        helper_threads = self.threads // 2
 
         def take_freed_cores(*_: object) -> None:
-            if smaller.sums.done() and torch.get_num_threads() < cores:
-                torch.set_num_threads(cores)
+            if smaller.sums.done():
+                use_threads(self.threads)
 
-        helper = threading.Thread(target=run_smaller, name="turnout-helper", daemon=True)
+        helper = threading.Thread(target=self._run, args=(smaller, helper_threads), name="turnout-helper", daemon=True)
         with ExitStack() as undo:
-            undo.callback(torch.set_num_threads, cores)
-            torch.set_num_threads(cores - cores // 2)
+            undo.callback(torch.set_num_threads, self.threads)  # Also for threads that start later.
             for layer in self.backbone.layers:
                 undo.enter_context(layer.register_forward_pre_hook(take_freed_cores))
             helper.start()
             undo.callback(helper.join)
-            self._run(larger)
+            self._run(larger, self.threads - helper_threads)
 
     @torch.inference_mode()
-    def _run(self, started: Started) -> None:
+    def _run(self, started: Started, threads: int) -> None:
+        use_threads(threads)
         settle(started.sums, lambda: checked_read(self.backbone.hidden(started.batch, self.pools), started.batch))
 
 

@@ -6,7 +6,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,7 +16,8 @@ from vllm import AsyncEngineArgs, PoolingParams
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from turnout.engine.interface import NOT_FINITE, Admissions, Counters, Variant, fail, settle
+from turnout.engine.interface import CLOSED, NOT_FINITE, Admissions, Counters, Variant, fail, settle
+from turnout.engine.progress import Progress
 from turnout.engine.results import ResultCache, result_key
 from turnout.heads.errors import NotFinite, TurnoutError
 from turnout.heads.format import OutputRows
@@ -25,6 +26,10 @@ from turnout.heads.segments import Segment
 T = TypeVar("T")
 RESULT_BYTES = 256 << 20
 MATCH_TOKENS = 16  # vLLM finds a cached prefix in steps of this.
+# For any prompt to finish while some are waiting. vLLM shows no progress within a prompt, and a CPU may need minutes.
+PATIENCE_S = {"cuda": 60, "cpu": 600}
+SHUTDOWN_S = 30
+RETRY_S = 1
 
 
 class VllmEngine:
@@ -43,13 +48,18 @@ class VllmEngine:
         self.results, self.admissions = ResultCache(RESULT_BYTES), Admissions(max_queue)
         self._adapters, self._recurrent, self._task = adapters, recurrent, arguments.pooler_config.task
         self._loop, self._closed = asyncio.new_event_loop(), False
-        threading.Thread(target=self._loop.run_forever, name="turnout-vllm", daemon=True).start()
+        self._progress = Progress(PATIENCE_S["cuda" if torch.cuda.is_available() else "cpu"])
+        self._prompts = 0  # Those that vLLM has been sent, and has not answered.
+        self._trial: asyncio.Task[None] | None = None
+        self._failing = False  # Whether even a prompt of one token fails.
+        self._thread = threading.Thread(target=self._run_loop, name="turnout-vllm", daemon=True)
+        self._thread.start()
 
         async def start() -> AsyncLLM:
             return AsyncLLM.from_engine_args(arguments)
 
         try:
-            self._llm = asyncio.run_coroutine_threadsafe(start(), self._loop).result()
+            self._llm: Any = asyncio.run_coroutine_threadsafe(start(), self._loop).result()
         except BaseException:
             self._loop.call_soon_threadsafe(self._loop.stop)
             raise
@@ -60,11 +70,11 @@ class VllmEngine:
 
     @property
     def alive(self) -> bool:
-        return not self._closed and not self._llm.errored
+        llm = self._llm
+        running = self._thread.is_alive() and not (self._closed or llm is None or llm.errored)
+        return running and not (self._failing or self._progress.stalled)
 
     def submit(self, variant: Variant, segments: Sequence[Segment], finish: Callable[[list[Tensor]], T]) -> Future[T]:
-        if self._closed:
-            raise TurnoutError("This decider is closed.")
         future: Future[T] = Future()
         self.admissions.admit(future)
         job = asyncio.run_coroutine_threadsafe(self._answer(variant, segments, finish, future), self._loop)
@@ -77,24 +87,45 @@ class VllmEngine:
                 task.cancel()
             await asyncio.sleep(0)
             self._llm.shutdown()
-            del self._llm  # Left until the interpreter exits, its finaliser fails noisily.
+            self._llm = None  # Left until the interpreter exits, its finaliser fails noisily.
 
         if not self._closed:
             self._closed = True
-            asyncio.run_coroutine_threadsafe(stop(), self._loop).result()
+            self.admissions.close(CLOSED)
+            wait([asyncio.run_coroutine_threadsafe(stop(), self._loop)], SHUTDOWN_S)
             self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _run_loop(self) -> None:
+        try:
+            self._loop.run_forever()
+        finally:
+            self.admissions.close("The engine has stopped. The log says why.")
 
     async def _answer(
         self, variant: Variant, segments: Sequence[Segment], finish: Callable[[list[Tensor]], T], future: Future[T]
     ) -> None:
         try:
             vectors = await self._vectors(variant, segments)
-            with torch.inference_mode():
-                settle(future, partial(finish, vectors))
-        except TurnoutError as error:
-            fail(future, error)
         except (Exception, asyncio.CancelledError) as error:
-            fail(future, TurnoutError(f"vLLM did not answer ({type(error).__name__})."))
+            unknown = TurnoutError(f"vLLM did not answer ({type(error).__name__}).")
+            fail(future, error if isinstance(error, TurnoutError) else unknown)
+            if not self._closed and (self._trial is None or self._trial.done()):
+                self._trial = asyncio.create_task(self._try_until_it_answers(variant))
+            return
+        with torch.inference_mode():
+            settle(future, partial(finish, vectors))
+
+    async def _try_until_it_answers(self, variant: Variant) -> None:
+        """A job that failed, or whose caller gave up, leaves open whether vLLM still works. One token settles that."""
+        while not self._llm.errored:
+            try:
+                await self._read(variant, Segment([0], None, [(0, 1)]))
+            except Exception:
+                self._failing = True
+                await asyncio.sleep(RETRY_S)
+            else:
+                self._failing = False
+                return
 
     async def _vectors(self, variant: Variant, segments: Sequence[Segment]) -> list[Tensor]:
         keys = [result_key(variant, segment) for segment in segments]
@@ -135,7 +166,17 @@ class VllmEngine:
         options = PoolingParams(task=self._task, use_activation=False, skip_reading_prefix_cache=not use_cache)
         prompt, started = {"prompt_token_ids": segment.path().tolist()}, time.perf_counter()
         outputs = self._llm.encode(prompt, options, uuid.uuid4().hex, self._adapters.get(variant))
-        *_, output = [output async for output in outputs]
+        self._prompts += 1
+        self._progress.begin()
+        try:
+            *_, output = [output async for output in outputs]
+        finally:
+            self._prompts -= 1
+        # Only an answer stops the clock. A prompt that is given up does not, or impatient callers would hide a stall.
+        if self._prompts:
+            self._progress.step()
+        else:
+            self._progress.rest()
         self.counters.model_s += time.perf_counter() - started
         self.counters.cached_tokens += output.num_cached_tokens
         self.counters.tokens += segment.end - output.num_cached_tokens

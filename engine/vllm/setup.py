@@ -91,6 +91,7 @@ def start_vllm(base: Base, checkpoints: Mapping[Variant, Checkpoint], settings: 
 def _check(base: Base, checkpoints: Mapping[Variant, Checkpoint], settings: Settings) -> None:
     if find_spec("vllm") is None:
         raise LoadError(f"{base.source.name} with these options needs the vLLM engine. Install turnout[vllm].")
+    device = weights.choose_device(settings.device)
     if settings.device not in ("auto", "cuda" if torch.cuda.is_available() else "cpu") or settings.quantize == "int8":
         raise LoadError("The vLLM engine takes neither --quantize int8 nor --device. Use CUDA_VISIBLE_DEVICES.")
     if len({variant.depth for variant in checkpoints}) > 1:
@@ -100,6 +101,6 @@ def _check(base: Base, checkpoints: Mapping[Variant, Checkpoint], settings: Sett
     if (index := base.weights.path / "model.safetensors.index.json").exists():
         stored = json.loads(index.read_bytes()).get("metadata", {}).get("total_size", 0)
         share = settings.tensor_parallel * (2 if settings.quantize == "fp8" else 1)
-        check_room(base, stored / share, weights.choose_device(settings.device), 2)
+        check_room(base, stored / share, device, 2)
     for checkpoint in checkpoints.values():
         checkpoint.check_base()
