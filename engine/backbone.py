@@ -90,15 +90,18 @@ class Backbone:
         vectors = means(self.hidden(batch, footprint=footprint), batch, segments)
         return list(vectors.split([len(segment.reads) for segment in segments]))
 
-    def trial_segments(self) -> list[Segment]:
-        """Two branches of a trunk, for the checks at start-up. Each is read at its last token.
+    def ordinary_tokens(self, count: int) -> list[int]:
+        """For test inputs. The untrained tokens at the ends of a vocabulary would magnify rounding."""
+        size = self.decoder.config.vocab_size
+        return [(size // 32 + n) % size for n in range(count)]
+
+    def _trial_segments(self) -> list[Segment]:
+        """Two branches of a trunk, each read at its last token.
 
         The second comes after the first in the pass, so any leak between branches reaches it. The pass has 65 rows,
         which leaves its last row alone in a kernel's block of 32 or 64, and kernels have gone wrong there.
         """
-        size = self.decoder.config.vocab_size
-        # Ordinary tokens: the untrained ones at the ends of a vocabulary magnify rounding.
-        ids = [(size // 32 + n) % size for n in range(65)]
+        ids = self.ordinary_tokens(65)
         trunk = Segment(ids[:8])
         return [Segment(tokens, trunk, [last(tokens)]) for tokens in (ids[8:61], ids[61:])]
 
@@ -117,7 +120,7 @@ class Backbone:
         self.recurrent = bool(nets)
         self._skips_rows = all(type(getattr(layer, "mlp", None)).__name__.endswith("MLP") for layer in self.layers)
 
-        branches, ids = self.trial_segments(), [config.vocab_size // 32 + n for n in range(32)]
+        branches, ids = self._trial_segments(), self.ordinary_tokens(32)
         plain = torch.tensor([list(branches[-1].path())], device=self.device)
         # transformers warns of kernels that are missing from its own path, which only this test takes.
         with _quiet(), recurrent.without_kernel(self.model):
@@ -144,20 +147,19 @@ def _quiet() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def check_close(found: Tensor, expected: Tensor, dtype: torch.dtype, whose: str, quantised: bool = False) -> None:
-    if not (error := difference(found, expected)) < tolerance(dtype, quantised):
+def check_close(found: Tensor, expected: Tensor, dtype: torch.dtype, whose: str) -> None:
+    """Row by row."""
+    if not (error := differences(found, expected).max()) < tolerance(dtype):
         raise LoadError(f"on a test input its results differ from {whose} by {error:.1%}")
 
 
-def difference(found: Tensor, expected: Tensor) -> float:
-    """The distance between the two rows that differ most, as a share of the expected row's length. It may be NaN."""
-    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+def differences(found: Tensor, expected: Tensor) -> Tensor:
+    """Each row's distance from the expected one, as a share of that one's length. Infinite if it is not a number."""
+    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).nan_to_num(torch.inf, torch.inf)
 
 
-def tolerance(dtype: torch.dtype, quantised: bool = False) -> float:
-    """The `difference` that rounding through every layer may explain."""
-    if quantised:
-        return 0.3
+def tolerance(dtype: torch.dtype) -> float:
+    """The difference that rounding to `dtype` through every layer may explain."""
     return 1e-3 if dtype == torch.float32 else 0.1
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from turnout.engine import fp8, weights
 from turnout.engine.adapters import attach_adapters, check_switchable, merge
-from turnout.engine.backbone import Backbone, check_close
+from turnout.engine.backbone import Backbone, differences, tolerance
 from turnout.engine.budget import divide
 from turnout.engine.cpu.modules import tune
 from turnout.engine.cpu.process import tune_memory
@@ -21,6 +21,9 @@ from turnout.engine.sizes import token_limit
 from turnout.engine.torch_engine import TorchEngine
 from turnout.heads.base import Base
 from turnout.heads.errors import LoadError
+from turnout.heads.segments import Segment
+
+QUANTISED_TOLERANCE = 0.2  # SmolLM2-135M and granite-3.3-2b differ by under 0.08 in int8.
 
 
 def start_torch(
@@ -55,23 +58,23 @@ def swap_modules(backbone: Backbone, variants: list[Variant], quantize: str) -> 
     if backbone.device.type != "cpu" and quantize == "none":
         return
 
-    def trial() -> Tensor:
-        vectors = []
-        for variant in variants:
-            backbone.select(variant)
-            vectors += backbone.vectors(backbone.trial_segments())
-        return torch.cat(vectors)
+    segment = Segment(backbone.ordinary_tokens(33), None, [(row, row + 1) for row in range(0, 33, 2)])
 
-    expected = trial()
+    def trial(variant: Variant) -> Tensor:
+        backbone.select(variant)
+        return backbone.vectors([segment])[0]
+
+    before = {variant: trial(variant) for variant in variants}
     if quantize == "fp8":
         fp8.quantise(backbone)
     tune(backbone, int8=quantize == "int8")
-    try:
-        check_close(trial(), expected, backbone.dtype, "the stock modules'", quantised=quantize != "none")
-    except LoadError as error:
-        if quantize != "none":
-            raise LoadError(f"Cannot serve this model with --quantize {quantize}: {error}. Leave that out.") from None
-        raise LoadError(f"Cannot serve this model exactly on this CPU: {error}. Try another --dtype.") from None
+    # By the median row. A faulty module spoils them all, while rounding may send any one token to other experts.
+    error = max(float(differences(trial(variant), before[variant]).median()) for variant in variants)
+    differ = f"on a test input its results differ from the stock modules' by {error:.1%}"
+    if quantize != "none" and error > QUANTISED_TOLERANCE:
+        raise LoadError(f"Cannot serve this model with --quantize {quantize}: {differ}. Leave that option out.")
+    if quantize == "none" and error > tolerance(backbone.dtype):
+        raise LoadError(f"Cannot serve this model exactly on this CPU: {differ}. Try another --dtype.")
 
 
 def assemble(

@@ -133,3 +133,9 @@ def test_the_start_up_check_covers_swapped_and_quantised_modules(module, quantiz
     monkeypatch.setattr(module, "forward", lambda self, x: forward(self, x) / 2)
     with pytest.raises(LoadError, match="differ from the stock modules'"):
         Decider(tmp_path, device="cpu", quantize=quantize)
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_the_start_up_check_takes_rounding_in_bfloat16_for_no_fault(kind, folder_of):
+    with Decider(folder_of(kind), device="cpu", dtype="bfloat16", cache_gib=0.1) as decider:
+        assert decider.engine.alive
