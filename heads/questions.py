@@ -26,6 +26,10 @@ Content = Annotated[
     ),
 ]
 
+# For a list or a dict. Listing a problem for each of 100,000 bad items takes seconds and hundreds of megabytes.
+# pydantic's own `FailFast` does this for lists only.
+FIRST_BAD_ITEM_ONLY = GetPydanticSchema(lambda source, handler: {**handler(source), "fail_fast": True})
+
 
 class Schema(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True)
@@ -36,7 +40,7 @@ class Noul(Schema):
 
     type: Literal["noul"]
     instructions: Content | None = None
-    criteria: dict[Literal["true", "false"], Content | None] | None = None
+    criteria: Annotated[dict[Literal["true", "false"], Content | None], FIRST_BAD_ITEM_ONLY] | None = None
 
     @model_validator(mode="after")
     def _asks_something(self) -> Self:
@@ -62,7 +66,7 @@ class Choice(Schema):
 
     type: Literal["choice"]
     instructions: Content | None = None
-    criteria: dict[str, Content | None] = Field(min_length=1)
+    criteria: Annotated[dict[str, Content | None], FIRST_BAD_ITEM_ONLY] = Field(min_length=1)
 
     @property
     def outcomes(self) -> list[str]:
@@ -75,7 +79,7 @@ class Score(Schema):
 
     type: Literal["score"]
     instructions: Content | None = None
-    criteria: list[Content] = Field(min_length=1, max_length=MAX_SCORE_LEVELS)
+    criteria: Annotated[list[Content], FIRST_BAD_ITEM_ONLY] = Field(min_length=1, max_length=MAX_SCORE_LEVELS)
 
     @property
     def outcomes(self) -> list[str]:
@@ -88,7 +92,7 @@ Question = Annotated[Noul | Choice | Score, Field(discriminator="type")]
 
 class Request(Schema):
     state: Content
-    questions: dict[Annotated[str, Field(min_length=1)], Question] = Field(min_length=1)
+    questions: Annotated[dict[Annotated[str, Field(min_length=1)], Question], FIRST_BAD_ITEM_ONLY] = Field(min_length=1)
 
 
 S = TypeVar("S", bound=BaseModel)
@@ -143,4 +147,4 @@ def _refuse_images(data: object) -> None:
     questions = data.get("questions")
     for name, question in questions.items() if isinstance(questions, dict) else ():
         if isinstance(question, dict) and question.get("type") == "box":
-            raise BadRequest(f"questions.{name}: box questions need an image, and images are not supported.")
+            raise BadRequest(f"questions.{str(name)[:80]}: box questions need an image, and images are not supported.")

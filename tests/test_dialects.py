@@ -129,7 +129,17 @@ def test_the_javascript_clients(url, expected):
     for result in results.values():
         assert shares(result["answers"]) == pytest.approx(expected, abs=1e-5)
         assert "API key" in result["refusal"]
-    assert results["gateway"]["providerMetadata"]["turnout"]["sure"] == {"x_accept": True}
+    for client in ("gateway", "gateway 4.0.103", "gateway 4.0.107"):
+        assert results[client]["providerMetadata"]["turnout"]["sure"] == {"x_accept": True}
+
+
+@pytest.mark.parametrize("path", ["/v4/ai/evaluation-model", "/v4/ai/decision-model"])
+@pytest.mark.parametrize("state", ["the order", {"order": 7}, [{"type": "text", "text": "not a part"}]])
+def test_the_gateways_older_clients_send_the_state_whole(url, local, path, state):
+    asked = {"questions": body("/v4/ai/decision-model")["questions"]}
+    expected = shares(local.decide(state, QUESTIONS)["answers"])
+    assert shares(answers(send(url, path, asked | {"state": state}))) == pytest.approx(expected, abs=1e-5)
+    assert "needs stateParts, or state" in send(url, path, asked).json()["error"]["message"]
 
 
 def test_echo_model(local):

@@ -12,5 +12,6 @@ ROUTES: dict[str, type[Call]] = {
     "/api/v1/systemone": OpenRouterCall,
     "/v1/decisions": OpenAICall,
     "/v4/ai/decision-model": GatewayCall,
+    "/v4/ai/evaluation-model": GatewayCall,  # Where @ai-sdk/gateway posts before 4.0.104.
     "/typesafe/v1/systemone": TypeSafeCall,  # Where Vercel's gateway has it.
 }

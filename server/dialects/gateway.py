@@ -1,13 +1,13 @@
-"""Vercel's AI Gateway: the model is in a header, the state comes in parts, and a noul is a `boolean`."""
+"""Vercel's AI Gateway: the model is in a header, the state may come in parts, and a noul is a `boolean`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
-from pydantic_core import to_json
+from pydantic import Field, model_validator
+from pydantic_core import PydanticCustomError, to_json
 
 from turnout.heads.errors import BadRequest, TurnoutError
-from turnout.heads.questions import Request, Schema, parse
+from turnout.heads.questions import FIRST_BAD_ITEM_ONLY, Content, Request, Schema, parse
 from turnout.server.dialects.call import Call, Json, additions
 from turnout.server.errors import message
 
@@ -29,9 +29,21 @@ class FilePart(Schema):
     type: Literal["file"]
 
 
+Part = Annotated[TextPart | JsonPart | FilePart, Field(discriminator="type")]
+
+
 class GatewayRequest(Schema):
-    parts: list[Annotated[TextPart | JsonPart | FilePart, Field(discriminator="type")]] = Field(alias="stateParts")
-    questions: dict[str, dict[str, Any]] = Field(description="As in /v1/systemone, with `boolean` for `noul`.")
+    parts: Annotated[list[Part], FIRST_BAD_ITEM_ONLY] | None = Field(None, alias="stateParts")
+    state: Content | None = Field(None, description="What older clients send in place of `stateParts`.")
+    questions: Annotated[dict[str, dict[str, Any]], FIRST_BAD_ITEM_ONLY] = Field(
+        description="As in /v1/systemone, with `boolean` for `noul`."
+    )
+
+    @model_validator(mode="after")
+    def _has_a_state(self) -> Self:
+        if self.parts is None and self.state is None:
+            raise PydanticCustomError("missing", "The request needs stateParts, or state")
+        return self
 
 
 class GatewayCall(Call):
@@ -41,12 +53,7 @@ class GatewayCall(Call):
     def __init__(self, data: Any, headers: Mapping[str, str]) -> None:
         super().__init__(data, headers)
         given = parse(GatewayRequest, data)
-        values = [p.text if isinstance(p, TextPart) else p.value for p in given.parts if not isinstance(p, FilePart)]
-        if len(values) < len(given.parts):
-            raise BadRequest("stateParts: files are not supported; Turnout reads text and JSON only.")
-        # As the SDK's own TypeSafe provider joins them, so that both routes give one answer.
-        texts = (value if isinstance(value, str) else to_json(value).decode() for value in values)
-        state = values[0] if len(values) == 1 and isinstance(values[0], dict | list) else "\n".join(texts)
+        state = given.state if given.parts is None else _joined(given.parts)
         questions = {
             name: question | {"type": "noul"} if question.get("type") == "boolean" else question
             for name, question in given.questions.items()
@@ -80,3 +87,13 @@ class GatewayCall(Call):
             "turnout": {name: additions(answer) for name, answer in answers.items()},
         }
         return reply | {"answers": answers, "providerMetadata": metadata}
+
+
+def _joined(parts: list[Part]) -> Any:
+    """As the SDK's own TypeSafe provider joins them, so that both routes give one answer."""
+    values = [p.text if isinstance(p, TextPart) else p.value for p in parts if not isinstance(p, FilePart)]
+    if len(values) < len(parts):
+        raise BadRequest("stateParts: files are not supported; Turnout reads text and JSON only.")
+    if len(values) == 1 and isinstance(values[0], dict | list):
+        return values[0]
+    return "\n".join(value if isinstance(value, str) else to_json(value).decode() for value in values)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from turnout.heads.errors import BadRequest, InvalidRequest, TurnoutError
-from turnout.heads.questions import MAX_SCORE_LEVELS, Request, Schema, option_text, parse
+from turnout.heads.questions import FIRST_BAD_ITEM_ONLY, MAX_SCORE_LEVELS, Request, Schema, option_text, parse
 from turnout.server.dialects.call import Call, Json, additions
 from turnout.server.errors import message
 
@@ -18,7 +18,7 @@ CALL_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
 OUTPUT_TYPES = ("function_call_output", "custom_tool_call_output")
 ROLES = ("user", "assistant", "system", "developer")
 
-Parts = str | list[dict[str, Any]]
+Parts = str | Annotated[list[dict[str, Any]], FIRST_BAD_ITEM_ONLY]
 
 
 class Option(Schema):
@@ -42,18 +42,21 @@ class Predicate(Asked):
 
 class Choices(Asked):
     type: Literal["choice"]
-    choices: list[Option] = Field(min_length=1)
+    choices: Annotated[list[Option], FIRST_BAD_ITEM_ONLY] = Field(min_length=1)
 
 
 class Levels(Asked):
     type: Literal["score"]
-    levels: list[Level] = Field(min_length=1, max_length=MAX_SCORE_LEVELS)
+    levels: Annotated[list[Level], FIRST_BAD_ITEM_ONLY] = Field(min_length=1, max_length=MAX_SCORE_LEVELS)
+
+
+AnyQuestion = Annotated[Predicate | Choices | Levels, Field(discriminator="type")]
 
 
 class DecisionsRequest(Schema):
     model: str
     input: Parts
-    questions: list[Annotated[Predicate | Choices | Levels, Field(discriminator="type")]] = Field(min_length=1)
+    questions: Annotated[list[AnyQuestion], FIRST_BAD_ITEM_ONLY] = Field(min_length=1)
 
 
 class OpenAICall(Call):

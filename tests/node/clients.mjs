@@ -3,6 +3,9 @@ import { createGateway } from "@ai-sdk/gateway";
 import { createTypeSafeAi } from "@ai-sdk/typesafe-ai";
 import { TypeSafeClient } from "@typesafe-ai/sdk";
 import { experimental_decide as decide } from "ai";
+// Each release of `ai` pins one of the gateway's client, and exports its `createGateway`.
+import * as ai103 from "ai-with-gateway-4.0.103";
+import * as ai107 from "ai-with-gateway-4.0.107";
 
 const [url, state, asked] = process.argv.slice(2);
 const questions = JSON.parse(asked);
@@ -17,6 +20,14 @@ const clients = {
   gateway: (apiKey) => {
     const model = createGateway({ baseURL: `${url}/v4/ai`, apiKey }).decisionModel("typesafe-ai/jev");
     return decide({ model, state, questions: renamed });
+  },
+  "gateway 4.0.103": (apiKey) => {
+    const model = ai103.createGateway({ baseURL: `${url}/v4/ai`, apiKey }).evaluationModel("typesafe-ai/jev");
+    return ai103.experimental_evaluate({ model, state, questions: renamed });
+  },
+  "gateway 4.0.107": (apiKey) => {
+    const model = ai107.createGateway({ baseURL: `${url}/v4/ai`, apiKey }).decisionModel("typesafe-ai/jev");
+    return ai107.experimental_decide({ model, state, questions: renamed });
   },
 };
 
