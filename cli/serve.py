@@ -22,7 +22,7 @@ def serve(
     api_key: Annotated[str | None, _option("API_KEY", "The bearer key that callers send.")] = None,
     api_keys: Annotated[str, _option("API_KEYS", "Further keys, separated by commas.")] = "",
     allow_no_key: Annotated[
-        bool, _option("ALLOW_NO_KEY", "Serve other machines without a key.", "--allow-no-key")
+        bool, _option("ALLOW_NO_KEY", "Serve other machines and host names without a key.", "--allow-no-key")
     ] = False,
     adapter: Annotated[
         list[str] | None, _option("ADAPTER", "Also serve this LoRA as model NAME. Repeatable.", metavar="NAME=PATH")
@@ -54,10 +54,14 @@ def serve(
         int | None, _option("MAX_BATCH_TOKENS", "Tokens in one pass of the model.", min=32)
     ] = None,
     max_queue: Annotated[int, _option("MAX_QUEUE", "Waiting requests before a 529.", min=1)] = 256,
+    drain_timeout: Annotated[
+        float, _option("DRAIN_TIMEOUT", "Seconds that requests get to finish after SIGTERM.", min=0)
+    ] = 25.0,
 ) -> None:
     """Answer decision requests over HTTP. SIGHUP reloads the model and adapters, and SIGTERM drains."""
     options = ServerOptions(
         keys=keys_of(api_key, api_keys),
+        allow_no_key=allow_no_key,
         echo_model=echo_model,
         upstream=upstream,
         upstream_key=upstream_key,
@@ -67,6 +71,7 @@ def serve(
         audit_share=audit,
         record=record,
         record_gib=record_gib,
+        drain_timeout_s=drain_timeout,
     )
     check_exposure(host, options.keys, allow_no_key)
     settings = {

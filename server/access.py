@@ -2,11 +2,19 @@
 
 import hmac
 import ipaddress
+import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from hashlib import sha256
 
 from turnout.heads.errors import TurnoutError
 from turnout.server.errors import Unauthorized
+
+HOST_HEADER = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_.-]+?)\.?)(?::\d*)?")
+
+
+class ForeignHost(TurnoutError):
+    """A server with no key was called by a name that is not a loopback one."""
 
 
 def check_exposure(host: str, keys: Sequence[str], allow_no_key: bool) -> None:
@@ -15,6 +23,25 @@ def check_exposure(host: str, keys: Sequence[str], allow_no_key: bool) -> None:
             f"Other machines can reach the address {host!r}. Set TURNOUT_API_KEY, "
             "or pass --allow-no-key if something in front of Turnout checks callers."
         )
+
+
+def check_host(header: bytes) -> None:
+    """For a server with no key. Anyone can point a name of theirs at 127.0.0.1, and a browser then treats this server
+    as part of their site. Only the `Host` header gives that away."""
+    if not _names_loopback(header):
+        raise ForeignHost(
+            "This server has no API key, so it answers only to localhost, 127.0.0.1 and [::1], and not to "
+            f"{header[:80].decode('latin-1')!r}. Set TURNOUT_API_KEY, or pass --allow-no-key if something in front of "
+            "Turnout checks callers."
+        )
+
+
+@lru_cache(16)  # Every request has one, and it is nearly always the same.
+def _names_loopback(header: bytes) -> bool:
+    if not (found := HOST_HEADER.fullmatch(header.decode("latin-1").lower())):
+        return False
+    host = found["ipv6"] or found["name"]
+    return is_loopback(host) or host.endswith(".localhost")  # That domain is reserved, so nobody can own a name in it.
 
 
 def check_key(headers: Mapping[str, str], keys: Sequence[str]) -> None:

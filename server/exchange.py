@@ -5,9 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic_core import to_json
+
 from turnout.heads.answers import Decision
+from turnout.heads.errors import TooManyTokens
 from turnout.server import body
 from turnout.server.dialects import Call
+
+# 128 bytes for each token that a request may have. Building a prompt copies its text several times, at up to four
+# bytes a character, before the tokens are counted.
+MAX_PROMPT_BYTES = 8 << 20
 
 
 def new_id() -> str:
@@ -36,7 +43,16 @@ class Exchange:
         return body.decode(self.raw, self.headers)
 
     def parse(self) -> Call:
-        self.call = self.call or self.dialect(self.decode(), self.headers)
+        if self.call is None:
+            unpacked = body.unpack(self.raw, self.headers)
+            call = self.dialect(body.read_json(unpacked), self.headers)
+            # Only a large body is measured again, this time without the fields that no model reads.
+            if len(unpacked) > MAX_PROMPT_BYTES and (size := len(to_json(call.request))) > MAX_PROMPT_BYTES:
+                raise TooManyTokens(
+                    f"state and questions come to {size:,} bytes, far more than the limit on tokens allows. "
+                    "Send a smaller state."
+                )
+            self.call = call
         return self.call
 
 

@@ -10,6 +10,7 @@ from turnout.heads.errors import TurnoutError
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     keys: tuple[str, ...] = field(default=(), repr=False)
+    allow_no_key: bool = False  # Something in front of the server checks its callers.
     echo_model: bool = False
     upstream: str | None = None
     upstream_key: str | None = field(default=None, repr=False)
@@ -19,6 +20,9 @@ class ServerOptions:
     audit_share: float = 0.02
     record: Path | None = None
     record_gib: float = 2.0
+    read_timeout_s: float = 20.0  # For a request's headers, and for a pause in its body.
+    idle_timeout_s: float = 75.0  # Longer than the minute for which most clients and proxies keep a connection.
+    drain_timeout_s: float = 25.0  # Kubernetes kills a process 30 seconds after SIGTERM.
 
     def __post_init__(self) -> None:
         if self.upstream_mode not in ("shadow", "fallback"):

@@ -1,5 +1,6 @@
 """One server process: loading, the start-up text, and signals."""
 
+import faulthandler
 import gc
 import json
 import logging
@@ -12,17 +13,24 @@ from typing import Any
 from turnout.engine import Decider
 from turnout.heads.errors import TurnoutError
 from turnout.server.app import create_app
+from turnout.server.capacity import allow_more_open_files
 from turnout.server.dialects.typesafe import EXAMPLE
 from turnout.server.listen import http_server, local_url
 from turnout.server.options import ServerOptions
 
 log = logging.getLogger(__name__)
 
+CLOSING_S = 10  # After the drain, for the recording to be flushed and the engine to stop.
+
 
 def run(listener: socket.socket, settings: dict[str, Any], options: ServerOptions) -> None:
     """`settings` are `Decider`'s keywords."""
+    allow_more_open_files()
     with Decider(**settings) as decider:
         server = http_server(create_app(decider, options))
+        # A pass of the model cannot be interrupted, and an ordinary exit would wait for one that hangs.
+        # This timer prints where each thread is, and exits with 1.
+        server.on_stopping = lambda: faulthandler.dump_traceback_later(options.drain_timeout_s + CLOSING_S, exit=True)
         gc.freeze()  # Otherwise a full collection walks all of torch's objects in the middle of a request.
         signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=_reload, args=[decider], daemon=True).start())
         # uvicorn drains on this signal and then raises it again, which must not cut the rest of the exit short.
@@ -32,6 +40,7 @@ def run(listener: socket.socket, settings: dict[str, Any], options: ServerOption
         listener.listen()
         print(f"\n{decider.summary()}\n{invitation(local_url(listener), options)}", flush=True)
         server.run([listener])
+        gc.unfreeze()  # Or Triton reports what stayed frozen as leaked, in dozens of lines.
 
 
 def invitation(url: str, options: ServerOptions) -> str:

@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 from turnout.heads.errors import TurnoutError
 from turnout.server.access import check_exposure
+from turnout.server.capacity import allow_more_open_files
 from turnout.server.listen import local_url
 from turnout.server.options import ServerOptions, keys_of
 
@@ -62,9 +63,9 @@ def application(arguments: dict[str, Any]) -> Any:
         name: Path(value) if name == "record" else value for name, value in arguments.items() if name not in settings
     }
     keys = keys_of(os.environ.get("TURNOUT_API_KEY"), os.environ.get("TURNOUT_API_KEYS", ""))
-    check_exposure("of a Ray cluster", keys, settings.pop("allow_no_key", False))
     options = replace(ServerOptions(**given), keys=keys, upstream_key=os.environ.get("TURNOUT_UPSTREAM_KEY"))
-    return _deployment(settings).bind(settings, options)
+    check_exposure("of a Ray cluster", keys, options.allow_no_key)
+    return _deployment(settings, options).bind(settings, options)
 
 
 def run_replicas(listener: socket.socket, count: int, settings: dict[str, Any], options: ServerOptions) -> None:
@@ -72,6 +73,7 @@ def run_replicas(listener: socket.socket, count: int, settings: dict[str, Any], 
     from turnout.server.process import invitation
 
     url, (host, port) = local_url(listener), listener.getsockname()[:2]
+    allow_more_open_files()  # Ray's processes inherit the limit.
     listener.close()  # Ray's proxy opens the port itself.
     # Ray's own ports run any code that they are sent, so they stay on loopback whatever --host is.
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR], ray_constants.ENABLE_RAY_CLUSTER = "0", False
@@ -81,8 +83,8 @@ def run_replicas(listener: socket.socket, count: int, settings: dict[str, Any], 
         ray.init("local", include_dashboard=False, object_store_memory=256 << 20)
     try:
         resources = _resources(count, settings)
-        serve.start(http_options={"host": host, "port": port, "keep_alive_timeout_s": 75})
-        deployment = _deployment(settings).options(num_replicas=count, ray_actor_options=resources)
+        serve.start(http_options={"host": host, "port": port, "keep_alive_timeout_s": int(options.idle_timeout_s)})
+        deployment = _deployment(settings, options).options(num_replicas=count, ray_actor_options=resources)
         try:
             summary = serve.run(deployment.bind(settings, options)).summary.remote().result()
         except RuntimeError as error:
@@ -97,12 +99,13 @@ def run_replicas(listener: socket.socket, count: int, settings: dict[str, Any], 
         ray.shutdown()
 
 
-def _deployment(settings: dict[str, Any]) -> Any:
+def _deployment(settings: dict[str, Any], options: ServerOptions) -> Any:
     # Ray's default of five requests at a time would starve the batches. Past the queue's limit, we say 529.
     return serve.deployment(
         Replica,
         name="Turnout",
         max_ongoing_requests=2 * settings.get("max_queue", 256),
+        graceful_shutdown_timeout_s=options.drain_timeout_s,
         logging_config={"enable_access_log": False},
     )
 

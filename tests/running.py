@@ -20,13 +20,19 @@ ENV = os.environ | {"NO_PROXY": "127.0.0.1"}
 
 @contextmanager
 def serving(decider, *keys, **options):
+    with running_server(decider, *keys, **options) as (_, url):
+        yield url
+
+
+@contextmanager
+def running_server(decider, *keys, **options):
     app = create_app(decider, ServerOptions(keys=tuple(filter(None, keys)), **options))
     listener, server = bind("127.0.0.1", 0), http_server(app)
     listener.listen()
     url, thread = local_url(listener), threading.Thread(target=server.run, args=([listener],))
     thread.start()
     try:
-        yield url
+        yield server, url
     finally:
         server.should_exit = True
         thread.join()

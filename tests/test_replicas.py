@@ -1,9 +1,11 @@
 """Two replicas on Ray Serve, on loopback."""
 
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 import tiny
@@ -54,6 +56,21 @@ def test_replicas_answer_as_one_server_does_and_losing_one_loses_no_request(dens
             assert process.wait(120) == 0
 
 
+def test_replicas_with_no_key_answer_only_to_loopback_names_and_a_stalled_body_does_not_hold_them(dense):
+    with started("serve", dense, "--port", 0, "--replicas", 1, "--device", "cpu", "--drain-timeout", 2) as process:
+        try:
+            url = banner(process)[1]
+            threading.Thread(target=process.stdout.read, daemon=True).start()
+            stalled = socket.create_connection(("127.0.0.1", httpx.URL(url).port))
+            stalled.sendall(b"POST /v1/systemone HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{")
+            assert post(url).status_code == 200
+            assert httpx.get(f"{url}/v1/stats", headers={"host": "a.example"}, trust_env=False).status_code == 403
+        finally:
+            process.terminate()
+            assert process.wait(120) == 0
+        stalled.close()
+
+
 def test_the_example_config_builds_and_needs_a_key(monkeypatch):
     from ray.serve.schema import ServeDeploySchema
 
@@ -63,6 +80,7 @@ def test_the_example_config_builds_and_needs_a_key(monkeypatch):
     [app] = ServeDeploySchema.model_validate(config).applications
     with pytest.raises(TurnoutError, match="TURNOUT_API_KEY"):
         application(app.args)
+    assert application(app.args | {"allow_no_key": True})._bound_deployment.init_args[1].allow_no_key
     monkeypatch.setenv("TURNOUT_API_KEY", "key")
     deployment = application(app.args | {"echo_model": True})._bound_deployment
     settings, options = deployment.init_args

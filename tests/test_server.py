@@ -16,7 +16,8 @@ from running import BIN, ENV, serving, until
 from typesafe_sdk import TypeSafeClient
 
 from turnout.engine import Decider
-from turnout.server.body import MAX_BODY_BYTES, zstd
+from turnout.server.body import MAX_BODY_BYTES
+from turnout.server.compression import zstd
 from turnout.server.dialects import typesafe
 
 GOOD = typesafe.EXAMPLE
@@ -184,7 +185,8 @@ def test_a_full_queue_gives_529_and_a_caller_who_leaves_frees_a_place(dense):
         with paused(decider.engine) as first:
             with socket.create_connection(("127.0.0.1", httpx.URL(address).port)) as caller:
                 caller.sendall(
-                    b"POST /v1/systemone HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+                    b"POST /v1/systemone HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%s"
+                    % (len(body), body)
                 )
                 until(lambda: decider.engine.admissions.waiting == 2)
                 refused = ask(address, "x")
