@@ -12,6 +12,8 @@ from turnout.heads.errors import (
     TurnoutError,
 )
 
+RETRY_HEADERS = ("retry-after", "retry-after-ms", "x-should-retry")
+
 
 class Unauthorized(TurnoutError):
     """The API key is missing or wrong."""
@@ -34,11 +36,18 @@ class NotFound(TurnoutError):
 
 
 class UpstreamFailed(TurnoutError):
-    """The upstream gave no usable answer. `headers` are its own, which may say when to retry."""
+    """The upstream gave no usable answer this time. `headers` are its own, which may say when to retry."""
 
     def __init__(self, message: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
-        self.retry = {name: value for name, value in (headers or {}).items() if name.startswith("retry-after")}
+        self.retry = {name: value for name, value in (headers or {}).items() if name in RETRY_HEADERS}
+
+
+class UpstreamUnusable(UpstreamFailed):
+    """The upstream will fail in the same way until the server's operator changes something."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, {"x-should-retry": "false"})
 
 
 KINDS: dict[type[Exception], tuple[int, str]] = {
@@ -50,6 +59,7 @@ KINDS: dict[type[Exception], tuple[int, str]] = {
     OutOfMemory: (413, "out_of_memory"),  # Not a 5xx: clients would retry it, and fail again.
     UnsupportedEncoding: (415, "unsupported_encoding"),
     InvalidRequest: (422, "validation_error"),
+    UpstreamUnusable: (424, "upstream_unusable"),  # Not a 5xx: most SDKs retry those whatever the headers say.
     Disconnected: (499, "client_closed_request"),
     NotFinite: (500, "model_error"),
     UpstreamFailed: (502, "upstream_error"),

@@ -33,6 +33,9 @@ class Metrics(Collector):
         shared: dict[str, Any] = {"namespace": "turnout", "registry": self.registry}
         self._latency = Histogram("request_seconds", "Time to reply.", ["dialect"], buckets=SECONDS, **shared)
         self._failures = Counter("local_failures", "Requests left to the upstream, by cause.", ["cause"], **shared)
+        self._upstream_failures = Counter(
+            "upstream_failures", "Calls to the upstream that gave no answer, by status or cause.", ["cause"], **shared
+        )
         self._records = Counter("records", "Requests written to the recording, or why not.", ["result"], **shared)
         sizes = [1 << n for n in range(16)]
         engine = {
@@ -52,6 +55,9 @@ class Metrics(Collector):
 
     def count_local_failure(self, cause: str) -> None:
         self._failures.labels(cause).inc()
+
+    def count_upstream_failure(self, cause: str) -> None:
+        self._upstream_failures.labels(cause).inc()
 
     def count_record(self, result: str, count: int) -> None:
         self._records.labels(result).inc(count)

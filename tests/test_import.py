@@ -275,6 +275,23 @@ def test_bad_lines_are_named_and_the_rest_is_kept(tmp_path):
         Import(paths=[EXAMPLES / "traces.jsonl"]).write(tmp_path / "out.jsonl")
 
 
+def test_a_second_import_to_one_output_is_refused_and_harms_nothing(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.csv").write_text(f"text,label\n{name},x\n{name},y\n")
+    output = tmp_path / "out.jsonl"
+
+    class Interrupted(Import):
+        def cases(self):
+            for case in super().cases():
+                second = turnout("import", tmp_path / "b.csv", "-o", output, "--overwrite")
+                assert second.returncode and "Another import is writing" in second.stderr
+                yield case
+
+    Interrupted(paths=[tmp_path / "a.csv"]).write(output)
+    assert [case.state for case in read_labelled([output])] == ["a", "a"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.csv", "b.csv", "out.jsonl"]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_state_keeps_the_task_and_the_newest_step_within_its_budget(seed):
     rng, tokens = random.Random(seed), [128, 200, 768, 768, 3000][seed]

@@ -2,20 +2,23 @@
 
 import json
 import logging
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+import openai
+import openrouter
 import pytest
 import tiny
 from dialects import PATHS, QUESTIONS, answers, body, first_share, post
 from faults import paused, poison_with_nan
+from openrouter.utils import BackoffStrategy, RetryConfig
 from running import serving, until
+from typesafe_sdk import TypeSafeAPIError, TypeSafeClient
+from upstreams import ANSWERS, answering, scripted
 
 from turnout.engine import Decider
 from turnout.server.listen import bind, local_url
 from turnout.server.upstream import address
+from turnout.training.importing import Import
 
 
 @pytest.fixture(scope="module")
@@ -40,31 +43,6 @@ def stats(url, key="our key"):
 
 def counts(url, key):
     return {question["name"]: question[key] for question in stats(url)["questions"]}
-
-
-@contextmanager
-def scripted(status, content):
-    """An upstream that misbehaves in a set way, and notes what it is sent."""
-    seen = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            seen.append((self.headers, self.rfile.read(int(self.headers["content-length"]))))
-            self.send_response(status)
-            self.send_header("location", "/elsewhere")
-            self.send_header("retry-after", "7")
-            self.end_headers()
-            self.wfile.write(content if isinstance(content, bytes) else json.dumps(content).encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", seen
-        finally:
-            server.shutdown()
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -121,35 +99,155 @@ def test_an_audit_is_compared_but_neither_answers_nor_fails_the_request(local, h
         assert post(url, key="our key", names=["sure"]).status_code == 200
 
 
+def sdk_calls(url):
+    """One call through each vendor's SDK, with its own rules for retrying."""
+    asked = {"state": "the order", "questions": QUESTIONS}
+    # Left alone, OpenRouter's SDK would retry a 5xx for an hour. This changes for how long it retries, and not what.
+    briefly = RetryConfig("backoff", BackoffStrategy(1, 1, 1, 200, jitter_ms=1), retry_connection_errors=True)
+    router = openrouter.OpenRouter(api_key="key", server_url=url, retry_config=briefly)
+    return [
+        lambda: TypeSafeClient(base_url=url, api_key="key").system_one(**asked),
+        lambda: router.alpha.decisions.create(model="jev-latest", server_url=url, **asked),
+        lambda: openai.OpenAI(base_url=f"{url}/v1", api_key="key").decisions.create(**body("/v1/decisions")),
+    ]
+
+
+SDK_ERRORS = (TypeSafeAPIError, openrouter.errors.OpenRouterError, openai.APIStatusError)
+REFUSAL = {"error": {"code": "no_credit_left", "message": "their key has no credit"}}
+
+
 @pytest.mark.parametrize(
-    ("status", "content"),
+    ("mode", "status", "headers", "shown"),
     [
-        (500, b"oops"),
-        (429, b""),
-        (401, b"their key is wrong"),
-        (307, b""),
-        (200, b"<html>"),
-        (200, {"answers": {}}),
-        (200, {"answers": {"team": {"type": "noul", "noul": 1}}}),
-        (200, {"answers": {"team": {"type": "choice"}}}),
-        (200, {"answers": {"team": {"type": "choice", "choice": "other", "probabilities": {"other": 1}}}}),
+        *((mode, status, {}, 424) for mode in ("shadow", "fallback") for status in (401, 403, 404, 307)),
+        *((mode, 402, {}, 402) for mode in ("shadow", "fallback")),
+        ("fallback", 410, {}, 410),
+        ("fallback", 501, {}, 424),
+        ("fallback", 503, {"x-should-retry": "false"}, 424),
     ],
 )
-def test_a_failed_upstream_gives_a_retryable_error_and_never_a_guess(local, status, content):
-    with scripted(status, content) as (broken, seen), front(local, broken, upstream_mode="fallback") as url:
-        response = post(url, key="our key", names=["team", "sure"])
-    assert (response.status_code, len(seen)) == (502, 1)
-    assert "answers" not in response.json()
-    assert "their key" not in response.text
-    assert response.headers.get("retry-after") == ("7" if status in (429, 500) else None)
+def test_no_sdk_retries_what_is_permanent_and_the_log_has_the_cause(local, caplog, mode, status, headers, shown):
+    with (
+        scripted(status, REFUSAL, headers) as (broken, seen),
+        serving(local, upstream=broken, upstream_mode=mode) as url,
+    ):
+        for number, call in enumerate(sdk_calls(url), 1):
+            with pytest.raises(SDK_ERRORS):
+                call()
+            assert len(seen) == number
+        response = post(url)
+    assert response.status_code == shown
+    if shown == 424:
+        assert response.headers["x-should-retry"] == "false" and "their key" not in response.text
+    else:
+        assert response.json() == REFUSAL
+    assert f"request={response.headers['x-request-id']} The upstream replied {status}" in caplog.text
+    assert "no_credit_left" in caplog.text and "their key" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("mode", "status", "shown"),
+    [("fallback", 429, 429), ("shadow", 429, 429), ("fallback", 503, 502), ("shadow", 503, 503)],
+)
+def test_a_passing_failure_keeps_the_upstreams_advice_on_retrying(local, mode, status, shown):
+    advice = {"retry-after": "7", "retry-after-ms": "1", "x-should-retry": "true"}
+    with (
+        scripted(status, REFUSAL, advice) as (broken, seen),
+        serving(local, upstream=broken, upstream_mode=mode) as url,
+    ):
+        response = post(url)
+        with pytest.raises(TypeSafeAPIError):
+            sdk_calls(url)[0]()
+        metrics = httpx.get(f"{url}/metrics", trust_env=False).text
+    assert response.status_code == shown and advice.items() <= dict(response.headers).items()
+    assert len(seen) == 4  # The SDK tries three times.
+    assert f'turnout_upstream_failures_total{{cause="{status}"}} 4' in metrics
+
+
+TEAM, RUSH = ANSWERS["team"], ANSWERS["rush"]
+MALFORMED = [
+    ("team", {"type": "noul", "noul": 1}),
+    ("team", {"type": "choice"}),
+    ("team", "billing"),
+    ("team", TEAM | {"choice": "sales"}),
+    ("team", TEAM | {"choice": "shipping"}),
+    ("team", TEAM | {"choice": ["billing"]}),
+    ("team", TEAM | {"confidence": 50}),
+    ("team", TEAM | {"probabilities": {"shipping": 15, "billing": 85}}),
+    ("team", TEAM | {"probabilities": {"shipping": 0.8, "billing": 0.9}}),
+    ("team", TEAM | {"probabilities": {"shipping": 0.1, "billing": 0.2}}),
+    ("team", TEAM | {"probabilities": {"shipping": False, "billing": True}}),
+    ("team", TEAM | {"probabilities": {"shipping": 0.1, "billing": 0.6, "sales": 0.3}}),
+    ("rush", {"type": "score", "score": 7}),
+    ("rush", RUSH | {"score": 0.1}),
+    *(("sure", {"type": "noul", "noul": value}) for value in (85, -0.1, "0.5", True, None)),
+]
 
 
 @pytest.mark.parametrize("mode", ["shadow", "fallback"])
-def test_an_upstream_that_is_down_or_silent(local, mode):
+def test_a_malformed_answer_is_a_502_in_fallback_mode_and_never_a_label(decider, tmp_path, caplog, mode):
+    whole_replies = [b"<html>", {"answers": {}}, [], b'{"answers": {"sure": {"type": "noul", "noul": NaN}}}']
+    replies = [*whole_replies, *({"answers": ANSWERS | {name: answer}} for name, answer in MALFORMED)]
+    with (
+        scripted(200, lambda asked: replies[int(asked["state"])]) as (broken, _),
+        serving(decider, upstream=broken, upstream_mode=mode, record=tmp_path / "db") as url,
+    ):
+        statuses = [post(url, state=str(number)).status_code for number in range(len(replies))]
+    assert statuses == [200 if mode == "shadow" else 502] * len(replies)
+    assert caplog.text.count("The upstream sent a malformed reply") == len(replies)
+    assert not list(Import(paths=[tmp_path / "db"]).cases())
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "is_label"),
+    [
+        ("team", TEAM | {"probabilities": {"shipping": 0.25, "billing": 0.74}}, True),
+        ("team", TEAM | {"probabilities": {"shipping": 0.5, "billing": 0.5}}, True),
+        ("team", {"type": "choice", "choice": "billing"}, True),
+        ("team", {"type": "refusal"}, False),
+        ("rush", RUSH | {"score": 1}, True),
+        ("rush", {"type": "score", "score": 0.4}, False),
+    ],
+)
+def test_rounded_and_partial_answers_are_sound(local, tmp_path, name, answer, is_label):
+    with (
+        scripted(200, answering(**{name: answer})) as (upstream, _),
+        serving(local, upstream=upstream, upstream_mode="fallback", record=tmp_path / "db") as url,
+    ):
+        assert answers(post(url, names=[name]))[name] == answer | {"x_source": "upstream"}
+    assert len(list(Import(paths=[tmp_path / "db"]).cases())) == is_label
+
+
+def test_listed_answers_that_are_out_of_order_are_malformed(decider):
+    asked = body("/v1/decisions", names=["sure"])
+    asked["questions"].append(asked["questions"][0] | {"name": "other"})
+    swapped = {"answers": [{"type": "predicate", "name": name, "probability": 0.9} for name in ("other", "sure")]}
+    with scripted(200, swapped) as (broken, _), serving(decider, upstream=broken, upstream_mode="fallback") as url:
+        assert httpx.post(f"{url}/v1/decisions", json=asked, trust_env=False).status_code == 502
+
+
+def test_a_malformed_audit_does_not_fail_the_request_that_it_rides_on(local):
+    with (
+        scripted(200, answering(sure={"type": "noul", "noul": 85})) as (broken, _),
+        front(local, broken, upstream_mode="fallback", audit_share=1) as url,
+    ):
+        given = answers(post(url, key="our key"))
+        assert [answer["x_source"] for answer in given.values()] == ["upstream", "local", "upstream"]
+        assert set(counts(url, "compared").values()) == {0}
+
+
+@pytest.mark.parametrize("mode", ["shadow", "fallback"])
+def test_an_upstream_that_is_down_or_silent(local, mode, caplog):
     with bind("127.0.0.1", 0) as port, front(local, local_url(port), upstream_mode=mode, upstream_timeout_s=0.2) as url:
         assert post(url, key="our key").status_code == 502
         port.listen()
         assert post(url, key="our key").status_code == 502
+    assert "could not be reached (Connection refused)" in caplog.text and "within 0.2 seconds" in caplog.text
+
+
+def test_an_upstream_that_does_not_speak_tls_is_not_worth_a_retry(local):
+    with serving(local) as plain, front(local, plain.replace("http", "https")) as url:
+        assert post(url, key="our key").status_code == 424
 
 
 def test_images_go_upstream_and_the_callers_key_and_text_go_nowhere_else(local, caplog):

@@ -5,12 +5,14 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from pydantic_core import to_json
 
 from turnout.heads.cases import ImportSettings
@@ -52,6 +54,10 @@ class Import:
 
     def write(self, output: Path, overwrite: bool = False) -> list[str]:
         """Returns the lines of a summary. The output appears whole or not at all."""
+        with _only_writer_of(output):
+            return self._write(output, overwrite)
+
+    def _write(self, output: Path, overwrite: bool) -> list[str]:
         if output.exists() and (not overwrite or any(map(output.samefile, self.readers))):
             raise TurnoutError(f"{output} exists. Choose another output or, if it is not an input, pass --overwrite.")
         partial = output.with_name(f"{output.name}.partial")
@@ -71,16 +77,23 @@ class Import:
     def cases(self) -> Iterator[dict[str, Any]]:
         settings = {"imported_with": ImportSettings(mask_secrets=self.state.mask_secrets).model_dump()}
         for case in self._cases_as_read():
-            yield (_masked(case) if self.state.mask_secrets else case) | settings
+            if "imported_with" not in case:
+                case = (_masked(case) if self.state.mask_secrets else case) | settings
+            elif not self.state.mask_secrets:
+                self.notes["--no-mask cannot bring back the secrets that the server masked as it recorded."] = None
+            yield case
 
     def _cases_as_read(self) -> Iterator[dict[str, Any]]:
         yield from self._table_cases()
         for path in (path for path, reader in self.readers.items() if reader is recording):
-            for case in recording.cases(path, self.group_by, self.skips, self.counts):
-                if "labels" in case or self.opinions:
-                    yield case
-                else:
-                    self.skips.add("cases of the upstream's opinions", str(path))
+            yield from recording.Reader(
+                path=path,
+                group_by=self.group_by,
+                keep_opinions=self.opinions,
+                skips=self.skips,
+                counts=self.counts,
+                notes=self.notes,
+            ).cases()
         for number, episode in enumerate(self._episodes(self.skips), 1):
             episode.tools = episode.tools or self._fallback_tools
             if not episode.tools:
@@ -168,6 +181,22 @@ class Import:
             } | ({} if row.group is None else {"group": group_name(self.columns.group or "group", row.group)})
 
 
+@contextmanager
+def _only_writer_of(output: Path) -> Iterator[None]:
+    """The system drops the lock when its process ends, so one that was killed blocks nobody."""
+    if not output.parent.is_dir():
+        raise TurnoutError(f"Cannot write {output}: the folder {output.parent} does not exist.")
+    path = output.with_name(f"{output.name}.lock")
+    try:
+        with FileLock(path, blocking=False):
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+    except Timeout:
+        raise TurnoutError(f"Another import is writing {output}.") from None
+
+
 def _label_key(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
 
@@ -186,7 +215,7 @@ def _masked(case: dict[str, Any]) -> dict[str, Any]:
 
     by_question = {
         key: {questions[name]: renamed(name, value) for name, value in case[key].items()}
-        for key in ("labels", "soft_labels", "opinions", "chances")
+        for key in ("labels", "soft_labels", "chances", "opinions", "opinion_chances")
         if key in case
     }
     return case | masked.request.model_dump(exclude_unset=True) | by_question

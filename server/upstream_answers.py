@@ -1,0 +1,88 @@
+"""Reading the answers in an upstream's reply, and holding them to the questions that it was asked."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from turnout.heads.opinions import MalformedAnswer, read_opinion
+from turnout.heads.questions import Choice, Noul
+from turnout.server.dialects.call import Call, Json
+from turnout.server.exchange import Reply
+
+
+@dataclass(frozen=True)
+class UpstreamAnswers:
+    envelope: Json  # The whole reply.
+    answers: dict[str, Json]  # The sound ones by question, in the dialect's words.
+    opinions: dict[str, Json]  # Those of them that give a label, in our words.
+    faults: dict[str, MalformedAnswer]  # What is wrong with each of the others.
+
+    def field(self, name: str) -> str | None:
+        return str(self.envelope[name]) if self.envelope.get(name) else None
+
+
+@contextmanager
+def well_formed() -> Iterator[None]:
+    """Turns the errors of reading JSON that has another shape into `MalformedAnswer`."""
+    try:
+        yield
+    except MalformedAnswer:
+        raise
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError):
+        raise MalformedAnswer("an answer or one of its fields is missing, or does not fit the question") from None
+
+
+def read_answers(call: Call, reply: Reply, names: Collection[str]) -> UpstreamAnswers:
+    """From a reply to these questions of the call. It raises `MalformedAnswer` if the reply as a whole is unusable."""
+    envelope = _read_json(reply)
+    with well_formed():
+        given = call.answers_in(envelope, names)
+    read = UpstreamAnswers(envelope, {}, {}, {})
+    for name, answer in given.items():
+        try:
+            with well_formed():
+                _check_name(name, answer)
+                opinion = read_opinion(call.request.questions[name], call.from_wire(name, answer))
+        except MalformedAnswer as fault:
+            read.faults[name] = fault
+            continue
+        read.answers[name] = answer
+        if opinion:
+            read.opinions[name] = opinion
+    return read
+
+
+def relay_unread(reply: Reply) -> Reply:
+    """The reply to a request that we could not read, such as one with images, with each answer's source marked."""
+    envelope = _read_json(reply)
+    with well_formed():
+        answers = envelope["answers"]
+        for answer in answers.values() if isinstance(answers, dict) else answers:
+            _check_against_itself(answer)
+            answer["x_source"] = "upstream"
+    return Reply(to_json(envelope))
+
+
+def _read_json(reply: Reply) -> Any:
+    try:
+        return from_json(reply.body, allow_inf_nan=False)
+    except ValueError:
+        raise MalformedAnswer("the body is not JSON") from None
+
+
+def _check_name(name: str, answer: Json) -> None:
+    """Where answers come in a list, one that is out of order would go to another question."""
+    goes_by_place = name.startswith("#")
+    if not goes_by_place and answer.get("name") not in (None, name):
+        raise MalformedAnswer("an answer has the name of another question")
+
+
+def _check_against_itself(answer: Json) -> None:
+    """All that can be checked without the question."""
+    if answer.get("type") == "noul":
+        read_opinion(Noul(type="noul", instructions=""), answer)
+    elif answer.get("type") == "choice" and isinstance(answer.get("probabilities"), dict):
+        read_opinion(Choice(type="choice", criteria=dict.fromkeys(answer["probabilities"])), answer)
