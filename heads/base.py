@@ -8,11 +8,14 @@ from typing import Literal
 
 from turnout.heads.files import Source, joint_digest
 from turnout.heads.format import Format, OutputRows
+from turnout.heads.temperatures import ShippedTemperature
 from turnout.heads.vocabulary import Vocabulary
 
-# The rules by which a base's files become logits. What was trained or calibrated under one set holds under no other,
-# so a folder of ours records its own. 1 is that of Turnout 0.1 and 0.2, which applies every temperature as it was
-# shipped. 2 replaces those under 0.5, and has the other mends that docs/models.md lists.
+# The rules by which a published decider's files become logits. What was trained or calibrated under one set holds
+# under no other, so a folder of ours records its own.
+# 1: Turnout 0.1 and 0.2. Every temperature applies as it was shipped, and `Base.objections` are passed over.
+# 2: a temperature under 0.5 is replaced, JEV's list states are joined, and a Qwen tokenizer is the one that its folder
+#    names.
 BaseRules = Literal[1, 2]
 CURRENT_RULES: BaseRules = 2
 
@@ -25,12 +28,14 @@ class Base:
     weights: Source  # The backbone's config.json and tensors.
     tokenizer: Path
     kind: str | None = None
-    format: Callable[[Vocabulary, OutputRows], Format] | None = None
+    format: Callable[[BaseRules, Vocabulary, OutputRows], Format] | None = None
     adapter: Path | None = None  # The makers' own LoRA, which counts as part of the weights.
     files: tuple[Path, ...] = ()  # The settings and heads that `format` rests on.
     has_lm_head: bool = True
     window: int | None = None  # The most tokens that its makers read.
     known_licence: str | None = None  # For a copy that has lost its card.
+    temperatures: tuple[ShippedTemperature, ...] = ()  # Those that `format` divides by.
+    objections: tuple[str, ...] = ()  # Why its answers might not be its makers'. Each is a message for the user.
 
     @classmethod
     def stock(cls, source: Source) -> "Base":

@@ -1,6 +1,7 @@
 """Recognising what a model's files are."""
 
 import json
+import logging
 import re
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
@@ -22,10 +23,14 @@ from turnout.heads.folder import Head, Manifest
 from turnout.heads.format import Format, OutputRows
 from turnout.heads.labels import LabelsFormat, Wording
 from turnout.heads.published import recognise_published
-from turnout.heads.published.reading import AdapterConfig, base_of_adapter, read_settings
+from turnout.heads.published.reading import AdapterConfig, base_of_adapter
+from turnout.heads.published.settings import read_settings
 from turnout.heads.rows import RowsFormat
 from turnout.heads.set import SetFormat, SetHead
+from turnout.heads.temperatures import start_up_warning
 from turnout.heads.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 H = TypeVar("H", bound=nn.Module)
@@ -39,6 +44,11 @@ class Checkpoint:
     base: Base
     files: tuple[str, ...] = ()  # What `source` adds to the base's weights.
     manifest: Manifest | None = None
+
+    def __post_init__(self) -> None:
+        # A folder from before the objections were raised was fitted to the base as it was then read, so it holds.
+        if self.base.objections and self.base_rules >= 2:
+            raise LoadError(" ".join(self.base.objections))
 
     @property
     def adapter(self) -> Path | None:
@@ -72,7 +82,7 @@ class Checkpoint:
         if self.wording:
             format: Format = LabelsFormat(vocabulary, output_rows, self.wording)
         elif self.base.format:
-            format = self.base.format(vocabulary, output_rows)
+            format = self.base.format(self.base_rules, vocabulary, output_rows)
         else:
             raise LoadError(
                 f"{self.source.name} is built on a published decider, which {self.base.source.name} is not."
@@ -107,6 +117,8 @@ class Checkpoint:
         paths = [self.base.weights.path / "config.json", *(self.base.tokenizer / name for name in TOKENIZER_FILES)]
         configs = [content_digest(path) for path in paths if path.exists()]
         layout = [self.head, self.depth, self.wording and self.wording.model_dump()]
+        if self.base.kind and self.base_rules >= 2:  # Stored calibrations name the digests of the first rules.
+            layout.append(self.base_rules)
         return sha256(json.dumps([self.base.digest, configs, added, layout]).encode()).hexdigest()
 
     def _load_head(self, head: H) -> H:
@@ -120,6 +132,15 @@ class Checkpoint:
 
 def recognise(model: str | Path, base: Base | None = None) -> Checkpoint:
     """`base` is the model that is already being served, which this one must then be built on."""
+    found = _recognise(model, base)
+    warning = start_up_warning(found.base.source.name, found.base.temperatures, found.base_rules)
+    was_given_for_base = base is not None and found.base_rules == CURRENT_RULES
+    if warning and found.head == "published" and not was_given_for_base:
+        log.warning("%s", warning)
+    return found
+
+
+def _recognise(model: str | Path, base: Base | None) -> Checkpoint:
     source = locate(model)
     if (source.path / folder.MANIFEST).exists():
         return _ours(source, base)

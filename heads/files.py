@@ -12,8 +12,10 @@ from huggingface_hub import metadata_load, snapshot_download
 from yaml import YAMLError
 
 from turnout.heads.errors import LoadError
+from turnout.heads.releases import pinned_revision
 
 HUB_ID = r"\w[\w.-]*/[\w.-]+"
+HUB_MODEL = re.compile(rf"(?P<name>{HUB_ID})(@(?P<revision>\w[\w./-]*))?")
 
 # All that is needed to recognise a model and work out its size. No code is ever downloaded.
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.yaml", "adapter_model.safetensors"]
@@ -64,13 +66,15 @@ class Source:
 
 
 def locate(model: str | Path, revision: str | None = None) -> Source:
+    """`model` is a folder, or `owner/name` on the Hub, which `@` and a branch, tag or commit may follow."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         return Source(str(folder.resolve()), None, folder.resolve())
-    if not re.fullmatch(HUB_ID, str(model)):
-        raise LoadError(f"{model} is neither a folder nor a Hub id of the form owner/name.")
-    path = _download(str(model), revision, "", SMALL_FILES + HEAD_FILES)
-    return Source(str(model), path.name, path)
+    if not (named := HUB_MODEL.fullmatch(str(model))) or ".." in str(model):
+        raise LoadError(f"{model} is neither a folder nor a Hub id of the form owner/name or owner/name@revision.")
+    name = named["name"]
+    path = _download(name, named["revision"] or revision or pinned_revision(name), "", SMALL_FILES + HEAD_FILES)
+    return Source(name, path.name, path)
 
 
 def _download(name: str, revision: str | None, subfolder: str, patterns: Sequence[str]) -> Path:
@@ -78,7 +82,8 @@ def _download(name: str, revision: str | None, subfolder: str, patterns: Sequenc
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted))
     except (OSError, ValueError) as error:
-        raise LoadError(f"{name} is not a folder, and the Hub did not supply it: {error}") from None
+        model = f"{name}@{revision}" if revision else name
+        raise LoadError(f"{model} is not a folder, and the Hub did not supply it: {error}") from None
 
 
 def joint_digest(paths: Sequence[Path]) -> str:

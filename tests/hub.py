@@ -10,15 +10,31 @@ from urllib.parse import unquote, urlsplit
 COMMIT = "1" * 40
 
 
+def commit_of(revision):
+    return revision if len(revision) == len(COMMIT) else hashlib.sha1(revision.encode()).hexdigest()
+
+
 @contextmanager
 def hub(root, cache):
-    """`root/NAME` is the repository `test/NAME`. Yields a client's environment, and the files that were fetched."""
+    """`root/NAME` is the repository `ANYONE/NAME`, and `root/NAME@REVISION` is another revision of it.
+
+    Yields a client's environment, and the files that were fetched.
+    """
     fetched = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            _, name, action, _, *rest = unquote(urlsplit(self.path).path).removeprefix("/api/models")[1:].split("/")
-            files = {str(p.relative_to(root / name)): p.read_bytes() for p in (root / name).rglob("*") if p.is_file()}
+            _, name, action, revision, *rest = (
+                unquote(urlsplit(self.path).path).removeprefix("/api/models")[1:].split("/")
+            )
+            folder, commit = root / name, COMMIT
+            for other in root.glob(f"{name}@*"):
+                label = other.name.partition("@")[2]
+                if revision in (label, commit_of(label)):
+                    folder, commit = other, commit_of(label)
+            if commit == COMMIT and revision not in ("main", COMMIT):
+                return self.send_error(404)
+            files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
             hashes = {path: hashlib.sha1(content).hexdigest() for path, content in files.items()}
             if action == "resolve":
                 body = files.get("/".join(rest))
@@ -27,10 +43,10 @@ def hub(root, cache):
                 listed = [{"type": "file", "path": p, "size": len(files[p]), "oid": hashes[p]} for p in files]
                 body = json.dumps(listed).encode()
             else:
-                info = {"id": f"test/{name}", "sha": COMMIT, "siblings": [{"rfilename": path} for path in files]}
+                info = {"id": f"test/{name}", "sha": commit, "siblings": [{"rfilename": path} for path in files]}
                 body = json.dumps(info).encode()
             self.send_response(404 if body is None else 200)
-            self.send_header("x-repo-commit", COMMIT)
+            self.send_header("x-repo-commit", commit)
             self.send_header("etag", hashes.get("/".join(rest), COMMIT))
             self.send_header("content-length", str(len(body or b"")))
             self.end_headers()

@@ -46,6 +46,8 @@ def jev(model, weight, bias, state, question):
             ],
         )
     listed = "\n".join(lines)
+    if isinstance(state, list):
+        state = "".join(part["text"] if isinstance(part, dict) and "text" in part else text(part) for part in state)
     ids = TOKENIZER.encode(
         f"[kind] {kind}\n[state] {text(state)}\n[question] {asked}\n[options]\n{listed}\n[decision]:"
     )

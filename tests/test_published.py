@@ -33,6 +33,7 @@ QUESTIONS = {
     "digits": {"type": "score", "instructions": "Rate it.", "criteria": list("012345")},
     "many": {"type": "choice", "instructions": "Which?", "criteria": {f"tool {n}": None for n in range(105, 0, -1)}},
 }
+LIST_STATE = ["the parcel ", {"type": "text", "text": "is late"}, {"tries": [1, "é"]}, 7, None, ["a"]]
 STRUCTURED_LEVELS = {"levels": {"type": "score", "instructions": "How bad?", "criteria": [{"is": "fine"}, ["bad"]]}}
 
 
@@ -77,15 +78,35 @@ def pipeline_oracle(folder, model=None):
 
 @pytest.mark.parametrize("layout", ["merged", "separate", "vllm"])
 def test_jev(tmp_path, layout, device):
-    assert_parity(tmp_path, partial(oracles.jev, *checkpoints.jev(tmp_path, layout)), device)
+    assert_parity(
+        tmp_path, partial(oracles.jev, *checkpoints.jev(tmp_path, layout)), device, states=[*STATES, LIST_STATE]
+    )
+
+
+@pytest.mark.parametrize("has_judge_config", [True, False])
+def test_jev_may_say_in_its_head_that_it_is_merged(tmp_path, has_judge_config):
+    oracle = partial(oracles.jev, *checkpoints.jev(tmp_path, "merged"))
+    setting("adapter_vllm/decision_head.json", merged=True)(tmp_path)
+    setting("judge_config.json", weights_mode=None)(tmp_path)
+    if not has_judge_config:
+        (tmp_path / "judge_config.json").unlink()
+    assert_parity(tmp_path, oracle, states=STATES[:1])
+
+
+def test_jev_refuses_a_list_with_an_image_in_it(tmp_path):
+    checkpoints.jev(tmp_path, "separate")
+    with Decider(tmp_path) as decider:
+        for part in ({"image": "cat.png"}, {"type": "image_url", "image_url": {"url": "cat.png"}}):
+            with pytest.raises(BadRequest, match="images are not supported"):
+                decider.decide(["Look: ", part], QUESTIONS)
+            assert decider.decide({"items": [part]}, QUESTIONS)["answers"].keys() == QUESTIONS.keys()
 
 
 @needs_decision
 def test_jev_against_transformers(tmp_path):
     checkpoints.jev(tmp_path, "separate")
-    assert_parity(
-        tmp_path, pipeline_oracle(tmp_path), questions={n: QUESTIONS[n] for n in ("noul", "choice", "digits")}
-    )
+    questions = {name: QUESTIONS[name] for name in ("noul", "choice", "digits")}
+    assert_parity(tmp_path, pipeline_oracle(tmp_path), questions=questions, states=[*STATES, LIST_STATE, []])
 
 
 @pytest.mark.parametrize(
@@ -261,7 +282,7 @@ def plus(name):
         ("jeva", lambda folder: (folder / "config.yaml").write_text("model: {gating: true}"), "gating"),
         ("jeva", lambda folder: torch.save({"core": {}}, folder / "head.pt"), "context_proj.weight"),
         ("jeva", lambda folder: torch.save({"code": print}, folder / "head.pt"), "head.pt"),
-        ("agent", lambda folder: (folder / "calibration.json").unlink(), "calibration.json"),
+        ("agent", setting("calibration.json", buckets=[1.5]), "buckets"),
         ("decider", setting("decider_config.json", schema_first=True), "schema_first"),
         ("decider", setting("decider_config.json", temperature=0), "temperature"),
         ("decider", tensors("model.safetensors", plus("model.extra.weight")), "extra.weight"),

@@ -13,6 +13,7 @@ import pytest
 
 from turnout.engine import Decider
 from turnout.heads.cases import read_cases
+from turnout.heads.checkpoint import recognise
 
 STORED = Path(__file__).parent / "stored"
 WRITTEN_AT = "/tmp/stored"  # The manifests name their bases by this path.
@@ -54,6 +55,11 @@ def test_the_deciders_of_0_2_0(stored, name):
         assert_same_answers(decider, name, stored / "v2/cases.jsonl", answers)
 
 
+def test_an_old_decider_says_that_it_keeps_a_low_temperature(stored, caplog):
+    recognise(stored / "v2/continued")
+    assert "0.05 for noul" in caplog.text and "keeps that temperature" in caplog.text
+
+
 def test_deciders_of_0_2_0_keep_their_answers_as_adapters_on_their_base(stored):
     folder = stored / "v2"
     answers = json.loads((folder / "answers.json").read_text())
@@ -61,3 +67,6 @@ def test_deciders_of_0_2_0_keep_their_answers_as_adapters_on_their_base(stored):
     with Decider(folder / "published", adapters=adapters, **ON_CPU) as decider:
         for name in adapters:
             assert_same_answers(decider, name, folder / "cases.jsonl", answers[name])
+        # The base itself is read under today's rules. At a temperature of 0.05, these are all above 0.9.
+        for decision in decider.outcomes(read_cases(folder / "cases.jsonl")):
+            assert 0.4 < decision.answers["billing"]["noul"] < 0.7

@@ -1,20 +1,57 @@
 """Other makers' deciders, one module each. docs/models.md says how each was checked."""
 
+from dataclasses import replace
+from typing import Protocol
+
 from turnout.heads.base import Base
 from turnout.heads.errors import LoadError
 from turnout.heads.files import HEAD_FILES, Source
 from turnout.heads.published import agent_decision, decider, decision_json, jev, jeva, readout, strands
+from turnout.heads.releases import SETTINGS_KNOWN
 
-# decision.json is last: a repository may add one for transformers beside its makers' own files.
-READERS = (jev, jeva, agent_decision, decider, strands, readout, decision_json)
+
+class Reader(Protocol):
+    """What each format's module has."""
+
+    def claim(self, source: Source) -> str | None:
+        """The name of the file that marks `source` as being in this format, if it is."""
+
+    def read(self, source: Source) -> Base: ...
+
+
+# Under the first base rules, a folder that several formats claim goes to the earliest, so the order must stay.
+READERS: tuple[Reader, ...] = (jev, jeva, agent_decision, decider, strands, readout, decision_json)
 
 
 def recognise_published(source: Source) -> Base | None:
-    for reader in READERS:
-        if found := reader.recognise(source):
-            return found
-    # Read as a chat model or a plain adapter, a decider with its own head would give plausible wrong answers.
+    claims = {marker: reader for reader in READERS if (marker := reader.claim(source))}
+    if not claims:
+        _refuse_unknown_head(source)
+        return None
+    ambiguity = (
+        f"{source.name} has the files of several formats: {' and '.join(claims)}. Each has its own prompt, "
+        "so Turnout cannot tell how to ask this model. Serve a copy with only the right one."
+    )
+    first_reader = next(iter(claims.values()))
+    try:
+        base = first_reader.read(source)
+    except LoadError as error:
+        if len(claims) > 1:
+            raise LoadError(ambiguity) from error
+        raise
+    objections = [ambiguity] if len(claims) > 1 else []
+    if (source.path / "adapter_config.json").exists() and base.adapter != source.path:
+        objections.append(
+            f"{source.name} has both {next(iter(claims))} and adapter_config.json, and the {base.kind} format has no "
+            "adapter in that place. Keep the adapter in a folder of its own."
+        )
+    if source.revision not in SETTINGS_KNOWN:
+        objections += base.objections
+    return replace(base, objections=tuple(objections))
+
+
+def _refuse_unknown_head(source: Source) -> None:
+    """Read as a chat model or a plain adapter, a decider with its own head would give plausible wrong answers."""
     for name in (*HEAD_FILES, "joint_config.json"):
         if (source.path / name).exists():
             raise LoadError(f"{source.name} has a {name}, but no turnout.json or other file that says how to use it.")
-    return None

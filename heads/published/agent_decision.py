@@ -1,6 +1,7 @@
 """JevAgentHarness's AgentDecision: a LoRA that is read at one of 52 letters, with a knockout for longer lists."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,17 +9,19 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 import torch
-from pydantic import BaseModel, Field
+from pydantic import Field
 from torch import Tensor
 
-from turnout.heads.base import Base
+from turnout.heads.base import Base, BaseRules
 from turnout.heads.errors import LoadError
 from turnout.heads.files import Source
 from turnout.heads.format import OutputRows, Readout
-from turnout.heads.published.reading import Temperature, base_of_adapter, read_settings
+from turnout.heads.published.reading import base_of_adapter, first_present
+from turnout.heads.published.settings import MakersSettings, Temperature, read_settings
 from turnout.heads.questions import Choice, Noul, Question, Request, as_text
 from turnout.heads.rows import MAX_OPTIONS, RowsFormat, row_scores
 from turnout.heads.segments import Segment, last
+from turnout.heads.temperatures import ShippedTemperature
 from turnout.heads.vocabulary import Vocabulary
 
 SYSTEM = (
@@ -27,12 +30,24 @@ SYSTEM = (
 )
 LETTERS = ascii_uppercase + ascii_lowercase
 BUCKETS = {2: "2", 5: "3-5", 16: "6-16", 52: "17-52"}
+BUCKET_KEY = re.compile(f"((noul|choice|score):)?({'|'.join(BUCKETS.values())})")
 SURVIVORS = 2
 
 
-class Temperatures(BaseModel):
+class Temperatures(MakersSettings):
     overall: Temperature = Field(1.0, alias="global")
-    buckets: dict[str, Temperature] = {}
+    buckets: dict[str, Temperature] = Field(default_factory=dict)
+
+    def unknown_keys(self) -> Iterator[str]:
+        yield from super().unknown_keys()
+        yield from (f"buckets.{key}" for key in self.buckets if not BUCKET_KEY.fullmatch(key))
+
+    def by_key(self) -> dict[str, ShippedTemperature]:
+        shipped = {
+            key: ShippedTemperature(f"the bucket {key}", value, general=self.overall)
+            for key, value in self.buckets.items()
+        }
+        return shipped | {"global": ShippedTemperature("questions in general", self.overall)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,32 +58,47 @@ class Round(Readout):
     earlier: list[tuple[list[int], Tensor]] = field(default_factory=list)
 
 
-def recognise(source: Source) -> Base | None:
-    temperatures = source.path / "calibration.json"
-    calibrated = temperatures.exists() and (source.path / "adapter_config.json").exists()
-    if not (source.path / "thresholds.json").exists() and not (
-        calibrated and b'"buckets"' in temperatures.read_bytes()
-    ):
+def claim(source: Source) -> str | None:
+    """Its files have names that any project might use, so none of them claims a folder alone."""
+    if not first_present(source, "adapter_config.json"):
         return None
+    calibration, has_thresholds = source.path / "calibration.json", first_present(source, "thresholds.json")
+    if calibration.exists():
+        return calibration.name if has_thresholds or b'"buckets"' in calibration.read_bytes() else None
+    # A copy that has lost its temperatures must not pass for a plain adapter.
+    card = source.path / "README.md"
+    says_so = "AgentDecision" in source.short_name or (card.exists() and b"AgentDecision" in card.read_bytes())
+    return has_thresholds if says_so else None
+
+
+def read(source: Source) -> Base:
+    path = source.path / "calibration.json"
+    settings = read_settings(path, Temperatures)
+    temperatures = settings.by_key()
     weights = base_of_adapter(source)
     return Base(
         source=source,
         weights=weights,
         tokenizer=source.path if (source.path / "tokenizer_config.json").exists() else weights.path,
         kind="AgentDecision",
-        format=partial(AgentDecisionFormat, read_settings(temperatures, Temperatures)),
+        format=partial(AgentDecisionFormat, temperatures),
         adapter=source.path,
-        files=(temperatures,),
+        files=(path,),
         window=4096,
         known_licence="cc-by-nc-4.0",
+        temperatures=tuple(temperatures.values()),
+        objections=settings.objections(path),
     )
 
 
 class AgentDecisionFormat(RowsFormat):
     max_options = MAX_OPTIONS
 
-    def __init__(self, temperatures: Temperatures, vocabulary: Vocabulary, output_rows: OutputRows) -> None:
-        self.temperatures, self.vocabulary = temperatures, vocabulary
+    def __init__(
+        self, shipped: dict[str, ShippedTemperature], rules: BaseRules, vocabulary: Vocabulary, output_rows: OutputRows
+    ) -> None:
+        self.vocabulary = vocabulary
+        self._temperatures = {key: temperature.under(rules) for key, temperature in shipped.items()}
         vocabulary.check_cut("\n\nQUESTION", ": x")
         self._frame = vocabulary.frame(*vocabulary.chat_frame(SYSTEM))
         self._opening = Segment(self._frame.opening) if self._frame.opening else None
@@ -113,9 +143,9 @@ class AgentDecisionFormat(RowsFormat):
         return segments
 
     def _read(self, question: Question, read: Tensor, count: int) -> Tensor:
-        bucket, known = next(name for most, name in BUCKETS.items() if count <= most), self.temperatures
-        temperature = known.buckets.get(f"{question.type}:{bucket}", known.buckets.get(bucket, known.overall))
-        return row_scores(self._rows, read, count) / temperature
+        bucket = next(name for most, name in BUCKETS.items() if count <= most)
+        key = next(key for key in (f"{question.type}:{bucket}", bucket, "global") if key in self._temperatures)
+        return row_scores(self._rows, read, count) / self._temperatures[key]
 
 
 def _best(log_p: Tensor) -> list[int]:

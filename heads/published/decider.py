@@ -11,19 +11,28 @@ import torch
 from pydantic import BaseModel, ConfigDict, FiniteFloat
 from torch import Tensor
 
-from turnout.heads.base import Base
+from turnout.heads.base import Base, BaseRules
 from turnout.heads.errors import LoadError
 from turnout.heads.files import Source
 from turnout.heads.format import OutputRows, Readout
-from turnout.heads.published.reading import Kind, Temperature, read_settings
+from turnout.heads.published.reading import first_present
+from turnout.heads.published.settings import MakersSettings, Temperature, objections_to_two_way, read_settings
 from turnout.heads.questions import Choice, Noul, Question, Request, Score, as_text
 from turnout.heads.rows import CODES, MAX_OPTIONS, RowsFormat, option_count, row_scores
 from turnout.heads.segments import Segment, last
+from turnout.heads.temperatures import Kind, ShippedTemperature, for_each_kind
 from turnout.heads.vocabulary import Vocabulary
 
 NARROW = 10  # Up to here a list is tokenised as one text. Past it, each label is put in as its own token.
 LONG_ARRAY = 8
 UNASKED = "Which answer fits the context?"
+
+# These releases ship a noul temperature of 0.05 beside their fitted choice and score temperatures, and their model
+# cards give all three. Their `version` was not raised, so they are known by the two that they ship.
+FITTED: dict[str, dict[Kind, float]] = {
+    "decider-4b v3": {"choice": 2.098, "score": 3.152, "noul": 2.795},
+    "decider-2b v12": {"choice": 2.465, "score": 2.833, "noul": 3.185},
+}
 
 
 class ByOptions(BaseModel):
@@ -33,8 +42,17 @@ class ByOptions(BaseModel):
     b: FiniteFloat
     min: Temperature = 0.05
 
+    def at(self, count: int) -> ShippedTemperature:
+        return ShippedTemperature(f"{count} options", max(self.min, self.a + self.b * math.log(max(count, 2))))
 
-class Settings(BaseModel):
+
+class Settings(MakersSettings):
+    # decider-ai 1.10 uses the `schema_first` ones only for that layout, and reads neither limit.
+    NO_BEARING = (
+        "version base base_model requires max_options max_state_tokens images vllm_attention quantization "
+        "schema_first_trained temperature_schema_first temperature_schema_first_by_type"
+    )
+
     temperature: Temperature = 1.0
     temperature_by_type: dict[Kind, Temperature] | None = None
     temperature_by_options: ByOptions | None = None
@@ -44,22 +62,44 @@ class Settings(BaseModel):
     chat_template: bool = False
     schema_first: Literal[False] = False
 
+    def by_kind(self) -> dict[Kind, ShippedTemperature]:
+        own = self.temperature_by_type or {}
+        same_release = (
+            fitted
+            for fitted in FITTED.values()
+            if (fitted["choice"], fitted["score"]) == (own.get("choice"), own.get("score"))
+        )
+        return for_each_kind(own, self.temperature, next(same_release, None))
 
-def recognise(source: Source) -> Base | None:
-    if not (path := source.path / "decider_config.json").exists():
-        return None
+
+def claim(source: Source) -> str | None:
+    return first_present(source, "decider_config.json")
+
+
+def read(source: Source) -> Base:
+    path = source.path / "decider_config.json"
     settings = read_settings(path, Settings)
     if settings.temperature_by_options and settings.temperature_by_type:
         raise LoadError(f"{path} sets both temperature_by_options and temperature_by_type.")
     if settings.layout == "plain" and settings.chat_template:
         raise LoadError(f"{path} sets both the plain layout and chat_template.")
-    format = partial(DeciderFormat, settings)
-    return Base(source=source, weights=source, tokenizer=source.path, kind="decider", format=format, files=(path,))
+    curve = settings.temperature_by_options  # It rises or falls throughout, so it is lowest at one of its ends.
+    return Base(
+        source=source,
+        weights=source,
+        tokenizer=source.path,
+        kind="decider",
+        format=partial(DeciderFormat, settings),
+        files=(path,),
+        temperatures=(curve.at(2), curve.at(MAX_OPTIONS)) if curve else tuple(settings.by_kind().values()),
+        objections=settings.objections(path) + objections_to_two_way(source.path / "config.json"),
+    )
 
 
 class DeciderFormat(RowsFormat):
-    def __init__(self, settings: Settings, vocabulary: Vocabulary, output_rows: OutputRows) -> None:
-        self.settings, self.vocabulary = settings, vocabulary
+    def __init__(self, settings: Settings, rules: BaseRules, vocabulary: Vocabulary, output_rows: OutputRows) -> None:
+        self.settings, self.rules, self.vocabulary = settings, rules, vocabulary
+        self._temperatures = settings.by_kind()
         encoded = ((code, vocabulary.text(code)) for code in CODES)
         self._labels = dict(islice(((code, ids[0]) for code, ids in encoded if len(ids) == 1), MAX_OPTIONS))
         self._rows, self.max_options = output_rows(list(self._labels.values())), len(self._labels)
@@ -92,10 +132,9 @@ class DeciderFormat(RowsFormat):
         return self._read(question, vectors[0], option_count(question))
 
     def _read(self, question: Question, read: Tensor, count: int) -> Tensor:
-        temperature = (self.settings.temperature_by_type or {}).get(question.type, self.settings.temperature)
-        if curve := self.settings.temperature_by_options:
-            temperature = max(curve.min, curve.a + curve.b * math.log(max(count, 2)))
-        return row_scores(self._rows, read, count) / temperature
+        curve = self.settings.temperature_by_options
+        temperature = curve.at(count) if curve else self._temperatures[question.type]
+        return row_scores(self._rows, read, count) / temperature.under(self.rules)
 
     def _tokens(self, asked: str, options: list[str]) -> list[int]:
         phrase, heading = self.vocabulary.phrase, f"\n\nQuestion: {asked}\nOptions:"

@@ -1,6 +1,5 @@
 """transformers' `decision.json`: a template and label tokens, rendered by transformers' own code."""
 
-import json
 import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,17 +13,20 @@ from jinja2 import TemplateError
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from turnout.heads.base import Base
+from turnout.heads.base import Base, BaseRules
 from turnout.heads.errors import BadRequest, LoadError
 from turnout.heads.files import Source
 from turnout.heads.format import OutputRows, Readout
-from turnout.heads.published.reading import Kind, Temperature, adapter_in, base_of_adapter, read_settings
+from turnout.heads.published.reading import adapter_in, base_of_adapter, first_present
+from turnout.heads.published.settings import Attention, Temperature, read_settings
 from turnout.heads.questions import Choice, Noul, Question, Request, as_text
 from turnout.heads.rows import RowsFormat, option_count, row_scores
 from turnout.heads.segments import Segment
+from turnout.heads.temperatures import Kind, ShippedTemperature, for_each_kind
 from turnout.heads.vocabulary import Vocabulary
 
 NAMES = ("decision.json", "decision_template.jinja")
+USUAL_LABELS: dict[Kind, Sequence[str]] = {"noul": ("Yes", "No"), "choice": ascii_uppercase, "score": ascii_uppercase}
 PROBE = Noul(type="noul", instructions="\ue000")
 
 
@@ -40,9 +42,12 @@ class Settings(BaseModel):
     sort_choices: bool = True  # We always do.
 
 
-def recognise(source: Source) -> Base | None:
-    if not (files := tuple(source.path / name for name in NAMES if (source.path / name).exists())):
-        return None
+def claim(source: Source) -> str | None:
+    return first_present(source, *NAMES)
+
+
+def read(source: Source) -> Base:
+    files = tuple(source.path / name for name in NAMES if (source.path / name).exists())
     if find_spec("transformers.decision") is None:
         raise LoadError(f"{source.name} has a {files[0].name}, which needs a newer transformers, such as 5.27.")
     settings = read_settings(files[0], Settings) if files[0].suffix == ".json" else Settings()
@@ -51,20 +56,30 @@ def recognise(source: Source) -> Base | None:
         if adapter:
             raise LoadError(f"{source.name} has two adapters: one at its top, and one in {settings.adapter}.")
         weights, adapter = source if (source.path / "config.json").exists() else base_of_adapter(source), source.path
-    config = json.loads((weights.path / "config.json").read_bytes())
+    two_way = read_settings(weights.path / "config.json", Attention).is_two_way
+    temperatures = for_each_kind(settings.temperature)
     return Base(
         source=source,
         weights=weights,
         tokenizer=source.path if (source.path / "tokenizer_config.json").exists() else weights.path,
         kind="decision.json",
-        format=partial(TemplateFormat, source, config.get("text_config", config).get("is_causal") is False),
+        format=partial(TemplateFormat, source, two_way, temperatures),
         adapter=adapter,
         files=files,
+        temperatures=tuple(temperatures.values()),
     )
 
 
 class TemplateFormat(RowsFormat):
-    def __init__(self, source: Source, two_way: bool, vocabulary: Vocabulary, output_rows: OutputRows) -> None:
+    def __init__(
+        self,
+        source: Source,
+        two_way: bool,
+        temperatures: dict[Kind, ShippedTemperature],
+        rules: BaseRules,
+        vocabulary: Vocabulary,
+        output_rows: OutputRows,
+    ) -> None:
         from transformers.decision import DecisionConfig, label_token_ids
 
         self.vocabulary, self.two_way = vocabulary, two_way
@@ -72,10 +87,10 @@ class TemplateFormat(RowsFormat):
         self._rows = {}
         try:
             self.config = DecisionConfig.from_pretrained(source.path)
-            for kind, usual in (("noul", ("Yes", "No")), ("choice", ascii_uppercase), ("score", ascii_uppercase)):
+            for kind, usual in USUAL_LABELS.items():
                 ids = label_token_ids(vocabulary.tokenizer, tuple(self.config.labels.get(kind) or usual))
                 weight, bias = output_rows(ids)
-                temperature = self.config.temperature.get(kind, 1.0)
+                temperature = temperatures[kind].under(rules)
                 self._rows[kind] = weight / temperature, bias / temperature
             self._prompt("x", "q", PROBE)
         except (ValueError, BadRequest) as error:

@@ -4,84 +4,115 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from pydantic import BaseModel
 from torch import Tensor
 
-from turnout.heads.base import Base
-from turnout.heads.errors import LoadError
+from turnout.heads.base import Base, BaseRules
+from turnout.heads.errors import BadRequest, LoadError
 from turnout.heads.files import Source
 from turnout.heads.format import OutputRows, Readout
-from turnout.heads.published.reading import Kind, Temperature, adapter_in, checked, read_settings, read_tensors
+from turnout.heads.published.reading import adapter_in, checked, first_present, makers_vocabulary, read_tensors
+from turnout.heads.published.settings import MakersSettings, Temperature, objections_to_two_way, read_settings
 from turnout.heads.questions import Choice, Noul, Question, Request, as_text, option_text
 from turnout.heads.rows import CODES, RowsFormat, option_count, row_scores
 from turnout.heads.segments import Segment, last
+from turnout.heads.temperatures import Kind, ShippedTemperature, for_each_kind
 from turnout.heads.vocabulary import Vocabulary
 
 MAX_OPTIONS = 256
 FIXED = {"noul": ["false", "true"], "score": list("012345")}
 FIRST_SLOT: dict[Kind, int] = {"noul": 0, "score": 2, "choice": 8}
+FIRST_LABELS = [*FIXED["noul"], *FIXED["score"], *CODES[:16]]  # Every head begins with these.
+JSON_HEAD = "adapter_vllm/decision_head.json"
 
 
-class Slots(BaseModel):
+class Slots(MakersSettings):
     num_slots: Literal[24, 264]
     ranges: dict[Kind, tuple[int, int]]
+    verbalizers: list[str] = FIRST_LABELS
     template_version: Literal["bare-v1", "bare-v1-wide256"] = "bare-v1"
 
 
-class Judge(BaseModel):
+class Prefix(MakersSettings):
+    """Its `prefix_token`, which the Gemma variants put before the prompt, is not implemented."""
+
+
+class Judge(MakersSettings):
+    NO_BEARING = "base_model_path hidden_size kinds lm_head_included lora trained_stage source_checkpoint"
+
     slots: Slots | None = None
     verbalizer_ids: list[int] | None = None
-    weights_mode: str | None = None
+    weights_mode: Literal["merged", "unmerged"] | None = None
     adapter_subfolder: str | None = None
+    readout: Prefix | None = None
     softcap: None = None
 
 
-class DecisionHead(BaseModel):
+class DecisionHead(MakersSettings):
     slots: Slots
     verbalizer_ids: list[int]
     bias: list[float]
+    merged: bool = False
 
 
-class Temperatures(BaseModel):
+class Temperatures(MakersSettings):
+    # A family is a part of its makers' training data, which a request has no way to name.
+    NO_BEARING = "per_kind_family fit fit_rows diagnostic_calibration_split d1_excluded"
+
+    version: Literal[1] = 1
     per_kind: dict[Kind, Temperature]
 
 
-def recognise(source: Source) -> Base | None:
-    judge_file, head_file = source.path / "judge_config.json", source.path / "head.safetensors"
-    temperatures, vllm_head = source.path / "calibration.json", "adapter_vllm/decision_head.json"
-    if temperatures.exists() and not head_file.exists():
+def claim(source: Source) -> str | None:
+    if first_present(source, "calibration.json") and not first_present(source, "head.safetensors"):
         source.inner("adapter_vllm")  # From the Hub, this fetches the folder in which the head may be.
-    if not judge_file.exists() and not (source.path / vllm_head).exists():
-        return None
+    return first_present(source, "judge_config.json", JSON_HEAD)
+
+
+def read(source: Source) -> Base:
+    judge_file, calibration_file = source.path / "judge_config.json", source.path / "calibration.json"
     judge = read_settings(judge_file, Judge) if judge_file.exists() else Judge()
-    if not head_file.exists():
-        head_file = source.path / vllm_head
+    calibration = read_settings(calibration_file, Temperatures)
+    temperatures = for_each_kind(calibration.per_kind)
+    objections = judge.objections(judge_file) + calibration.objections(calibration_file)
+    is_merged = judge.weights_mode == "merged"
     # Both adapters hold the same LoRA, so just one is applied: the one that goes with the head.
-    subfolder = "adapter_vllm" if head_file.suffix == ".json" else judge.adapter_subfolder or "adapter"
+    head: Judge | DecisionHead
+    if (head_file := source.path / "head.safetensors").exists():
+        head, subfolder = judge, judge.adapter_subfolder or "adapter"
+    else:
+        head_file = source.path / JSON_HEAD
+        head, subfolder = read_settings(head_file, DecisionHead), "adapter_vllm"
+        objections += head.objections(head_file)
+        is_merged = is_merged or head.merged
     return Base(
         source=source,
         weights=source,
         tokenizer=source.path,
         kind="JEV",
-        format=partial(JevFormat, judge, head_file, read_settings(temperatures, Temperatures).per_kind),
-        adapter=None if judge.weights_mode == "merged" else adapter_in(source, subfolder),
-        files=(head_file, temperatures),
+        format=partial(JevFormat, source.path, head, head_file, temperatures),
+        adapter=None if is_merged else adapter_in(source, subfolder),
+        files=(head_file, calibration_file),
+        temperatures=tuple(temperatures.values()),
+        objections=objections + objections_to_two_way(source.path / "config.json"),
     )
 
 
 class JevFormat(RowsFormat):
     def __init__(
         self,
-        judge: Judge,
+        folder: Path,
+        head: Judge | DecisionHead,
         head_file: Path,
-        temperatures: dict[Kind, float],
+        temperatures: dict[Kind, ShippedTemperature],
+        rules: BaseRules,
         vocabulary: Vocabulary,
         output_rows: OutputRows,
     ) -> None:
-        self.vocabulary = vocabulary
+        self.vocabulary = vocabulary = makers_vocabulary(folder, vocabulary, rules)
+        self._state_text = _joined if rules >= 2 else as_text
         vocabulary.check_cut("\n[question", "] x")
         encoded = ((code, vocabulary.text(code)) for code in CODES)
         usable = ((c, ids[0]) for c, ids in encoded if len(ids) == 1 and ids[0] in vocabulary.text(f"x\n{c}) y"))
@@ -90,7 +121,6 @@ class JevFormat(RowsFormat):
         ids = [*(vocabulary.text(word)[0] for words in FIXED.values() for word in words), *self._codes.values()]
         # Past a 24-slot head's sixteen letters, its makers read the vocabulary matrix with no bias.
         weight, bias = output_rows(ids)[0], torch.zeros(len(ids))
-        head = read_settings(head_file, DecisionHead) if head_file.suffix == ".json" else judge
         count = _check_slots(head, ids, head_file)
         if isinstance(head, DecisionHead):
             bias[:count] = checked(head_file, {"bias": torch.tensor(head.bias)}, {"bias": (count,)})["bias"]
@@ -98,16 +128,15 @@ class JevFormat(RowsFormat):
             shapes = {"proj.weight": (count, weight.shape[1]), "proj.bias": (count,)}
             own = checked(head_file, read_tensors(head_file), shapes)
             weight[:count], bias[:count] = own["proj.weight"], own["proj.bias"]
-        scales = {kind: temperatures.get(kind, 1.0) for kind in FIRST_SLOT}
+        scales = {kind: temperatures[kind].under(rules) for kind in FIRST_SLOT}
         self._rows = {kind: (weight[n:] / scales[kind], bias[n:] / scales[kind]) for kind, n in FIRST_SLOT.items()}
 
     def render(self, request: Request) -> Iterator[Readout]:
         trunks: dict[str, Segment] = {}  # The kind comes before the state, so only questions of one kind share it.
+        state = self._state_text(request.state)
         for question in request.questions.values():
             if (kind := _kind(question)) not in trunks:
-                trunks[kind] = Segment(
-                    self.vocabulary.text(f"[kind] {kind}\n[state] {as_text(request.state)}\n[question")
-                )
+                trunks[kind] = Segment(self.vocabulary.text(f"[kind] {kind}\n[state] {state}\n[question"))
             asked = as_text(question.instructions or "")
             lines = FIXED.get(kind) or map("{}) {}".format, self._codes, _option_texts(question))
             options = "\n".join(lines)
@@ -125,9 +154,27 @@ def _check_slots(head: Judge | DecisionHead, ids: list[int], path: Path) -> int:
     count = head.slots.num_slots
     if head.slots.ranges != {"noul": (0, 2), "score": (2, 8), "choice": (8, count)}:
         raise LoadError(f"{path} has slots.ranges {head.slots.ranges}, which is not implemented.")
+    if head.slots.verbalizers[: len(FIRST_LABELS)] != FIRST_LABELS:
+        raise LoadError(f"The slots.verbalizers for {path} do not begin with false, true, 0 to 5 and A to P.")
     if len(ids) < count or head.verbalizer_ids not in (None, ids[:count]):
         raise LoadError(f"The verbalizer_ids of {path} are not this tokenizer's ids for its labels.")
     return count
+
+
+def _joined(state: Any) -> str:
+    """To its makers' server and to transformers, a list is the parts of one text, with nothing between them."""
+    return "".join(map(_part_text, state)) if isinstance(state, list) else as_text(state)
+
+
+def _part_text(part: Any) -> str:
+    if not isinstance(part, dict):
+        return as_text(part)
+    if "image" in part or part.get("type") == "image_url":
+        raise BadRequest(
+            'state: JEV takes an item of a list for an image if it has the key "image" or the type "image_url", and '
+            'images are not supported. To send such a list as data, put it in an object, such as {"items": [...]}.'
+        )
+    return as_text(part["text"] if part.get("type") == "text" and "text" in part else part)
 
 
 def _kind(question: Question) -> Kind:

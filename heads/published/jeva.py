@@ -9,27 +9,26 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, PositiveInt
 from torch import Tensor
 
-from turnout.heads.base import Base
+from turnout.heads.base import Base, BaseRules
 from turnout.heads.errors import LoadError
 from turnout.heads.files import Source, locate
 from turnout.heads.format import Format, OutputRows, Readout
 from turnout.heads.options import MAX_OPTIONS, OptionLists
-from turnout.heads.published.reading import adapter_in, checked, read_settings, read_tensors
+from turnout.heads.published.reading import adapter_in, checked, read_tensors
+from turnout.heads.published.settings import MakersSettings, read_settings
 from turnout.heads.questions import Choice, Noul, Question, Request, as_text
 from turnout.heads.segments import Segment, last
 from turnout.heads.vocabulary import Vocabulary
 
-NO_BEARING = (
-    "trust_remote_code local_files_only decision_dropout decision_zero_init_ffn gradient_checkpointing torch_dtype "
-    "tau_set_init tau_dec_init tau_cov_init alpha_over_tau_init coverage_bias_init head_path lora"
-).split()
 
-
-class Model(BaseModel):
-    model_config = ConfigDict(extra="allow")
+class Model(MakersSettings):
+    NO_BEARING = (
+        "trust_remote_code local_files_only decision_dropout decision_zero_init_ffn gradient_checkpointing torch_dtype "
+        "tau_set_init tau_dec_init tau_cov_init alpha_over_tau_init coverage_bias_init head_path lora"
+    )
 
     backbone: str = "Qwen/Qwen3.5-4B"
     tokenizer_path: str | None = None
@@ -47,23 +46,38 @@ class Model(BaseModel):
 
 
 class Data(BaseModel):
+    """Its other keys describe training, and its makers' loader drops them."""
+
     max_state_length: PositiveInt = 9000
     max_option_length: PositiveInt = 8192
 
 
-class Settings(BaseModel):
+class Settings(MakersSettings):
+    NO_BEARING = "output_dir run_name seed"
+
     model: Model
     data: Data = Data()
 
+    def unknown_keys(self) -> Iterator[str]:
+        """The file is a training run's too. Its makers' loader drops every section but `model` and `data`."""
+        other_sections = {key for key, value in (self.model_extra or {}).items() if isinstance(value, dict)}
+        return (key for key in super().unknown_keys() if key not in other_sections)
 
-def recognise(source: Source) -> Base | None:
+
+def claim(source: Source) -> str | None:
+    """config.yaml is a common name, so it counts only beside the head, or with the head's settings in it."""
+    path = source.path / "config.yaml"
+    if path.exists() and ((source.path / "head.pt").exists() or b"decision_" in path.read_bytes()):
+        return path.name
+    return None
+
+
+def read(source: Source) -> Base:
     settings_file, head_file = source.path / "config.yaml", source.path / "head.pt"
-    if not settings_file.exists() or not (head_file.exists() or b"decision_" in settings_file.read_bytes()):
-        return None
     settings = read_settings(settings_file, Settings)
     model, adapter = settings.model, None
-    if unknown := set(model.model_extra or ()) - set(NO_BEARING):
-        raise LoadError(f"{settings_file} has the setting model.{min(unknown)}, which is not implemented.")
+    if any(model.unknown_keys()):  # Under any rules, and before a backbone is fetched.
+        raise LoadError(*settings.objections(settings_file))
     weights = source.inner("backbone_full")
     if not weights.path.is_dir():
         inside = not Path(model.backbone).is_absolute() and source.inner(model.backbone).path.is_dir()
@@ -85,13 +99,18 @@ def recognise(source: Source) -> Base | None:
         files=(settings_file, head_file),
         has_lm_head=False,
         window=settings.data.max_state_length,
+        objections=settings.objections(settings_file),
     )
 
 
 class JevaFormat(Format):
+    """Its taus are no shipped temperatures: they are trained with the head, and scale products of unit vectors."""
+
     max_options = MAX_OPTIONS
 
-    def __init__(self, settings: Settings, head_file: Path, vocabulary: Vocabulary, output_rows: OutputRows) -> None:
+    def __init__(
+        self, settings: Settings, head_file: Path, rules: BaseRules, vocabulary: Vocabulary, output_rows: OutputRows
+    ) -> None:
         self.vocabulary, self.model = vocabulary, settings.model
         vocabulary.check_cut("\nState", ":\nx")
         self._frame = vocabulary.own_frame()

@@ -1,24 +1,22 @@
-"""Other makers' settings and heads. Whatever is missing, misshapen or not implemented stops the load by name."""
+"""Other makers' heads, adapters and tokenizers. Whatever is missing or misshapen stops the load by name."""
 
-import json
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any
 
 import torch
-import yaml
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers import Qwen2Tokenizer
 
+from turnout.heads.base import BaseRules
 from turnout.heads.errors import LoadError
 from turnout.heads.files import Source, locate
-
-M = TypeVar("M", bound=BaseModel)
-Kind = Literal["noul", "choice", "score"]
-Temperature = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+from turnout.heads.published.settings import read_settings
+from turnout.heads.vocabulary import Vocabulary
 
 
 class AdapterConfig(BaseModel):
@@ -26,15 +24,12 @@ class AdapterConfig(BaseModel):
     revision: str | None = None
 
 
-def read_settings(path: Path, schema: type[M]) -> M:
-    try:
-        text = path.read_text(encoding="utf-8")
-        return schema.model_validate(yaml.safe_load(text) if path.suffix == ".yaml" else json.loads(text))
-    except ValidationError as error:
-        problems = (f"{'.'.join(map(str, e['loc']))} is {str(e['input'])[:60]!r}: {e['msg']}" for e in error.errors())
-        raise LoadError(f"{path} has a setting that is missing or not implemented. {'; '.join(problems)}.") from None
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise LoadError(f"Cannot read {path}: {error}") from None
+class TokenizerConfig(BaseModel):
+    tokenizer_class: str | None = None
+
+
+def first_present(source: Source, *names: str) -> str | None:
+    return next((name for name in names if (source.path / name).exists()), None)
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
@@ -67,6 +62,20 @@ def base_of_adapter(source: Source) -> Source:
     if not config.base_model_name_or_path:
         raise LoadError(f"{source.name} does not name its base. Serve the base, and give this as an --adapter.")
     return locate(config.base_model_name_or_path, config.revision)
+
+
+def makers_vocabulary(folder: Path, loaded: Vocabulary, rules: BaseRules) -> Vocabulary:
+    """The tokenizer that `folder` names, which is the one that the decider was trained with.
+
+    From version 5.18, transformers gives a Qwen3.5 model `Qwen3_5Tokenizer` even if its folder names `Qwen2Tokenizer`.
+    The two split combining marks differently, such as the vowels of Devanagari and Arabic.
+    """
+    config_file = folder / "tokenizer_config.json"
+    if rules < 2 or isinstance(loaded.tokenizer, Qwen2Tokenizer) or not config_file.exists():
+        return loaded
+    if read_settings(config_file, TokenizerConfig).tokenizer_class not in ("Qwen2Tokenizer", "Qwen2TokenizerFast"):
+        return loaded
+    return Vocabulary(Qwen2Tokenizer.from_pretrained(folder), loaded.max_tokens)
 
 
 def _flat(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -12,14 +12,16 @@ import torch
 from pydantic import BaseModel, PositiveInt
 from torch import Tensor
 
-from turnout.heads.base import Base
+from turnout.heads.base import Base, BaseRules
 from turnout.heads.errors import LoadError
 from turnout.heads.files import Source
 from turnout.heads.format import OutputRows, Readout
-from turnout.heads.published.reading import Temperature, checked, read_settings, read_tensors
+from turnout.heads.published.reading import checked, first_present, makers_vocabulary, read_tensors
+from turnout.heads.published.settings import MakersSettings, Temperature, read_settings
 from turnout.heads.questions import Choice, Noul, Question, Request, as_text
 from turnout.heads.rows import RowsFormat, option_count, row_scores
 from turnout.heads.segments import Segment
+from turnout.heads.temperatures import ShippedTemperature
 from turnout.heads.vocabulary import Vocabulary
 
 MARKER = "<|fim_suffix|>"
@@ -56,7 +58,13 @@ PROMPTS = {
 }
 
 
-class Settings(BaseModel):
+class Settings(MakersSettings):
+    # `systemone` and the pixel counts are for images and video. Each question is asked alone in any question mode.
+    NO_BEARING = (
+        "base_model revision model_type readout_dtype validated_length systemone min_pixels max_pixels "
+        "default_question_mode initial_artifact training_schedule"
+    )
+
     format_version: Literal[1, 2] = 1
     format_id: Literal["d3-code-readout-v1"] | None = None
     prompt: Literal["d3", "pplx"] = "pplx"
@@ -66,32 +74,42 @@ class Settings(BaseModel):
     attention_mode: Literal["causal", "noncausal_full_attention", "prefix_bidir"] = "causal"
     pooling: Literal["last"] = "last"
     max_length: PositiveInt | None = None
-    # Other deciders have a file of the same name, and say with these that they work differently.
-    interface: None = None
-    midloop: None = None
-    final_logit_softcapping: None = None
+
+    @property
+    def shipped_temperature(self) -> ShippedTemperature:
+        return ShippedTemperature("every question", self.temperature)
 
 
-class Joint(BaseModel):
+class Joint(MakersSettings):
+    NO_BEARING = "max_questions usage"
+
     version: Literal[3]
     template: Literal["joint-question-inline-readout-v1"]
     marker: Literal["<|fim_suffix|>"]
     readout_offset: Literal[0]
+    max_length: PositiveInt | None = None
 
 
 class Backbone(BaseModel):
     model_type: Literal["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"]
 
 
-def recognise(source: Source) -> Base | None:
-    if not (path := source.path / "decision_config.json").exists():
-        return None
+def claim(source: Source) -> str | None:
+    return first_present(source, "decision_config.json")
+
+
+def read(source: Source) -> Base:
+    path, joint_file = source.path / "decision_config.json", source.path / "joint_config.json"
     settings, head_file = read_settings(path, Settings), source.path / "readout.safetensors"
     read_settings(source.path / "config.json", Backbone)
+    objections, window = settings.objections(path), settings.max_length
     prompt: str = "d3" if settings.format_id else settings.prompt
     if settings.format_version == 2:
-        read_settings(source.path / "joint_config.json", Joint)
-        prompt = "joint"
+        joint = read_settings(joint_file, Joint)
+        objections += joint.objections(joint_file)
+        prompt, window = "joint", window or joint.max_length
+    elif joint_file.exists():
+        objections += (f"{path} has format_version 1, but the {joint_file.name} beside it belongs to version 2.",)
     return Base(
         source=source,
         weights=source,
@@ -100,14 +118,23 @@ def recognise(source: Source) -> Base | None:
         format=partial(ReadoutFormat, settings, PROMPTS[prompt], head_file),
         files=(path, head_file),
         has_lm_head=False,
-        window=settings.max_length,
+        window=window,
+        temperatures=(settings.shipped_temperature,),
+        objections=objections,
     )
 
 
 class ReadoutFormat(RowsFormat):
     def __init__(
-        self, settings: Settings, prompt: Prompt, head_file: Path, vocabulary: Vocabulary, output_rows: OutputRows
+        self,
+        settings: Settings,
+        prompt: Prompt,
+        head_file: Path,
+        rules: BaseRules,
+        vocabulary: Vocabulary,
+        output_rows: OutputRows,
     ) -> None:
+        vocabulary = makers_vocabulary(head_file.parent, vocabulary, rules)
         self.settings, self.prompt, self.vocabulary = settings, prompt, vocabulary
         self.max_options = len(settings.codes)
         self.two_way = settings.attention_mode != "causal"
@@ -115,7 +142,7 @@ class ReadoutFormat(RowsFormat):
             raise LoadError("The token_ids in decision_config.json are not this tokenizer's ids for its codes.")
         shape = self.max_options, output_rows([0])[0].shape[1]
         weight = checked(head_file, read_tensors(head_file), {"weight": shape})["weight"]
-        self._rows = weight / settings.temperature, torch.zeros(len(weight))
+        self._rows = weight / settings.shipped_temperature.under(rules), torch.zeros(len(weight))
         vocabulary.check_cut("\n\nQuestion", prompt.question.removeprefix("\n\nQuestion"))
         before = f"<|im_start|>system\n{prompt.system}<|im_end|>\n<|im_start|>user\nState:\n"
         self._frame = vocabulary.frame(before, prompt.marker + REPLY)

@@ -8,17 +8,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch.nn.functional as F
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor
 
-from turnout.heads.base import Base
+from turnout.heads.base import Base, BaseRules
 from turnout.heads.errors import LoadError
 from turnout.heads.files import Source, locate
 from turnout.heads.format import Format, OutputRows, Readout
-from turnout.heads.published.reading import Kind, Temperature, adapter_in, checked, read_settings, read_tensors
+from turnout.heads.published.reading import adapter_in, checked, first_present, read_tensors
+from turnout.heads.published.settings import MakersSettings, Temperature, read_settings
 from turnout.heads.questions import Choice, Noul, Question, Request
 from turnout.heads.rows import MAX_OPTIONS
 from turnout.heads.segments import Segment, last
+from turnout.heads.temperatures import Kind, ShippedTemperature, for_each_kind
 from turnout.heads.vocabulary import Vocabulary
 
 HEADERS = {
@@ -27,14 +29,14 @@ HEADERS = {
     "score": "Rate the state against the ordered levels below (lowest first).",
 }
 SIDES = {"false": "the statement does not hold for this state", "true": "the statement holds for this state"}
-NO_BEARING = (
-    "num_slots head_hidden head_dropout torch_dtype head_init kl_frozen_weight ordinal_smoothing lora_r lora_alpha "
-    "lora_dropout lora_targets host_embeddings"
-).split()
+SETTINGS_FILES = ("strands_decider_config.json", "hobson_config.json")  # The second is its older name.
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="allow")
+class Settings(MakersSettings):
+    NO_BEARING = (
+        "num_slots head_hidden head_dropout torch_dtype head_init kl_frozen_weight ordinal_smoothing lora_r lora_alpha "
+        "lora_dropout lora_targets host_embeddings"
+    )
 
     base_model: str
     base_revision: str | None = None
@@ -47,21 +49,27 @@ class Settings(BaseModel):
     force_bos: bool = False
     full_weight_targets: list[str] = Field([], max_length=0)
 
+    def by_kind(self) -> dict[Kind, ShippedTemperature]:
+        return for_each_kind(self.temperature_by_kind, self.temperature)
+
 
 class Provenance(BaseModel):
     base_model: str | None = None
     base_model_revision: str | None = None
 
 
-def recognise(source: Source) -> Base | None:
+def claim(source: Source) -> str | None:
+    return first_present(source, *SETTINGS_FILES)
+
+
+def read(source: Source) -> Base:
     def present(*names: str) -> list[Path]:
         return [source.path / name for name in names if (source.path / name).exists()]
 
-    if not (configs := present("strands_decider_config.json", "hobson_config.json")):
-        return None
-    settings = read_settings(configs[0], Settings)
-    if unknown := set(settings.model_extra or ()) - set(NO_BEARING):
-        raise LoadError(f"{configs[0]} has the setting {min(unknown)}, which is not implemented.")
+    settings_file = present(*SETTINGS_FILES)[0]
+    settings = read_settings(settings_file, Settings)
+    if objections := settings.objections(settings_file):  # Under any rules, and before a backbone is fetched.
+        raise LoadError(*objections)
     if len(heads := present("head.safetensors", "slot_head.pt")) != 1:
         raise LoadError(f"{source.name} must have exactly one of head.safetensors and slot_head.pt.")
     origins = (read_settings(path, Provenance) for path in present("provenance.json"))
@@ -75,9 +83,10 @@ def recognise(source: Source) -> Base | None:
         kind="strands-decider",
         format=partial(StrandsFormat, settings, heads[0]),
         adapter=adapter_in(source, "lora") if settings.use_lora else None,
-        files=(configs[0], heads[0]),
+        files=(settings_file, heads[0]),
         has_lm_head=False,
         window=settings.max_length,
+        temperatures=tuple(settings.by_kind().values()),
     )
 
 
@@ -85,8 +94,11 @@ class StrandsFormat(Format):
     max_options = MAX_OPTIONS
     reads_last_only = False
 
-    def __init__(self, settings: Settings, head_file: Path, vocabulary: Vocabulary, output_rows: OutputRows) -> None:
+    def __init__(
+        self, settings: Settings, head_file: Path, rules: BaseRules, vocabulary: Vocabulary, output_rows: OutputRows
+    ) -> None:
         self.settings, self.vocabulary = settings, vocabulary
+        self._temperatures = {kind: shipped.under(rules) for kind, shipped in settings.by_kind().items()}
         frame, start = vocabulary.own_frame(), vocabulary.tokenizer.bos_token_id
         forced = settings.force_bos and start is not None and frame.opening[:1] != [start]
         self._opening, self._closing = ([start], []) if forced else (frame.opening, frame.closing)
@@ -117,7 +129,7 @@ class StrandsFormat(Format):
         normed = F.layer_norm(vectors[0], vectors[0].shape[1:], head["norm.weight"], head["norm.bias"])
         keys = F.linear(normed[:-1], head["k.weight"], head["k.bias"])
         query = F.linear(normed[-1], head["q.weight"], head["q.bias"])
-        temperature = (settings.temperature_by_kind or {}).get(readout.question.type, settings.temperature)
+        temperature = self._temperatures[readout.question.type]
         return keys @ query / (settings.pointer_dim**0.5 * temperature)
 
 
