@@ -36,7 +36,9 @@ def serve(
     upstream_key: Annotated[str | None, _option("UPSTREAM_KEY", "Its bearer key.")] = None,
     upstream_mode: Annotated[str, _option("UPSTREAM_MODE", "shadow or fallback.")] = "shadow",
     upstream_model: Annotated[str | None, _option("UPSTREAM_MODEL", "Ask it for this model, not the caller's.")] = None,
-    upstream_timeout: Annotated[float, _option("UPSTREAM_TIMEOUT", "In seconds.", min=0.01)] = 30.0,
+    upstream_timeout: Annotated[
+        float, _option("UPSTREAM_TIMEOUT", "In seconds.", min=0.01)
+    ] = ServerOptions.upstream_timeout_s,
     audit: Annotated[
         float, _option("AUDIT", "The share of accepted questions also sent upstream.", min=0, max=1)
     ] = 0.02,
@@ -56,7 +58,7 @@ def serve(
     max_queue: Annotated[int, _option("MAX_QUEUE", "Waiting requests before a 529.", min=1)] = 256,
     drain_timeout: Annotated[
         float, _option("DRAIN_TIMEOUT", "Seconds that requests get to finish after SIGTERM.", min=0)
-    ] = 25.0,
+    ] = ServerOptions.drain_timeout_s,
 ) -> None:
     """Answer decision requests over HTTP. SIGHUP reloads the model and adapters, and SIGTERM drains."""
     options = ServerOptions(

@@ -75,7 +75,6 @@ def create_app(decider: Decider, options: ServerOptions) -> FastAPI:
             given = await asyncio.to_thread(lambda: parse(FeedbackRequest, body.decode(raw, request.headers)))
         if not service.recorder:
             raise NotFound("This server records nothing. Start it with --record.")
-        await service.noted(given.request_id)
         await asyncio.wrap_future(service.recorder.add_feedback(given))
         return json_response({"stored": len(given.labels)})
 

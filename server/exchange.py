@@ -21,10 +21,6 @@ def new_id() -> str:
     return uuid.uuid4().hex
 
 
-def is_ours(request_id: str) -> bool:
-    return len(request_id) == len(new_id()) and request_id.isalnum()
-
-
 @dataclass(eq=False)
 class Exchange:
     path: str

@@ -16,7 +16,7 @@ class ServerOptions:
     upstream_key: str | None = field(default=None, repr=False)
     upstream_mode: str = "shadow"
     upstream_model: str | None = None
-    upstream_timeout_s: float = 30.0
+    upstream_timeout_s: float = 8.0  # TypeSafe's SDKs give up after 10, and should get our reply first.
     audit_share: float = 0.02
     record: Path | None = None
     record_gib: float = 2.0
