@@ -1,9 +1,12 @@
-"""Published architectures with random weights. Time does not depend on what the weights are."""
+"""Published architectures with random weights, and requests of random tokens. Time depends on neither."""
 
-from typing import Any
+import random
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModelForCausalLM, Qwen3_5MoeTextConfig, Qwen3_5TextConfig
+
+from turnout.heads.segments import Segment
 
 CONFIGS = {
     "0.8B": lambda: Qwen3_5TextConfig(
@@ -18,6 +21,32 @@ CONFIGS = {
     "4B": lambda: Qwen3_5TextConfig(hidden_size=2560, intermediate_size=9216, tie_word_embeddings=True),
     "35B-A3B": lambda: Qwen3_5MoeTextConfig(tie_word_embeddings=True),
 }
+# The layers that add to the residual stream.
+OUTPUT_PROJECTIONS = ("o_proj.weight", "out_proj.weight", "down_proj.weight", "down_proj")
+
+
+class Workload(NamedTuple):
+    state_tokens: int
+    questions: int
+    question_tokens: int
+
+    @property
+    def tokens(self) -> int:
+        return self.state_tokens + self.questions * self.question_tokens
+
+
+SHORT_SINGLE, SHORT, LONG = Workload(30, 1, 40), Workload(30, 6, 40), Workload(2200, 5, 40)
+SINGLE = Workload(460, 1, 40)
+THREE_LONG = Workload(700, 3, 40)  # Each question's prompt is 740 tokens.
+
+
+def request(rng: random.Random, workload: Workload) -> list[Segment]:
+    """A new state, and questions that are read at their last token."""
+    state, length = Segment(rng.choices(range(100, 2000), k=workload.state_tokens)), workload.question_tokens
+    return [
+        Segment(rng.choices(range(100, 2000), k=length), state, [(length - 1, length)])
+        for _ in range(workload.questions)
+    ]
 
 
 def build(config: Any, device: torch.device, dtype: torch.dtype = torch.bfloat16) -> Any:

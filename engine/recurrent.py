@@ -1,10 +1,11 @@
 """Gated DeltaNet over the token tree. A mask cannot separate branches here, so each forks its parent's state."""
 
+import functools
 import inspect
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +13,18 @@ from torch import Tensor, nn
 
 from turnout.engine.cpu.delta_rule import chunked_delta_rule
 from turnout.engine.tree import Tree
+from turnout.heads.errors import LoadError
+
+log = logging.getLogger(__name__)
 
 CLASSES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
 # transformers' scan: torch code, in a wrapper that calls flash-linear-attention's kernel instead if that is installed.
 RULE = "torch_chunk_gated_delta_rule"
 
+TRIAL_TOKENS = 129  # Two of the kernel's chunks, and one token alone in a third.
+TRIAL_TOLERANCE = 0.05  # Rounding in bfloat16 moves one layer's results and gradients by about 1%.
+
+Rule = Callable[..., tuple[Tensor, Tensor]]
 State = tuple[Tensor, Tensor]  # The convolution's last inputs [taps - 1, channels]; the memory [heads, key, value].
 
 
@@ -24,12 +32,21 @@ def delta_nets(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if type(module).__name__ in CLASSES]
 
 
+def torch_code_in(wrapper: Rule) -> Rule:
+    """Where the `kernels` package is installed, transformers' wrapper is itself inside one of its modules."""
+    rule = inspect.unwrap(wrapper)
+    if isinstance(rule, nn.Module):
+        rule = inspect.unwrap(inspect.getclosurevars(type(rule).forward).nonlocals["func"])
+    return rule
+
+
 @contextmanager
 def without_kernel(model: nn.Module) -> Iterator[None]:
     """Keeps a stock model on torch code. A reference that ran on the kernel would share the kernel's faults."""
     with ExitStack() as undo:
         for module in set(map(inspect.getmodule, delta_nets(model))):
-            undo.enter_context(patch.object(module, RULE, inspect.unwrap(getattr(module, RULE))))
+            undo.callback(setattr, module, RULE, getattr(module, RULE))
+            setattr(module, RULE, torch_code_in(getattr(module, RULE)))
         yield
 
 
@@ -92,8 +109,70 @@ def _delta_rule(
     from transformers.models.qwen3_5 import modeling_qwen3_5  # It takes a second to import.
 
     # Serving checks its fast path against this one, and falls back to it, so only training takes the kernel here.
-    rule = getattr(modeling_qwen3_5, RULE)
-    rule = rule if net.takes_kernel else inspect.unwrap(rule)
+    wrapper = getattr(modeling_qwen3_5, RULE)
+    rule = torch_code_in(wrapper)
+    if net.takes_kernel:
+        rule = rule_for_training(wrapper, value.device, value.dtype, memories.shape[1:])
     query, key = (part.repeat_interleave(net.num_v_heads // net.num_k_heads, dim=2) for part in (query, key))
+    return _scan(rule, query, key, value, decay, beta, memories)
+
+
+def _scan(
+    rule: Rule, query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, memories: Tensor
+) -> tuple[Tensor, Tensor]:
     options = {"initial_state": memories, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
     return rule(query, key, value, g=decay, beta=beta, **options)
+
+
+@functools.cache
+def rule_for_training(wrapper: Rule, device: torch.device, dtype: torch.dtype, memory_shape: torch.Size) -> Rule:
+    """transformers' `wrapper` if its kernel runs both forward and backward here, and otherwise the torch code in it.
+
+    It is found out by trial, in the pass that a backbone runs when it is made. flash-linear-attention's backward
+    kernels are not its forward ones, and some of them refuse to run on Hopper with the Triton that torch 2.11 ships.
+    """
+    torch_code = torch_code_in(wrapper)
+    expected = _results_and_gradients(torch_code, device, dtype, memory_shape)
+    try:
+        found = _results_and_gradients(wrapper, device, dtype, memory_shape)
+    except Exception as error:  # A kernel may refuse, or fail to build or to launch, in any number of ways.
+        log.warning(
+            "Training the recurrent layers on torch code, which is slower, since flash-linear-attention cannot run "
+            "here: %s",
+            str(error).partition("\n")[0],
+        )
+        return torch_code
+    for name, plain in expected.items():
+        difference = float((found[name] - plain).norm() / plain.norm())
+        if not difference < TRIAL_TOLERANCE:
+            raise LoadError(
+                f"on a test input flash-linear-attention's results differ from torch code's by {difference:.1%}, in "
+                f"{name}. To train without it, run `pip uninstall fla-core`"
+            )
+    return wrapper
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def _results_and_gradients(
+    rule: Rule, device: torch.device, dtype: torch.dtype, memory_shape: torch.Size
+) -> dict[str, Tensor]:
+    (heads, key_width, value_width), generator = memory_shape, torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device)
+
+    inputs = {
+        "the queries": noise(1, TRIAL_TOKENS, heads, key_width).to(dtype),
+        "the keys": noise(1, TRIAL_TOKENS, heads, key_width).to(dtype),
+        "the values": noise(1, TRIAL_TOKENS, heads, value_width).to(dtype),
+        "the decays": -0.02 * noise(1, TRIAL_TOKENS, heads).abs(),  # Slow, so that the first memory reaches the end.
+        "the write strengths": noise(1, TRIAL_TOKENS, heads).sigmoid().to(dtype),
+        "the first memory": noise(1, *memory_shape),
+    }
+    output, memory = _scan(rule, *(tensor.requires_grad_() for tensor in inputs.values()))
+    loss = (output * noise(*output.shape)).sum() + (memory * noise(*memory.shape)).sum()
+    gradients = torch.autograd.grad(loss, list(inputs.values()))
+    results = {"the output": output, "the last memory": memory}
+    results |= {f"the gradient of {name}": gradient for name, gradient in zip(inputs, gradients, strict=True)}
+    return {name: result.detach().float() for name, result in results.items()}

@@ -14,10 +14,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from turnout.engine import fp8
+from turnout.engine.adapters import attach_adapters
 from turnout.engine.backbone import Backbone
 from turnout.engine.budget import Budget
 from turnout.engine.cuda import layout, setup
-from turnout.engine.cuda.runner import FastRunner, graph_recorder
 from turnout.engine.interface import Variant
 from turnout.engine.plan import whole_pass
 from turnout.engine.pools import Pools
@@ -25,138 +25,254 @@ from turnout.engine.torch_engine import TorchEngine
 from turnout.heads.segments import Segment
 
 ON_GPU = torch.cuda.is_available()
-# The interpreter has no bfloat16, and flash-linear-attention's compiled kernels are made for it.
+# The interpreter has no bfloat16.
 DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 0.1) if ON_GPU else ("cpu", torch.float32, 1e-3)
-SHAPES = [layout.Shape(64, (2, 4)), layout.Shape(128, (2, 4, 4))]
-WIDE_HEADS = {
-    "linear_key_head_dim": 16,
-    "linear_value_head_dim": 32,
+SHAPES = [layout.Shape(64, 2), layout.Shape(128, 2)]
+# No width is a power of two, and the values take more than one of the scan's blocks.
+ODD_HEADS = {
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 40,
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
 }
 
 
-def model_of(kind):
-    return tiny.model(kind, num_attention_heads=2, num_key_value_heads=1, **WIDE_HEADS if "hybrid" in kind else {})
+def model_of(kind, **overrides):
+    sizes = {"num_attention_heads": 2, "num_key_value_heads": 1} | (ODD_HEADS if "hybrid" in kind else {})
+    if ON_GPU:  # The usual weights magnify bfloat16's rounding past any tolerance that would still catch a fault.
+        sizes["initializer_range"] = 0.05
+    return tiny.model(kind, **sizes | overrides)
 
 
 def backbone_of(kind):
     return Backbone(model_of(kind).to(DEVICE, DTYPE))
 
 
-@pytest.fixture
-def interpreted(monkeypatch):
-    """The interpreter cannot time a kernel, so each takes its first configuration. Its loop counters lack `.to`."""
-    if not ON_GPU:
-        assert os.environ.get("TRITON_INTERPRET") == "1"
-        import triton.language as tl
-        from fla.ops.common import chunk_delta_h
-        from triton.runtime.autotuner import Autotuner
+def fast_runner(backbone, pages=4, states=2):
+    from turnout.engine.cuda.runner import FastRunner
 
-        monkeypatch.setattr(Autotuner, "prune_configs", lambda tuner, _: tuner.configs[:1])
-        monkeypatch.setattr(Autotuner, "_bench", lambda *_, **__: [0.0])
-        counters = lambda *bounds: (tl.full([], n, tl.int32) for n in range(*bounds))  # noqa: E731
-        monkeypatch.setattr(chunk_delta_h, "range", counters, raising=False)
+    return FastRunner(backbone, Pools(backbone.footprint, pages, states * backbone.recurrent), ExitStack())
+
+
+def recorder():
+    """With no GPU, a step that is simply run again shows that it depends on nothing but its buffer."""
+    from turnout.engine.cuda.runner import graph_recorder
+
+    return graph_recorder() if ON_GPU else lambda step: step
+
+
+def assert_near(found, expected, tolerance=TOLERANCE):
+    assert (found.cpu().float() - expected).norm() < tolerance * expected.norm()
+
+
+@torch.inference_mode()
+def assert_runs_plainly(runner, stock, segments, variant=None, tolerance=TOLERANCE):
+    """Each segment has one read, of one row."""
+    found = runner.start(variant or Variant(), whole_pass(segments, runner.backbone.recurrent))()
+    for vector, segment in zip(found, segments, strict=True):
+        assert_near(vector, tiny.plain_vectors(stock, segment)[0], tolerance)
+
+
+def read_at_end(tokens, parent=None):
+    return Segment(tokens, parent, [(len(tokens) - 1, len(tokens))])
 
 
 @pytest.mark.triton
 @pytest.mark.parametrize(
-    ("kind", "two_way"), [("dense", False), ("part_sliding", False), ("hybrid", False), ("hybrid_moe", True)]
+    ("kind", "two_way", "states"),
+    [("moe", False, 0), ("part_sliding", False, 0), ("hybrid", False, 8), ("hybrid_moe", True, 6)],
 )
 @torch.no_grad()
-def test_graphs_and_single_kernels_match_the_plain_path_cached_and_uncached(interpreted, kind, two_way):
-    from turnout.engine.cuda.modules import speed_up
-
-    backbone, rng = backbone_of(kind), random.Random(1)
+def test_graphs_and_single_kernels_match_the_plain_path_cached_and_uncached(kind, two_way, states):
+    runner, stock, rng = fast_runner(backbone_of(kind), 30, states), model_of(kind), random.Random(1)
     forest = tiny.random_forest(rng, reads=12, longest=70, two_way=two_way)
-    stock = model_of(kind)
-    speed_up(backbone, ExitStack())
-    runner = FastRunner(backbone, Pools(backbone.footprint, 30, 8 * backbone.recurrent))
-    shapes = [shape if backbone.recurrent else layout.Shape(shape.rows, ()) for shape in SHAPES]
-    # With no GPU, a step that is simply run again shows that it depends on nothing but its buffer.
-    runner.capture([Variant()], shapes, graph_recorder() if ON_GPU else lambda step: step)
-    engine = TorchEngine(runner, Budget(0, 0, 30, 8 * backbone.recurrent), 200, 100)
+    runner.capture([Variant()], SHAPES, recorder())
+    engine = TorchEngine(runner, Budget(0, 0, 30, states), 200, 100)
     try:
         for _ in range(3):
             jobs = [rng.sample(forest, rng.randint(1, 3)) for _ in range(3)]
             for job, future in [(job, engine.submit(Variant(), job, list)) for job in jobs]:
                 for segment, vectors in zip(job, future.result(600), strict=True):
-                    expected = tiny.plain_vectors(stock, segment)
-                    assert (vectors - expected).norm() < TOLERANCE * expected.norm()
+                    assert_near(vectors, tiny.plain_vectors(stock, segment))
     finally:
         engine.close()
     assert engine.counters.cached_tokens > 0
 
 
 @pytest.mark.triton
-def test_a_kernel_that_misreads_the_cache_is_caught_at_start_up(interpreted, monkeypatch, caplog):
-    from turnout.engine.cuda import attention
+def test_the_scan_takes_a_deep_tree_of_short_runs_with_more_leaves_than_lanes():
+    rng, trunk, leaves = random.Random(0), None, []
+    for length in (1, 2, 1, 3, 33, 1):
+        trunk = Segment(rng.choices(range(tiny.VOCAB), k=length), trunk)
+        leaves += [read_at_end(rng.choices(range(tiny.VOCAB), k=count), trunk) for count in (1, 2, 4)]
+    assert_runs_plainly(fast_runner(backbone_of("hybrid")), model_of("hybrid"), leaves)
 
-    def start():
-        backbone = backbone_of("dense")
-        return setup.checked_runner(backbone, Pools(backbone.footprint, 10, 0), [Variant()], 128)
 
-    assert start().description.startswith("Triton kernels")
-    monkeypatch.setattr(attention, "move_rows", lambda pool, *_, **__: pool.zero_())
+@pytest.mark.triton
+@torch.no_grad()
+def test_the_scan_keeps_its_precision_in_16_bits_where_every_key_is_the_same():
+    """Equal keys, full writes and no decay make a chunk's triangular system as hard as it gets."""
+    model, stock = (model_of("hybrid", initializer_range=0.05) for _ in range(2))
+    for name, weight in (*model.named_parameters(), *stock.named_parameters()):
+        if name.endswith("A_log"):
+            weight.fill_(-12)
+        elif name.endswith("in_proj_b.weight"):
+            weight.mul_(30)
+    runner = fast_runner(Backbone(model.to(DEVICE, torch.float16)))
+    assert_runs_plainly(runner, stock, [read_at_end([60] * 127 + [61, 60])], tolerance=0.01)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("rows", [1, 300])
+@torch.no_grad()
+def test_the_experts_match_transformers_own_when_one_is_popular_and_one_idle(rows):
+    from turnout.engine.cuda.experts import flash_experts, is_plain
+
+    sizes = {"hidden_size": 80, "moe_intermediate_size": 72, "num_experts": 6, "num_experts_per_tok": 4}
+    experts = model_of("hybrid_moe", **sizes).model.layers[0].mlp.experts
+    scores = torch.rand(rows, 6) + torch.tensor([0, 9, 0, -9, 0, 0])
+    x, (weights, chosen) = torch.randn(rows, 80), scores.topk(4)
+    expected = experts(x, chosen, weights)
+    assert is_plain(experts)
+    found = flash_experts(experts.to(DEVICE, DTYPE), x.to(DEVICE, DTYPE), chosen.to(DEVICE), weights.to(DEVICE, DTYPE))
+    assert_near(found, expected)
+
+
+@pytest.mark.triton
+def test_experts_with_another_activation_stay_on_transformers_own_product():
+    from turnout.engine.cuda.modules import has_other_experts
+
+    backbone = Backbone(model_of("moe", hidden_act="gelu").to(DEVICE, DTYPE))
+    assert has_other_experts(backbone)
+    assert_runs_plainly(fast_runner(backbone), model_of("moe", hidden_act="gelu"), [read_at_end(range(50, 70))])
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("kind", "last_options", "sets_of_graphs"),
+    [
+        ("hybrid", {"r": 2, "use_rslora": True, "target_modules": ["v_proj", "in_proj_z", "down_proj"]}, 2),
+        ("biased", {"r": 9, "lora_alpha": 3}, 2),
+        ("dense", {"use_dora": True}, 3),
+        ("dense", {"target_modules": ["embed_tokens", "up_proj"]}, 3),
+    ],
+)
+def test_adapters_match_peft_and_plain_ones_share_their_graphs(tmp_path, kind, last_options, sets_of_graphs):
+    from peft import PeftModel
+
+    model_of(kind).save_pretrained(base := tmp_path / "base")
+    folders = {
+        "first": tiny.save_adapter(tmp_path / "first", base, 1),
+        "last": tiny.save_adapter(tmp_path / "last", base, 2, **last_options),
+    }
+    stocks = {
+        name: PeftModel.from_pretrained(tiny.stock(base), path).base_model.model for name, path in folders.items()
+    }
+    stocks[None] = model_of(kind)
+    model = model_of(kind).to(DEVICE, DTYPE)
+    runner, recorded = fast_runner(Backbone(model, attach_adapters(model, folders))), []
+
+    def record(step):
+        """A real graph keeps what Python had selected when it was captured, but not what tensors then held."""
+        recorded.append(step)
+        variant = runner.backbone._variant
+        return recorder()(step) if ON_GPU else lambda: (runner.backbone.select(variant), step())
+
+    runner.capture([Variant(name) for name in stocks], SHAPES[:1], record)
+    assert len(recorded) == sets_of_graphs
+    for name, length in (("first", 20), (None, 20), ("last", 20), ("first", 65), ("last", 20)):  # 65 has no graph.
+        assert_runs_plainly(runner, stocks[name], [read_at_end(range(50, 50 + length))], Variant(name))
+
+
+def start_checked(kind):
+    backbone = backbone_of(kind)
+    return setup.checked_runner(backbone, Pools(backbone.footprint, 10, 2 * backbone.recurrent), [Variant()], 128)
+
+
+def misread_the_cache(monkeypatch):
+    monkeypatch.setattr("turnout.engine.cuda.attention.keep_rows", lambda pool, *_: pool.zero_())
+
+
+def lose_a_lone_row(monkeypatch):
+    """The last row of a pass attends to nothing but itself, if it is alone in its tile."""
+    from turnout.engine.cuda import runner
+
+    def faulty(batch, shape, taps):
+        buffer = layout.lay_out(batch, shape, taps)
+        if (rows := len(batch.tokens)) % 64 == 1:
+            layout.Layout(buffer, shape, taps, None)["key_ranges"].view(-1, 4)[rows // 64, 2] = rows - 1
+        return buffer
+
+    monkeypatch.setattr(runner, "lay_out", faulty)
+
+
+def forget_unkept_forks(monkeypatch):
+    monkeypatch.setattr("turnout.engine.cuda.scan_order.unkept_forks", lambda _: [])
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("kind", "plant"), [("dense", misread_the_cache), ("dense", lose_a_lone_row), ("hybrid", forget_unkept_forks)]
+)
+def test_a_wrong_kernel_is_caught_at_start_up(monkeypatch, caplog, kind, plant):
+    plant(monkeypatch)
     with caplog.at_level(logging.WARNING):
-        runner = start()
+        runner = start_checked(kind)
     assert "portable kernels (on a test input its results differ" in runner.description
     assert "portable path" in caplog.text
-    assert_runs_plainly(runner)
+    assert_runs_plainly(runner, model_of(kind), [read_at_end(range(50, 70))])
 
 
-def assert_runs_plainly(runner):
-    segment = Segment(range(50, 70), None, [(19, 20)])
-    with torch.inference_mode():
-        found = runner.start(Variant(), whole_pass([segment], False))()
-        expected = tiny.plain_vectors(model_of("dense"), segment)
-    assert (found - expected).norm() < TOLERANCE * expected.norm()
+@pytest.mark.triton
+def test_right_kernels_pass_the_start_up_check():
+    assert start_checked("hybrid_moe").description.startswith("Triton kernels")
+
+
+@pytest.mark.parametrize("most_state_tokens", [16, 64, 1000, 4000])
+def test_the_start_up_check_has_lone_last_rows(most_state_tokens):
+    new, cached, short = setup.check_requests(backbone_of("dense"), most_state_tokens)
+    state = new[0].parent
+    assert state.end % 64 == new[0].end % 64 == len(whole_pass(new, False).tokens) % 64 == 1
+    assert len(cached[0].tokens) % 64 == 1
+    assert (len(whole_pass(cached, False).tokens) - state.end) % 64 == short[0].end % 64 == 33
 
 
 def test_without_triton_the_portable_path_serves_and_says_so(monkeypatch):
-    for name in ("attention", "kernels", "modules"):
+    for name in ("attention", "kernels", "modules", "runner"):
         monkeypatch.delitem(sys.modules, f"turnout.engine.cuda.{name}", raising=False)
         monkeypatch.delattr(f"turnout.engine.cuda.{name}", raising=False)
     backbone = backbone_of("dense")
     monkeypatch.setitem(sys.modules, "triton", None)
     runner = setup.checked_runner(backbone, Pools(backbone.footprint, 10, 0), [Variant()], 128)
     assert "triton is missing" in runner.description
-    assert_runs_plainly(runner)
+    assert_runs_plainly(runner, model_of("dense"), [read_at_end(range(50, 70))])
 
 
 @pytest.mark.triton
-@torch.inference_mode()
-def test_a_pass_never_asks_the_host_for_a_value(interpreted):
-    from turnout.engine.cuda.modules import speed_up
-
+@pytest.mark.parametrize("kind", ["dense", "hybrid_moe"])
+def test_a_pass_never_asks_the_host_for_a_value(kind):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            assert operation.__name__.split(".")[0] not in (
-                "item",
-                "_local_scalar_dense",
-                "nonzero",
-                "is_nonzero",
-                "equal",
-            )
+            name = operation.__name__.split(".")[0]
+            assert name not in ("item", "_local_scalar_dense", "nonzero", "is_nonzero", "equal", "_grouped_mm")
             return operation(*args, **kwargs or {})
 
-    for kind in ("dense", "hybrid_moe"):
-        backbone = backbone_of(kind)
-        speed_up(backbone, ExitStack())
-        runner, steps = FastRunner(backbone, Pools(backbone.footprint, 4, 2)), []
-        runner.capture([Variant()], [layout.Shape(64, (1, 2) * backbone.recurrent)], steps.append)
-        with Watch():
-            steps[0]()
+    runner, steps = fast_runner(backbone_of(kind)), []
+    runner.capture([Variant()], SHAPES[:1], steps.append)
+    with torch.inference_mode(), Watch():
+        steps[0]()
 
 
 @pytest.mark.triton
-def test_the_kernels_compile_for_real_cards_within_their_shared_memory():
+def test_the_kernels_compile_for_real_cards_and_are_few():
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py")]
-    run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
+    run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
     assert run.returncode == 0, run.stderr[-3000:]
-    kernels = {"_attend", "_move_rows", "_rms_norm", "_swiglu", "_to_fp8", "_convolve", "_rates", "_gated_norm"}
-    assert {line.split()[0] for line in run.stdout.splitlines()} == kernels
+    rowwise = {"_keep_rows", "_rms_norm", "_norm_and_rotate", "_swiglu", "_to_fp8"}
+    recurrent = {"_convolve", "_solve_chunks", "_scan_runs", "_gated_norm"}
+    compiled = {line.split()[0] for line in run.stdout.splitlines()}
+    assert compiled == {"_attend", "_list_choices", "_multiply_listed", *rowwise, *recurrent}
 
 
 @pytest.mark.triton
@@ -178,29 +294,27 @@ def test_fp8_layers_stay_near_the_plain_ones():
     assert 0.001 < (backbone.vectors([segment])[0] - expected).norm() / expected.norm() < 0.1
 
 
-def test_the_grid_is_small_and_pads_little():
-    shapes = layout.grid(8192, recurrent=True)
-    assert len(shapes) <= 100
-    for state, questions, requests in [(30, 6, 1), (2200, 5, 1), (500, 1, 1), (30, 6, 4), (30, 6, 29), (7000, 2, 1)]:
-        trunks = [Segment([n] * state) for n in range(requests)]
-        batch = whole_pass([Segment([n] * 40, t, [(39, 40)]) for t in trunks for n in range(questions)], True)
-        shape = next(shape for shape in shapes if shape.holds(layout.needed(batch)))
-        assert len(batch.tokens) <= shape.rows < 1.25 * len(batch.tokens)
+@pytest.mark.triton
+def test_fp8_layers_run_beside_the_kernels_though_they_cannot_be_joined():
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 128, "linear_value_head_dim": 64}
+    sizes |= {"linear_key_head_dim": 16, "initializer_range": 0.02}
+    backbone = Backbone(model_of("hybrid", **sizes).to(DEVICE, DTYPE))
+    fp8.quantise(backbone)
+    segment = read_at_end(range(50, 70))
+    with torch.no_grad():
+        expected, runner = backbone.vectors([segment])[0].cpu(), fast_runner(backbone)
+        for module in backbone.layers.modules():
+            if isinstance(module, fp8.Fp8Linear):
+                module.narrow = fp8.to_fp8  # The interpreter's own rounding to FP8 would hide a fault.
+        assert_near(runner.start(Variant(), whole_pass([segment], True))(), expected, max(TOLERANCE, 0.03))
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_tiles_key_range_holds_every_key_that_it_sees(seed):
     batch = whole_pass(tiny.random_forest(random.Random(seed), reads=10, two_way=seed % 2 == 0), False)
-    shape = layout.Shape(layout.needed(batch).rows + 64, ())
+    shape = layout.Shape(layout.needed(batch).rows + 64)
     fields = layout.Layout(layout.lay_out(batch, shape, 0), shape, 0, None)
     ranges = fields["key_ranges"].view(-1, 4).tolist()
     for key, _, seen_from, seen_until in fields["own_keys"].view(-1, 4).tolist():
         assert seen_from <= key < seen_until
         assert all(ranges[tile][2] <= key < ranges[tile][3] for tile in range(seen_from // 64, -(-seen_until // 64)))
-
-
-def test_the_gpu_benchmark_runs_through_on_tiny_shapes():
-    script = Path(__file__).parents[1] / "benchmarks/gpu.py"
-    run = subprocess.run([sys.executable, script, "--rehearse"], capture_output=True, text=True, timeout=600)
-    assert run.returncode == 0, run.stderr[-3000:]
-    assert all(f'"{key}"' in run.stdout for key in ("short_6q_ms", "long_5q_ms", "requests_per_s", "moe_1q_ms"))

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from turnout.engine.cuda.kernels import move_rows
+from turnout.engine.cuda.kernels import keep_rows
 from turnout.engine.cuda.layout import TILE_ROWS, Layout
 
 NAME = "turnout_triton"  # transformers takes any name with "flash" in it for one of its own.
@@ -28,9 +28,22 @@ def flash_tree_attention(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, rows, width] and returns [1, rows, heads, width]."""
     query, key, value = (part[0].transpose(0, 1).contiguous() for part in (query, key, value))
-    pools = [tree.pools[module.layer_idx, name] for name in ("keys", "values")]
+    return attend(query, key, value, tree, module.layer_idx, scaling, sliding_window)[None], None
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tree: Layout,
+    layer: int,
+    scaling: float | None,
+    sliding_window: int | None = None,
+) -> Tensor:
+    """All are contiguous [rows, heads, width]. It also puts the keys and values that are kept into the pools."""
+    pools = [tree.pools[layer, name] for name in ("keys", "values")]
     for pool, own in zip(pools, (key, value), strict=True):
-        move_rows(pool, own, slots=tree["write_slots"])
+        keep_rows(pool, own, tree["write_slots"])
     (rows, heads, width), output = query.shape, torch.empty_like(query)
     # Wide heads need smaller blocks, to stay within the 99 KB of shared memory that consumer cards have.
     block_keys, stages = (32, 1) if width > 128 else (64, 2)
@@ -42,7 +55,7 @@ def flash_tree_attention(
         ROWS=TILE_ROWS, KEYS=block_keys, COLUMNS=max(16, triton.next_power_of_2(width)),
         num_warps=8 if width > 128 else 4, num_stages=stages,
     )  # fmt: skip
-    return output[None], None
+    return output
 
 
 @triton.jit

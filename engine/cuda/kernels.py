@@ -10,45 +10,54 @@ BLOCK = 2048
 FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 
-def move_rows(
-    target: Tensor,
-    own: Tensor,
-    pool: Tensor | None = None,
-    *,
-    sources: Tensor | None = None,
-    slots: Tensor | None = None,
-) -> None:
-    """`target[slots[n]] = row(sources[n])`, with sources as `layout.py` has them. Either left out counts from 0."""
-    count, width = len(sources if slots is None else slots), target.stride(0)
-    if count:
-        _move_rows[count, triton.cdiv(width, BLOCK)](
-            target,
-            own,
-            own if pool is None else pool,
-            sources,
-            slots,
-            OWN_STRIDE=own.stride(0),
-            WIDTH=width,
-            BLOCK=BLOCK,
-        )
+def keep_rows(pool: Tensor, own: Tensor, slots: Tensor) -> None:
+    """`pool[slots[n]] = own[n]`, wherever the slot is not negative. Both are contiguous."""
+    width = pool.stride(0)
+    _keep_rows[len(own), triton.cdiv(width, BLOCK)](pool, own, slots, WIDTH=width, BLOCK=BLOCK)
 
 
 @triton.jit
-def gather(own, pool, source, columns, inside, OWN_STRIDE: tl.constexpr, POOL_STRIDE: tl.constexpr):
-    ours = tl.load(own + source * OWN_STRIDE + columns, inside & (source >= 0), 0.0)
-    return tl.where(
-        source >= 0, ours, tl.load(pool + (-2 - source) * POOL_STRIDE + columns, inside & (source < -1), 0.0)
-    )
+def _keep_rows(pool, own, slots, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    slot = tl.load(slots + row)
+    if slot >= 0:
+        tl.store(pool + slot * WIDTH + columns, tl.load(own + row * WIDTH + columns, columns < WIDTH), columns < WIDTH)
+
+
+def norm_and_rotate(x: Tensor, weight: Tensor, epsilon: float, cosines: Tensor, sines: Tensor) -> Tensor:
+    """Each head of [rows, heads, width] normed and scaled by `1 + weight`, and then its first columns rotated.
+
+    `cosines` and `sines` are [rows, rotated columns]. A column turns with the one that is half of those away.
+    """
+    rows, heads, width = x.shape
+    output = x.new_empty(x.shape)
+    _norm_and_rotate[(rows,)](
+        x, weight, cosines.contiguous(), sines.contiguous(), output, epsilon,
+        ROW_STRIDE=x.stride(0), HEAD_STRIDE=x.stride(1), HEADS=heads, WIDTH=width, ROTATED=cosines.shape[1],
+        HEAD_BLOCK=triton.next_power_of_2(heads), BLOCK=triton.next_power_of_2(width),
+    )  # fmt: skip
+    return output
 
 
 @triton.jit
-def _move_rows(target, own, pool, sources, slots, OWN_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    number, spread = tl.program_id(0), tl.zeros([BLOCK], tl.int64)
-    source = spread + (number if sources is None else tl.load(sources + number))
-    slot = spread + (number if slots is None else tl.load(slots + number))
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = (columns < WIDTH) & (slot >= 0)
-    tl.store(target + slot * WIDTH + columns, gather(own, pool, source, columns, inside, OWN_STRIDE, WIDTH), inside)
+def _norm_and_rotate(
+    x, weight, cosines, sines, output, epsilon,
+    ROW_STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
+    ROTATED: tl.constexpr, HEAD_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, heads, columns = tl.program_id(0).to(tl.int64), tl.arange(0, HEAD_BLOCK)[:, None], tl.arange(0, BLOCK)[None, :]
+    inside, turns, in_first_half = (heads < HEADS) & (columns < WIDTH), columns < ROTATED, columns < ROTATED // 2
+    partners = tl.where(in_first_half, columns + ROTATED // 2, columns - ROTATED // 2)
+    starts = x + row * ROW_STRIDE + heads * HEAD_STRIDE
+    own = tl.load(starts + columns, inside, 0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(own * own, 1) / WIDTH + epsilon)[:, None]
+    own *= 1 + tl.load(weight + columns, columns < WIDTH, 0.0).to(tl.float32)
+    other = tl.load(starts + partners, inside & turns, 0.0).to(tl.float32)
+    other *= 1 + tl.load(weight + partners, turns, 0.0).to(tl.float32)
+    cosine = tl.load(cosines + row * ROTATED + columns, turns, 1.0).to(tl.float32)
+    sine = tl.load(sines + row * ROTATED + columns, turns, 0.0).to(tl.float32)
+    turned = (own * cosine + tl.where(in_first_half, -other, other) * sine) * scale
+    tl.store(output + (row * HEADS + heads) * WIDTH + columns, turned.to(output.dtype.element_ty), inside)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:

@@ -1,9 +1,9 @@
 """A pass as the GPU's kernels read it: one flat buffer, in which a shape alone says where each field is.
 
-So a captured graph can run any pass that fits its shape, once that pass is copied into its buffer.
+So a captured graph can run any pass that fits its shape, once that pass is copied into its buffer. The kernels read
+the tree's form from the buffer, so neither its depth nor its number of branches is part of a shape.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,56 +11,62 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from turnout.engine.cuda import scan_order
+from turnout.engine.cuda.scan_order import LANES, NOTHING, in_pool
 from turnout.engine.passes import Pass
 from turnout.engine.pools import Pools
 
 Ints = NDArray[np.int64]
 TILE_ROWS = 64
-ROW_STEPS = ((512, 64), (1024, 128), (3072, 256), (4096, 512), (16384, 1024))  # Up to so many rows, in such steps.
-RUNS = ((1, 8), (4, 32), (32, 256), (8, 32, 64))
-NOTHING = -1  # As a source it is zeros, and as a destination it is no write.
+CHUNK_ROWS = 32  # The recurrent scan takes so many rows of a run in one step.
+# Up to so many rows, graphs come in such steps. Past 512 rows, padding adds at most an eighth.
+ROW_STEPS = ((1024, 64), (2048, 128), (4096, 256), (8192, 512), (16384, 1024), (32768, 2048))
+LEAST_SCRATCH_STATES = 16
 
 
 @dataclass(frozen=True)
 class Shape:
     rows: int
-    runs: tuple[int, ...]  # Room for so many runs on each level of the recurrent scan. The last keeps no states.
+    # Room for the recurrent states at which the tree forks, where the cache does not keep them. It is one layer's
+    # worth, and what a pass leaves unused is never touched.
+    scratch_states: int = 0
 
     def holds(self, other: "Shape") -> bool:
-        fits = all(theirs <= ours for ours, theirs in zip(self.runs, other.runs, strict=False))
-        return fits and other.rows <= self.rows and len(other.runs) <= len(self.runs)
+        return other.rows <= self.rows and other.scratch_states <= self.scratch_states
 
 
-def grid(max_rows: int, recurrent: bool) -> list[Shape]:
-    """The shapes that get a graph, cheapest first."""
+def grid(max_rows: int) -> list[Shape]:
+    """The shapes that get a graph, cheapest first. They differ only in their rows, so fewer rows never cost more."""
     sizes = [0]
     for until, step in ROW_STEPS:
         sizes += range(sizes[-1] + step, min(until, max_rows + step - 1) + 1, step)
-    patterns = RUNS if recurrent else ((),)
-    return [Shape(rows, runs) for rows in sizes[1:] for runs in patterns if 2 * sum(runs) <= rows]
+    scratch_states = max(LEAST_SCRATCH_STATES, sizes[-1] // TILE_ROWS)
+    return [Shape(rows, scratch_states) for rows in sizes[1:]]
 
 
 def needed(batch: Pass) -> Shape:
-    levels = _levels(batch)
-    counts = Counter(levels)
-    depth = max(
-        (level + 1 + bool(kept) for level, kept in zip(levels, batch.run_state_out.tolist(), strict=True)), default=0
-    )
-    return Shape(-(-len(batch.tokens) // TILE_ROWS) * TILE_ROWS, tuple(max(counts[n], 1) for n in range(depth)))
+    return Shape(-(-len(batch.tokens) // TILE_ROWS) * TILE_ROWS, len(scan_order.unkept_forks(batch)))
+
+
+def cheapest(shapes: list[Shape], batch: Pass) -> Shape | None:
+    """Of a `grid`, the shape that runs this pass."""
+    least = needed(batch)
+    return next((shape for shape in shapes if shape.holds(least)), None)
 
 
 def _sizes(shape: Shape, taps: int) -> dict[str, int]:
-    """A source is one of the pass's rows, or NOTHING, or row `-2 - source` of a pool."""
+    """`taps` is the length of the recurrent layers' convolution, or 0 if there are none."""
     sizes = dict.fromkeys(("tokens", "positions", "write_slots"), shape.rows)
     sizes["own_keys"] = 4 * shape.rows  # For each key: its row or slot, its position, and the rows that see it.
     sizes["key_ranges"] = 4 * shape.rows // TILE_ROWS  # For each tile: the cached keys and own keys that it may see.
-    if shape.runs:
-        # The scan takes rows level by level, and run by run. For each, the sources of its convolution, itself last.
-        sizes["taps"] = taps * shape.rows
-        sizes["tail_sources"] = sizes["tail_slots"] = (taps - 1) * sum(shape.runs[:-1])
-    for level, runs in enumerate(shape.runs):
-        sizes[f"bounds{level}"] = runs + 1
-        sizes[f"state_sources{level}"] = sizes[f"state_slots{level}"] = runs
+    if taps:
+        sizes["taps"] = taps * shape.rows  # For each row: the places of its convolution's inputs, itself last.
+        sizes["tail_slots"] = shape.rows  # For a row that ends a kept run: the slot for the convolution's tail.
+        # There is room for a chunk and a run on every row, but the kernels visit only those that exist.
+        sizes["chunk_count"] = 1
+        sizes["chunks"] = 2 * shape.rows  # For each: its first row, and the row after its last.
+        sizes["runs"] = 4 * shape.rows  # For each: the fields of a `scan_order.Run`.
+        sizes["trunk_lanes"] = sizes["leaf_lanes"] = LANES + 1  # Where each lane's runs begin, and the last one's end.
     return sizes
 
 
@@ -102,8 +108,9 @@ def lay_out(batch: Pass, shape: Shape, taps: int) -> Tensor:
     cached = np.stack([column.numpy() for column in columns], 1)
     fields["cached_keys"][: cached.size] = cached.ravel()
     fields["key_ranges"][:] = np.stack([*_ranges(cached, shape.rows), *_ranges(own, shape.rows)], 1).ravel()
-    if shape.runs:
-        _lay_out_scan(batch, shape, taps, fields)
+    if taps:
+        _lay_out_convolution(batch, taps, fields)
+        _lay_out_scan(batch, fields)
     return torch.from_numpy(buffer)
 
 
@@ -114,40 +121,32 @@ def _ranges(keys: Ints, rows: int) -> tuple[Ints, Ints]:
     return first, np.searchsorted(keys[:, 2], starts + TILE_ROWS, "left")
 
 
-def _levels(batch: Pass) -> list[int]:
-    levels: list[int] = []
-    for parent in batch.run_parents.tolist():
-        levels.append(levels[parent] + 1 if parent >= 0 else 0)
-    return levels
-
-
-def _lay_out_scan(batch: Pass, shape: Shape, taps: int, fields: dict[str, Ints]) -> None:
-    columns = (batch.run_starts, batch.run_lengths, batch.run_parents, batch.run_state_in, batch.run_state_out)
-    runs, levels = list(zip(*(column.tolist() for column in columns), strict=True)), _levels(batch)
+def _lay_out_convolution(batch: Pass, taps: int, fields: dict[str, Ints]) -> None:
     sources, tail = fields["taps"].reshape(-1, taps), np.arange(taps - 1)
-    tails: dict[int, Ints] = {}
-    places: dict[int, int] = {}
-    done = kept = 0
-    for level in range(len(shape.runs)):
-        bounds = fields[f"bounds{level}"]
-        bounds[:] = done
-        for place, run in enumerate(run for run, its_level in enumerate(levels) if its_level == level):
-            start, length, parent, slot_in, slot_out = runs[run]
-            if parent >= 0:
-                before, fields[f"state_sources{level}"][place] = tails[parent], places[parent]
-            elif slot_in:
-                before, fields[f"state_sources{level}"][place] = -2 - (slot_in * len(tail) + tail), -2 - slot_in
-            else:
-                before = np.full_like(tail, NOTHING)
-            history = np.concatenate([before, np.arange(start, start + length)])
-            for tap in range(taps):
-                sources[done : done + length, tap] = history[tap : tap + length]
-            tails[run], places[run], done = history[length:], place, done + length
-            bounds[place + 1 :] = done
-            if slot_out:
-                fields[f"state_slots{level}"][place] = slot_out
-                fields["tail_sources"][kept + tail], fields["tail_slots"][kept + tail] = (
-                    tails[run],
-                    slot_out * len(tail) + tail,
-                )
-                kept += len(tail)
+    count = len(batch.tokens)
+    sources[:count] = np.arange(count)[:, None] + np.arange(1 - taps, 1)
+    # Only a run's first rows reach back past its start. A parent comes before its children, so its taps are final.
+    last_rows = (batch.run_starts + batch.run_lengths - 1).tolist()
+    columns = (batch.run_starts, batch.run_parents, batch.run_state_in)
+    for last_row, start, parent, slot in zip(last_rows, *(column.tolist() for column in columns), strict=True):
+        if parent >= 0:
+            before = sources[last_rows[parent], 1:]
+        elif slot:
+            before = in_pool(slot * len(tail)) - tail
+        else:
+            before = np.full_like(tail, NOTHING)
+        for offset in range(min(len(tail), last_row + 1 - start)):
+            sources[start + offset, : len(tail) - offset] = before[offset:]
+    kept_slots = batch.run_state_out.numpy()
+    fields["tail_slots"][last_rows] = np.where(kept_slots > 0, kept_slots, NOTHING)
+
+
+def _lay_out_scan(batch: Pass, fields: dict[str, Ints]) -> None:
+    runs: list[scan_order.Run] = []
+    for name, lanes in zip(("trunk_lanes", "leaf_lanes"), scan_order.trunks_and_leaves(batch), strict=True):
+        fields[name][:] = np.cumsum([len(runs), *map(len, lanes)])
+        runs += [run for lane in lanes for run in lane]
+    chunks = [(row, min(row + CHUNK_ROWS, run.stop)) for run in runs for row in range(run.start, run.stop, CHUNK_ROWS)]
+    fields["runs"].reshape(-1, 4)[: len(runs)] = runs
+    fields["chunks"].reshape(-1, 2)[: len(chunks)] = chunks
+    fields["chunk_count"][0] = len(chunks)

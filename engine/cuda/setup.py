@@ -2,14 +2,16 @@
 
 import logging
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from turnout.engine.backbone import Backbone, check_close, span_lengths
 from turnout.engine.cache import BLOCK_TOKENS, PrefixCache, last_block
+from turnout.engine.cuda.layout import TILE_ROWS, grid
 from turnout.engine.interface import Variant
 from turnout.engine.plan import Plan, Target
 from turnout.engine.pools import Pools
@@ -17,10 +19,13 @@ from turnout.engine.runner import PortableRunner, Runner
 from turnout.heads.errors import LoadError
 from turnout.heads.segments import Segment
 
+if TYPE_CHECKING:  # Importing it needs Triton, which a machine with no GPU lacks.
+    from turnout.engine.cuda.runner import FastRunner
+
 log = logging.getLogger(__name__)
 
 # The shape on which other servers' kernels have gone wrong: a long cached state, then a long question.
-STATE_TOKENS, QUESTION_TOKENS = 4000, 230
+STATE_TOKENS, QUESTION_TOKENS = 4000, 256
 
 
 def choose_runner(backbone: Backbone, pools: Pools, variants: Sequence[Variant], max_rows: int) -> Runner:
@@ -33,7 +38,7 @@ def choose_runner(backbone: Backbone, pools: Pools, variants: Sequence[Variant],
 
 @torch.inference_mode()
 def checked_runner(backbone: Backbone, pools: Pools, variants: Sequence[Variant], max_rows: int) -> Runner:
-    requests = _requests(
+    requests = check_requests(
         backbone, min(STATE_TOKENS, max_rows // 2, pools.token_slots // 2, backbone.max_positions // 2)
     )
     expected = {}
@@ -51,21 +56,12 @@ def checked_runner(backbone: Backbone, pools: Pools, variants: Sequence[Variant]
 
     try:
         with ExitStack() as undo:
-            from turnout.engine.cuda import layout, modules, runner
+            from turnout.engine.cuda.runner import FastRunner
 
-            with torch.inference_mode(False), torch.no_grad():
-                modules.speed_up(backbone, undo)
-            fast = runner.FastRunner(backbone, pools)
+            fast = FastRunner(backbone, pools, undo)
             check(fast)
-            if _can_capture(backbone, modules.has_experts(backbone)):
-                log.info("Capturing CUDA graphs")
-                try:
-                    fast.capture(variants, layout.grid(max_rows, backbone.recurrent), runner.graph_recorder())
-                except RuntimeError as error:  # Out of memory, most likely. The kernels alone are still a gain.
-                    fast.description += f" without CUDA graphs ({_reason(error)})"
-                    log.warning("Serving on %s.", fast.description)
-                    torch.cuda.empty_cache()
-                check(fast)
+            if backbone.device.type == "cuda":
+                _add_graphs(fast, variants, max_rows, check)
             undo.pop_all()
             return fast
     except ImportError as error:
@@ -79,12 +75,29 @@ def _reason(error: Exception) -> str:
     return (str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}").splitlines()[0][:200]
 
 
-def _can_capture(backbone: Backbone, has_experts: bool) -> bool:
-    """Only on Hopper and data-centre Blackwell does torch multiply grouped matrices without asking the host."""
-    if backbone.device.type != "cuda":
-        return False
+def _add_graphs(
+    fast: "FastRunner", variants: Sequence[Variant], max_rows: int, check: Callable[[Runner], None]
+) -> None:
+    """Without graphs the kernels alone are still a gain, so a failure here does not give up the fast path."""
+    from turnout.engine.cuda.modules import has_other_experts
+    from turnout.engine.cuda.runner import graph_recorder
+
+    backbone = fast.backbone
+    # Only on Hopper and data-centre Blackwell does torch multiply grouped matrices without asking the host.
     major, _ = torch.cuda.get_device_capability(backbone.device)
-    return not has_experts or (major in (9, 10) and backbone.dtype == torch.bfloat16)
+    if has_other_experts(backbone) and (major not in (9, 10) or backbone.dtype != torch.bfloat16):
+        fast.drop_graphs("experts of this kind need bfloat16 on Hopper or data-centre Blackwell")
+    else:
+        log.info("Capturing CUDA graphs")
+        try:
+            fast.capture(variants, grid(max_rows), graph_recorder())
+            check(fast)
+            return
+        except (RuntimeError, LoadError) as error:  # Out of memory, most likely.
+            fast.drop_graphs(_reason(error))
+    log.warning("Serving on %s.", fast.description)
+    torch.cuda.empty_cache()
+    check(fast)
 
 
 def _portable(backbone: Backbone, pools: Pools, reason: str) -> Runner:
@@ -92,19 +105,28 @@ def _portable(backbone: Backbone, pools: Pools, reason: str) -> Runner:
     return PortableRunner(backbone, pools, f"portable kernels ({reason})")
 
 
-def _requests(backbone: Backbone, state_tokens: int) -> list[list[Segment]]:
-    """A new state with two questions, then that state from the cache, then a short one."""
+def check_requests(backbone: Backbone, most_state_tokens: int) -> list[list[Segment]]:
+    """A new state with two questions, then that state from the cache with two more, then a short request.
+
+    Kernels work in tiles of 32 or 64 rows, and have gone wrong where the last tile holds a single row. So states,
+    questions, whole prompts and whole passes all come in lengths that are one more than a multiple of those.
+    """
     rng, size = random.Random(0), backbone.decoder.config.vocab_size
 
     def tokens(count: int) -> list[int]:
         return rng.choices(range(size // 32, size // 8), k=count)  # Ordinary tokens, which are well trained.
 
-    def question(state: Segment, count: int) -> Segment:
-        return Segment(tokens(count), state, [(0, 4), (count - 4, count)])
+    def question(state: Segment, ids: list[int]) -> Segment:
+        return Segment(ids, state, [(0, 4), (len(ids) - 1, len(ids))])
 
-    long, short = Segment(tokens(state_tokens)), Segment(tokens(BLOCK_TOKENS // 2))
-    asked = [question(long, max(4, min(QUESTION_TOKENS, state_tokens // 2))) for _ in range(4)]
-    return [asked[:2], asked[2:], [question(short, 20)]]
+    long = Segment(tokens(max(TILE_ROWS, (most_state_tokens - 1) // TILE_ROWS * TILE_ROWS) + 1))
+    question_tokens = QUESTION_TOKENS if long.end > 2 * QUESTION_TOKENS else TILE_ROWS
+    opening = tokens(BLOCK_TOKENS)  # Questions that share it fork at a recurrent state that the cache does not keep.
+    return [
+        [question(long, tokens(count)) for count in (question_tokens, TILE_ROWS)],
+        [question(long, opening + tokens(count - len(opening))) for count in (question_tokens + 1, TILE_ROWS)],
+        [question(Segment(tokens(BLOCK_TOKENS // 2)), tokens(BLOCK_TOKENS // 2 + 1))],
+    ]
 
 
 def _run(runner: Runner, variant: Variant, requests: list[list[Segment]], recurrent: bool) -> Tensor:
