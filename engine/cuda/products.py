@@ -21,7 +21,7 @@ def has_only_plain_lora(model: nn.Module) -> bool:
         type(layer.base_layer) is nn.Linear
         and getattr(layer, "lora_variant", None) == {}
         and type(layer).__name__ == "Linear"
-        and all(up.bias is None for up in layer.lora_B.values())
+        and not any("lora_B" in name and name.endswith(".bias") for name, _ in layer.named_parameters())
         for layer in model.modules()
         if hasattr(layer, "base_layer")
     )
