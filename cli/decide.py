@@ -33,7 +33,7 @@ def decide(
     cache_gib: CacheGib = None,
     max_tokens: MaxTokens = None,
 ) -> None:
-    """Answer a file of cases. After an interruption, run it again and it goes on from where it stopped."""
+    """Answer a file of cases. Run it again to go on after an interruption, or to retry passing failures."""
     from turnout.heads.cases import read_cases
 
     total = sum(1 for _ in read_cases(cases))  # A bad line shows before the model is loaded.
@@ -44,5 +44,8 @@ def decide(
     with Decider(model, **engine_settings(context)) as decider:
         refused = answer_file(decider, cases, output, total=total, overwrite=overwrite)
     if refused:
-        raise TurnoutError(f"{refused} of {total} cases got no answer. Their lines in {output} have an `error`.")
+        raise TurnoutError(
+            f"{refused} of {total} cases got no answer. Their lines in {output} have an `error`. "
+            "Where `x_retry` is true, the failure may pass: run the same command to try those cases again."
+        )
     print(f"{output} holds the answers to {total} cases.")

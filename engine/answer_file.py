@@ -1,10 +1,17 @@
-"""Answering a file of cases, in order, in a way that survives being killed."""
+"""Answering a file of cases, in order, in a way that survives being killed.
 
-from collections.abc import Iterator
+Line N of the output belongs to case N. A run first asks again the cases whose lines hold a passing failure, and then
+appends the lines that are missing.
+"""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from hashlib import blake2b
-from itertools import tee
+from itertools import islice, tee
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic_core import from_json, to_json
@@ -12,55 +19,133 @@ from tqdm import tqdm
 
 from turnout.engine.decider import Decider
 from turnout.heads.cases import Case, read_cases
-from turnout.heads.errors import TurnoutError
+from turnout.heads.errors import BadRequest, InvalidRequest, NotFinite, TooManyTokens, TurnoutError
 
 LINE_START = b'{"id":'
+# The same case would fail in the same way on the same model. Any other failure may pass: a full queue, a lack of
+# memory, an engine that stopped.
+PERMANENT = (BadRequest, InvalidRequest, NotFinite, TooManyTokens)
+
+
+class NotThisRun(TurnoutError):
+    """A file holds a line that this model did not write for these cases."""
+
+
+@dataclass
+class Progress:
+    """What a file of answers holds."""
+
+    lines: int = 0
+    errors: int = 0
+    to_retry: set[int] = field(default_factory=set)  # The indices of the lines with a passing failure.
+
+    def add(self, line: bytes) -> None:
+        reply = from_json(line)
+        if "error" in reply:
+            self.errors += 1
+            if reply.get("x_retry", True):  # Turnout 0.2 did not say, and asking again does no harm.
+                self.to_retry.add(self.lines)
+        self.lines += 1
 
 
 def answer_file(decider: Decider, cases: Path, output: Path, *, total: int, overwrite: bool = False) -> int:
-    """Append the replies that `output` lacks. Returns how many cases have an error instead of answers."""
+    """Give `output` the replies that it lacks. Returns how many cases have an error instead of answers."""
     if output.exists() and output.samefile(cases):
         raise TurnoutError(f"{output} is the file of cases itself. Choose another output.")
     if output.suffix.lower() == ".gz":
         raise TurnoutError(f"Answers are appended as plain text, so {output} must not end in .gz.")
     try:
-        with FileLock(f"{output}.lock", blocking=False), output.open("w+b" if overwrite else "a+b") as stream:
-            remaining = read_cases(cases)
-            done, refused = _resume(stream, remaining, decider)
-            asked, written = tee(remaining)
-            results = zip(written, decider.outcomes(asked), strict=True)
-            for case, result in tqdm(results, initial=done, total=total, unit="case"):
-                failed = isinstance(result, TurnoutError)
-                reply = {"error": str(result)} if isinstance(result, TurnoutError) else result.reply()
-                stream.write(to_json({"id": case.id, **reply, "x_digest": _digest(decider, case)}) + b"\n")
-                stream.flush()
-                refused += failed
+        with FileLock(f"{output}.lock", blocking=False):
+            if overwrite:
+                _retry_file(output).unlink(missing_ok=True)
+                output.write_bytes(b"")
+            progress = _resume(decider, cases, output)
+            if progress.to_retry:
+                progress = _retry(decider, cases, output, progress)
+            remaining = islice(read_cases(cases), progress.lines, None)
+            lines = tqdm(_answer(decider, remaining), initial=progress.lines, total=total, unit="case")
+            _append(output, lines, progress)
     except Timeout:
         raise TurnoutError(f"Another run is writing {output}.") from None
     Path(f"{output}.lock").unlink(missing_ok=True)
-    return refused
+    return progress.errors
 
 
-def _resume(stream: BinaryIO, cases: Iterator[Case], decider: Decider) -> tuple[int, int]:
-    """Take from `cases` those that the file already answers. Returns their count, and how many were refused."""
-    stream.seek(0)
-    done = refused = whole_bytes = 0
-    for line in stream:
-        if not line.endswith(b"\n") and line[: len(LINE_START)] == LINE_START[: len(line)] and _is_torn(line):
-            break
-        case = next(cases, None)
-        if case is None or not line.endswith(f'"{_digest(decider, case)}"}}\n'.encode()):
-            raise TurnoutError(
-                f"Line {done + 1} of {stream.name} is not this model's answer to case {done + 1}, "
-                "so the run cannot go on from it. Choose another output, or pass --overwrite."
-            )
-        done, refused, whole_bytes = done + 1, refused + ("error" in from_json(line)), whole_bytes + len(line)
-    stream.truncate(whole_bytes)
-    return done, refused
+def _answer(decider: Decider, cases: Iterable[Case]) -> Iterator[bytes]:
+    """Each case's line."""
+    asked, written = tee(cases)
+    for case, outcome in zip(written, decider.outcomes(asked), strict=True):
+        reply: dict[str, Any]
+        if isinstance(outcome, TurnoutError):
+            reply = {"error": str(outcome), "x_retry": not isinstance(outcome, PERMANENT)}
+        else:
+            reply = outcome.reply()
+        yield to_json({"id": case.id, **reply, "x_digest": _digest(decider, case)}) + b"\n"
+
+
+def _append(path: Path, lines: Iterable[bytes], progress: Progress) -> None:
+    with path.open("ab") as stream:
+        for line in lines:
+            stream.write(line)
+            stream.flush()
+            progress.add(line)
+
+
+def _retry(decider: Decider, cases: Path, output: Path, before: Progress) -> Progress:
+    """Replace the lines of passing failures.
+
+    Lines change length, so they go to a copy, which takes the output's place once it is whole. The copy is a file of
+    answers like any other, so after a kill it is resumed too.
+    """
+    copy = _retry_file(output)
+    try:
+        progress = _resume(decider, cases, copy)
+    except NotThisRun:  # Left by a run whose output has since been removed.
+        copy.unlink()
+        progress = _resume(decider, cases, copy)
+    shutil.copymode(output, copy)
+    wanted = {index for index in before.to_retry if index >= progress.lines}
+    asked = (case for index, case in enumerate(read_cases(cases)) if index in wanted)
+    new_lines = _answer(decider, asked)
+    with output.open("rb") as old_lines:
+        uncopied = islice(enumerate(old_lines), progress.lines, None)
+        lines = (next(new_lines) if index in wanted else line for index, line in uncopied)
+        _append(copy, tqdm(lines, "Trying again", initial=progress.lines, total=before.lines, unit="case"), progress)
+    with copy.open("ab") as stream:
+        os.fsync(stream.fileno())  # Or a power cut could leave the output's name on an empty file.
+    copy.replace(output.resolve())
+    return progress
+
+
+def _retry_file(output: Path) -> Path:
+    return Path(f"{output.resolve()}.retrying")  # Beside the real file, if the output is a link.
+
+
+def _resume(decider: Decider, cases: Path, path: Path) -> Progress:
+    """Check that `path` holds this model's answers to the first of `cases`, and drop a last line that was cut short."""
+    progress, whole_bytes, unanswered = Progress(), 0, read_cases(cases)
+    with path.open("a+b") as stream:
+        stream.seek(0)
+        for line in stream:
+            if _is_torn(line):
+                break
+            case = next(unanswered, None)
+            if case is None or not line.endswith(f'"{_digest(decider, case)}"}}\n'.encode()):
+                number = progress.lines + 1
+                raise NotThisRun(
+                    f"Line {number} of {path} is not this model's answer to case {number}, "
+                    "so the run cannot go on from it. Choose another output, or pass --overwrite."
+                )
+            progress.add(line)
+            whole_bytes += len(line)
+        stream.truncate(whole_bytes)
+    return progress
 
 
 def _is_torn(line: bytes) -> bool:
-    """Whether a last line without a newline is ours, and not somebody's one-line file."""
+    """Whether this is the start of a line of ours, and not somebody's file that lacks its last newline."""
+    if line.endswith(b"\n") or not LINE_START.startswith(line[: len(LINE_START)]):
+        return False
     try:
         return "x_digest" in from_json(line)
     except ValueError:

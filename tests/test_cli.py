@@ -12,6 +12,7 @@ from dataclasses import fields
 import httpx
 import pytest
 import tiny
+from faults import poison_with_huge_allocation
 from running import banner, disk_limit, started, turnout
 from test_training import make_cases, write
 from typesafe_sdk import TypeSafeClient
@@ -133,6 +134,52 @@ def test_a_file_cut_at_any_byte_resumes_to_the_same_answers(decider, tmp_path):
         output.write_bytes(whole[:size])
         assert answer_file(decider, cases, output, total=3) == 1
         assert output.read_bytes() == whole
+
+
+def test_a_resume_tries_passing_failures_again_and_keeps_the_rest(dense, tmp_path):
+    states = ["the card", "the broken", "7" * 40_000, "refund", "a broken card", "late"]
+    cases, output = write_cases(tmp_path / "cases.jsonl", states), tmp_path / "answers.jsonl"
+    with Decider(dense, dtype="float32", device="cpu") as decider:
+        [token] = decider.default.format.vocabulary.text(" broken")
+        with decider.engine.backbone.decoder.embed_tokens.register_forward_hook(poison_with_huge_allocation(token)):
+            assert answer_file(decider, cases, output, total=6) == 3
+            assert answer_file(decider, cases, output, total=6) == 3
+        assert [line.get("x_retry") for line in read_lines(output)] == [None, True, False, None, True, None]
+        before = output.read_bytes().splitlines()
+        assert answer_file(decider, cases, output, total=6) == 1
+        after = output.read_bytes().splitlines()
+        assert [n for n in range(6) if after[n] != before[n]] == [1, 4]
+        expected = decider.decide("the broken", QUESTIONS)["answers"]["late"]["noul"]
+        assert read_lines(output)[1]["answers"]["late"]["noul"] == pytest.approx(expected, abs=1e-5)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["answers.jsonl", "cases.jsonl"]
+
+
+def test_what_a_stopped_engine_left_is_answered_by_the_next(dense, decider, tmp_path):
+    cases, output = write_cases(tmp_path / "cases.jsonl", ["a", "b"]), tmp_path / "answers.jsonl"
+    with Decider(dense, dtype="float32") as stopped:
+        pass
+    assert answer_file(stopped, cases, output, total=2) == 2
+    assert answer_file(decider, write_cases(cases, ["a", "b", "c"]), output, total=3) == 0
+    assert [line["id"] for line in read_lines(output) if "answers" in line] == [1, 2, 3]
+
+
+def test_a_retry_that_is_cut_at_any_byte_goes_on_from_there(decider, tmp_path):
+    cases, real = write_cases(tmp_path / "cases.jsonl", ["a", "b", "c", "d"]), tmp_path / "real.jsonl"
+    output, copy = tmp_path / "link.jsonl", tmp_path / "real.jsonl.retrying"
+    output.symlink_to(real)
+    answer_file(decider, cases, output, total=4)
+    real.chmod(0o600)
+    whole, lines = real.read_bytes(), read_lines(real)
+    for n in (0, 2):  # As Turnout 0.2 wrote them, with no `x_retry`.
+        lines[n] = {"id": n + 1, "error": "The queue is full.", "x_digest": lines[n]["x_digest"]}
+    failed = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+    another_runs = b'{"id":1,"x_digest":"0"}\n'
+    for left in [*(whole[:size] for size in range(0, len(whole), 61)), whole, another_runs]:
+        real.write_text(failed)
+        copy.write_bytes(left)
+        assert answer_file(decider, cases, output, total=4) == 0
+        assert real.read_bytes() == whole
+        assert output.is_symlink() and not copy.exists() and real.stat().st_mode & 0o777 == 0o600
 
 
 def test_decide_never_mixes_runs_or_overwrites_unasked(decider, folder_of, tmp_path):
