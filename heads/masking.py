@@ -5,7 +5,7 @@ as it saw its cases. Masking what is already masked changes nothing.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
@@ -64,10 +64,7 @@ def mask_value(value: Any) -> Any:
     if isinstance(value, dict):
         return _mask_object(value)
     if isinstance(value, list | tuple):
-        return [
-            _hidden(item) if index and _is_secret_option(value[index - 1]) else mask_value(item)
-            for index, item in enumerate(value)
-        ]
+        return _mask_list(value)
     return value
 
 
@@ -105,15 +102,37 @@ def _with_digest(masked_name: str, name: str, length: int) -> str:
 
 
 def _mask_object(fields: dict[Any, Any]) -> dict[Any, Any]:
-    # Headers and variables are often listed as {"name": "Authorization", "value": ...}.
-    named = "value" in fields and (fields.get("name") or fields.get("key"))
-    value_is_secret = isinstance(named, str) and is_secret_name(named)
     masked = {}
     names = [str(key) for key in fields]
     for (key, value), name, masked_name in zip(fields.items(), names, mask_names(names), strict=True):
-        is_secret = is_secret_name(name) or (value_is_secret and name == "value")
+        is_secret = is_secret_name(name) or _is_secret_beside(name, fields)
         masked[key if masked_name == name else masked_name] = _hidden(value) if is_secret else mask_value(value)
     return masked
+
+
+def _is_secret_beside(name: str, fields: dict[Any, Any]) -> bool:
+    """As in {"name": "Authorization", "value": ...} and {"user": ..., "pass": ...}."""
+    if name == "value":
+        named = fields.get("name") or fields.get("key")
+        return isinstance(named, str) and is_secret_name(named)
+    return name == "pass" and not fields.keys().isdisjoint(("user", "username", "login", "email"))
+
+
+def _mask_list(items: Sequence[Any]) -> list[Any]:
+    masked = []
+    for index, item in enumerate(items):
+        if index and _is_secret_option(items[index - 1]):
+            masked.append(_hidden(item))
+        elif _is_secret_pair(item):
+            masked.append([mask_text(item[0]), _hidden(item[1])])
+        else:
+            masked.append(mask_value(item))
+    return masked
+
+
+def _is_secret_pair(item: Any) -> bool:
+    """As in the headers [["Authorization", ...], ["Host", ...]]."""
+    return isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str) and is_secret_name(item[0])
 
 
 def _hidden(value: Any) -> Any:

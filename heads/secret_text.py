@@ -19,13 +19,15 @@ MAX_ROUNDS = 8
 MAX_PROSE_CHARS = 200  # A longer value is never taken for prose, and no rule looks further back than this.
 
 # The names of secrets. They match the end of a name, so `password` covers `db_password` and `newPassword`.
-_PASSWORD = r"pass(?:word|wd|phrase|code)s?|(?:\b|_)pwd|_pass"
-_KEY_KINDS = "api|access|secret|private|account|auth|signing|encryption|master|client|app|ssh|licen[cs]e|subscription"
+_PASSWORD = r"pass(?:word|wd|phrase|code)s?|(?:\b|_)pwd|(?-i:Pwd)|_pass|(?:db|user|admin)pass"
+_KEY_KINDS = (
+    "api|access|secret|private|account|auth|signing|encryption|master|client|app|ssh|session|licen[cs]e|subscription"
+)
 _NAME = (
-    rf"(?:{_PASSWORD}|secrets?|token|credentials?|(?:\b|_)(?:jwt|otp|auth)"
+    rf"(?:{_PASSWORD}|secrets?|token|credentials?|(?:\b|_)(?:jwt|otp|cv[cv])|(?:\b|basic_?|http_?|proxy_?)auth"
     rf"|(?:{_KEY_KINDS})[-_ ]?keys?|(?-i:[A-Z]_KEY)|(?:api|access|auth|refresh)[-_]?tokens"
     r"|(?:\b|proxy_?|http_)authori[sz]ation|(?:\b|_)cookies?)"
-    r"(?:[-_]?(?:\d\d?|value|string|hash|base|confirm|confirmation|old|new|prod|dev|test|live))?"
+    r"(?:[-_]?(?:\d\d?|value|string|header|hash|base|confirm|confirmation|old|new|prod|dev|test|live))?"
 )
 _PASSWORD_NAME = re.compile(_PASSWORD, re.IGNORECASE)
 _MAX_NAME_WORDS = 4  # "AWS Secret Access Key" is a name. "How do I change my password" is a sentence.
@@ -37,13 +39,14 @@ _WORD_START = r"(?:\b|\\[nrt])"
 _OPENING_QUOTE = re.compile(r"""\\{0,15}["']""")
 # It ends at a space or a quotation mark, or at punctuation that leads on to another field, as in `token=1&page=2`.
 _BARE_VALUE = re.compile(r"""(?:[^\s"'\\&,;}]|[&,;}](?![\s"'\\&}\]]|\Z|[\w .-]{1,40}[=:]))++""")
-_END_OF_FIELD = re.compile(r"""[ \t]{0,8}(?:[\r\n"'\\,;}#]|\Z)""")
+_END_OF_FIELD = re.compile(r"""[ \t]{0,8}(?:[\r\n"\\,;}#]|'(?!\w)|\Z)""")
 _OPENING_OF_DATA = re.compile(r"""[\[{(]\s{0,80}(?:[\\"'\[{\d]|\w{1,40}\s?[:=])""")
 _STRING_OR_BRACKET = re.compile(r"""\\*+["']|\\++|[\[\]{}()]""")
 _INDENTED_KEY = re.compile(r"(?:\A|\n)(?P<indent> *)[\w.-]*\Z")
 _BLOCK_OPENING = re.compile(r"(?:[|>][-+]?)?\r?\n(?P<indent> {1,200})(?=\S)")
 _WORD_BEFORE = re.compile(r"([A-Za-z]+) [\w.-]*\Z")
-_NOT_A_VALUE = re.compile(r"(?:null|none|true|false|undefined)\b|https?://|[=\[{]|\$\{", re.IGNORECASE)
+_NOT_A_VALUE = re.compile(r"(?i)(?:null|none|true|false|undefined)(?![\w!@#$%*+-])|https?://|[={]|\$\{|\[(?!\w)")
+_SPACE = re.compile(r"\s{1,200}")
 _WORD = re.compile(r"[A-Z]{1,15}|[A-Za-z][a-z]{0,14}(?:[A-Z][a-z]{2,14}){0,5}")
 _QUANTITY = re.compile(r"[$€£]?\d{1,3}(?:[.,]\d{1,8})?%?|\d{1,3}-[a-z]{1,12}|\d{4}-\d\d-\d\d(?:T[\d:.+Z-]{5,24})?")
 
@@ -176,6 +179,8 @@ def _after_name(cue: _Cue) -> _Secret | None:
     separator = text[cue.end : start]
     name_quote = _OPENING_QUOTE.match(separator)
     is_assignment = separator.endswith("=")  # With no space after it, as in a URL or a shell.
+    if name_quote and (space := _SPACE.match(text, start)):  # JSON may break the line after a colon.
+        start = space.end()
     is_working_directory = cue.group == "PWD" and text.startswith("/", start)
     if text.startswith(MASK, start) or is_working_directory:
         return None
@@ -318,6 +323,7 @@ _RULES = (
     _Rule(r"( -p)", _argument_of("mysql")),
     _Rule(r"""://[^\s:/@"]*:([^\s/"]+)@""", _group),
     _Rule(rf"""(?i)(?:{_PASSWORD}|token|secret|api[-_ ]?key) is:? (?:{_QUOTE})?([^\s"'\\]+)""", _group_unless_words),
+    _Rule(rf"""(?i)\bpass(?:{_QUOTE})? ?[:=] ?(?:{_QUOTE})?([^\s"'\\,;&}}]+)""", _group_unless_words),
     _Rule(rf"(?i)(?:{_WORD_START}bearer|authorization: *(?:{_SCHEMES})) +([\w.~+/=:-]+)", _after_scheme),
     _Rule(rf"(?i){_WORD_START}basic +([a-z\d+/]{{4,}}=*)", _basic_credentials),
     _Rule(

@@ -19,7 +19,8 @@ SECRET, OTHER = "Zq8xT3vLw9Rk2mPd7HcY5nB4", "Hh7uW2sKd4Fg9jLp3QaX6zC1"
 @pytest.mark.parametrize(
     "key",
     "Authorization Proxy-Authorization password newPassword password_confirmation DB_PASS api_key apiKeys X-Api-Key "
-    "client_secret SECRET_KEY_BASE STRIPE_KEY access_token credentials Cookie Set-Cookie private_key auth pwd".split(),
+    "client_secret SECRET_KEY_BASE STRIPE_KEY access_token credentials Cookie Set-Cookie private_key auth pwd "
+    "userPwd dbPass basicAuth authHeader session_key".split(),
 )
 @pytest.mark.parametrize(
     "value", ["Basic dXNlcjpwdw==", "tulip", 'a"b\\', 12345678, {"value": "tu}lip", "more": [1]}, ["one", "two"]]
@@ -47,6 +48,9 @@ def test_any_value_under_a_secrets_key_is_masked_in_json_and_in_json_as_text(key
         ("db:\n  api_key:\n    §\n  host: here", "value: tulip\n    id: 7"),
         ("Authorization: Bearer §", "tulip"),
         ("send Bearer § along", "my-own-token"),
+        ('"password":\n  "§"', "tulip"),
+        ("password: §", "true-love99"),
+        ("user: bob, pass: §", "hunter22"),
         ("Wrong password: § for bob", "hunter22"),
         ("DB_PASSWORD=§ run", "a&b,c;d"),
         ("Cookie: §\nHost: here", "a=1; session=tulip"),
@@ -77,6 +81,8 @@ def test_a_secret_in_text_goes_and_the_rest_stays(template, secret):
         "I forgot my password. My password is wrong!",
         "The secret: always rest the dough.",
         "PWD=/srv/app",
+        "password: doesn't match",
+        "pass: 12, fail: 0",
         "Price per token: 0.002",
         "Authorization: pending approval",
         "Jeton invalide, token: expiré depuis hier",
@@ -102,6 +108,8 @@ def test_secrets_in_lists_and_in_keys():
         {"name": "X-Api-Key", "value": MASK},
         *("--token", MASK, "x"),
     ]
+    assert mask_value([["Host", "here"], ["X-Api-Key", "tulip"]]) == [["Host", "here"], ["X-Api-Key", MASK]]
+    assert mask_value([{"user": "bob", "pass": "tulip"}, {"pass": 3}]) == [{"user": "bob", "pass": MASK}, {"pass": 3}]
     by_key = mask_value({f"sk-{SECRET}": 1, f"sk-{OTHER}": 2})
     assert list(by_key.values()) == [1, 2] and all(key.startswith(MASK) for key in by_key)
 
