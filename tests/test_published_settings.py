@@ -89,6 +89,10 @@ def as_built_by_0_2(base_folder):
     return Checkpoint(base.source, base, (), manifest)
 
 
+def zero_rows(ids):
+    return torch.zeros(len(ids), checkpoints.WIDTH), torch.zeros(len(ids))
+
+
 def by_type(noul, choice, score):
     return {"temperature_by_type": {"noul": noul, "choice": choice, "score": score}}
 
@@ -233,16 +237,23 @@ def test_text_is_split_by_the_tokenizer_that_the_folder_names(variant, kind):
     request = parse(Request, {"state": "किताब कि", "questions": {"q": QUESTIONS["noul"]}})
 
     def prompt(checkpoint, tokenizer_class):
-        def output_rows(ids):
-            return torch.zeros(len(ids), checkpoints.WIDTH), torch.zeros(len(ids))
-
         vocabulary = Vocabulary(tokenizer_class.from_pretrained(folder), 1000)
-        [readout] = checkpoint.format(vocabulary, output_rows).render(request)
+        [readout] = checkpoint.format(vocabulary, zero_rows).render(request)
         return list(readout.segments[0].path())
 
     as_named = prompt(as_built_by_0_2(folder), transformers.Qwen2Tokenizer)
     assert prompt(recognise(folder), transformers.Qwen3_5Tokenizer) == as_named
     assert prompt(as_built_by_0_2(folder), transformers.Qwen3_5Tokenizer) != as_named
+
+
+def test_a_folder_from_0_2_still_gives_jev_a_list_as_json(originals):
+    def prompt(checkpoint, state):
+        request = parse(Request, {"state": state, "questions": {"q": QUESTIONS["noul"]}})
+        [readout] = checkpoint.format(Vocabulary(checkpoints.tokenizer_once, 1000), zero_rows).render(request)
+        return checkpoints.tokenizer_once.decode(list(readout.segments[0].path()))
+
+    assert '[state] ["la", "te"]\n' in prompt(as_built_by_0_2(originals["jev"]), ["la", "te"])
+    assert "[state] late\n" in prompt(recognise(originals["jev"]), ["la", "te"])
 
 
 def test_every_default_model_is_pinned():
