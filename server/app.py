@@ -50,6 +50,7 @@ def create_app(decider: Decider, options: ServerOptions) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
+        intake.large_body_thread.shutdown(wait=False, cancel_futures=True)
         await service.close()
 
     app = FastAPI(title="Turnout", version=version("turnout"), redoc_url=None, lifespan=lifespan)
@@ -71,8 +72,11 @@ def create_app(decider: Decider, options: ServerOptions) -> FastAPI:
     async def feedback(request: Request) -> Response:
         """Store the true outcomes of a recorded request's questions."""
         check_key(request.headers, options.keys)
-        async with intake.body_of(request) as raw:
-            given = await asyncio.to_thread(lambda: parse(FeedbackRequest, body.decode(raw, request.headers)))
+        async with intake.admit(request) as upload:
+            thread = intake.large_body_thread if body.is_large(upload.raw, request.headers) else None
+            given = await asyncio.get_running_loop().run_in_executor(
+                thread, lambda: parse(FeedbackRequest, body.decode(upload.raw, request.headers))
+            )
         if not service.recorder:
             raise NotFound("This server records nothing. Start it with --record.")
         await asyncio.wrap_future(service.recorder.add_feedback(given))
@@ -131,8 +135,9 @@ def _decision_route(
         exchange, started = Exchange(path, dialect, request.headers), time.perf_counter()
         try:
             check_key(request.headers, service.options.keys)
-            async with intake.body_of(request) as raw:
-                exchange.raw = raw
+            async with intake.admit(request) as upload:
+                exchange.raw = upload.raw
+                await intake.parse_if_large(exchange, upload)
                 reply = await _unless_abandoned(service.answer(exchange), request)
         except Exception as error:
             if not isinstance(error, TurnoutError):

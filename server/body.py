@@ -13,6 +13,7 @@ from turnout.server.compression import decompress
 from turnout.server.errors import BodyTooLarge, Disconnected
 
 MAX_BODY_BYTES = 32 << 20
+LARGE_BODY_BYTES = 512 << 10  # About twice the text that the limit on tokens allows.
 MIN_BYTES_PER_S = 1024
 # Parsing holds the interpreter's lock, and so the event loop, for a time that grows with the number of values.
 # This allows 16 bytes for each token that a request may have; the wordiest dialect needs about half of that.
@@ -47,6 +48,16 @@ async def receive(request: Request, timeout_s: float, keep: Callable[[bytes], No
         deadline = min(deadline + len(chunk) / MIN_BYTES_PER_S, now() + timeout_s)
 
 
+def is_large(body: bytes, headers: Mapping[str, str]) -> bool:
+    """Before or after decompression. It is quick enough for the event loop."""
+    if len(body) > LARGE_BODY_BYTES:
+        return True
+    try:
+        return len(decompress(body, _encoding(headers), LARGE_BODY_BYTES)) > LARGE_BODY_BYTES
+    except TurnoutError:  # Reading it in earnest will say why.
+        return False
+
+
 def decode(body: bytes, headers: Mapping[str, str]) -> Any:
     return read_json(unpack(body, headers))
 
@@ -54,7 +65,7 @@ def decode(body: bytes, headers: Mapping[str, str]) -> Any:
 def unpack(body: bytes, headers: Mapping[str, str]) -> bytes:
     if headers.get("content-type", "").lower().startswith("multipart/"):
         raise BadRequest("Multipart bodies carry images, and images are not supported. Send JSON.")
-    body = decompress(body, headers.get("content-encoding", "").strip().lower(), MAX_BODY_BYTES)
+    body = decompress(body, _encoding(headers), MAX_BODY_BYTES)
     _check_size(len(body))
     return body
 
@@ -100,6 +111,10 @@ def _why_unreadable(body: bytes, parser_error: ValueError) -> TurnoutError:
     if "recursion limit" in str(parser_error):
         return BadRequest(f"The request is nested more than {MAX_NESTING} levels deep.")
     return InvalidRequest([Problem((), f"The body is not JSON: {parser_error}", "json_invalid")])
+
+
+def _encoding(headers: Mapping[str, str]) -> str:
+    return headers.get("content-encoding", "").strip().lower()
 
 
 def _check_size(size: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from turnout.heads.answers import Decision
-from turnout.heads.errors import TooManyTokens
+from turnout.heads.errors import TooManyTokens, TurnoutError
 from turnout.server import body
 from turnout.server.dialects import Call
 
@@ -28,17 +28,32 @@ class Exchange:
     headers: Mapping[str, str]
     id: str = field(default_factory=new_id)
     raw: bytes = b""
+    unpacked_bytes: int = 0  # Known once it is parsed.
     call: Call | None = None  # None until it is parsed, and for a request that we cannot read.
     decision: Decision | None = None
     opinions: dict[str, dict[str, Any]] = field(default_factory=dict)  # The upstream's answers, in our words.
     upstream_model: str | None = None
     upstream_id: str | None = None
     source: str = "none"  # Who answered the caller: local, upstream or mixed.
+    _refusal_to_raise: TurnoutError | None = None
 
     def decode(self) -> Any:
         return body.decode(self.raw, self.headers)
 
+    def parse_ahead(self) -> None:
+        """Do the work of the next `parse` now. A refusal is kept for that, since an upstream may take the request."""
+        try:
+            self.parse()
+        except TurnoutError as error:
+            error.__traceback__ = error.__context__ = None  # They hold all that was parsed.
+            self._refusal_to_raise = error
+
     def parse(self) -> Call:
+        if self._refusal_to_raise:
+            try:
+                raise self._refusal_to_raise
+            finally:
+                self._refusal_to_raise = None  # Its traceback holds this exchange, which would make a cycle.
         if self.call is None:
             unpacked = body.unpack(self.raw, self.headers)
             call = self.dialect(body.read_json(unpacked), self.headers)
@@ -48,7 +63,7 @@ class Exchange:
                     f"state and questions come to {size:,} bytes, far more than the limit on tokens allows. "
                     "Send a smaller state."
                 )
-            self.call = call
+            self.call, self.unpacked_bytes = call, len(unpacked)
         return self.call
 
 

@@ -5,6 +5,8 @@ import gzip
 import json
 import random
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import pytest
@@ -84,6 +86,16 @@ def test_a_refused_body_is_not_copied_many_times_and_is_not_kept(client, path, s
     assert (reply.status_code, "max_tokens_exceeded" in reply.text) == (400, True)
     assert traced()[1] < 4 * len(state)
     until(lambda: traced()[0] < len(state) / 2)
+
+
+def test_many_large_bodies_at_once_take_the_memory_of_one(client, traced):
+    size = 10_000_000
+    packed = zstd.compress(to_json(body(TYPESAFE, "a" * size)))
+    tracemalloc.reset_peak()
+    with ThreadPoolExecutor(8) as pool:
+        send = partial(client.post, content=packed, headers={"content-encoding": "zstd"})
+        assert {reply.status_code for reply in pool.map(send, [TYPESAFE] * 16)} == {400}
+    assert traced()[1] < 4 * size
 
 
 def many_bad_items():

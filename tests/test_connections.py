@@ -1,5 +1,6 @@
 """Callers that stall, flood or use another name, and a server that is told to stop. All over raw sockets."""
 
+import gzip
 import itertools
 import json
 import os
@@ -7,6 +8,7 @@ import resource
 import signal
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -147,6 +149,13 @@ def test_large_uploads_share_a_budget_that_small_requests_do_not_need(decider, m
         until(lambda: status(url) == 200)
 
 
+def test_a_compressed_body_counts_at_its_full_size(decider, monkeypatch):
+    monkeypatch.setattr(capacity, "MAX_HELD_BYTES", 1_000_000)
+    with serving(decider) as url, httpx.Client(headers={"content-encoding": "gzip"}, trust_env=False) as client:
+        for padding, status in ((900_000, 200), (1_100_000, 529), (900_000, 200)):
+            assert client.post(url + PATHS[0], content=gzip.compress(b" " * padding + BODY)).status_code == status
+
+
 def test_connections_that_are_being_answered_leave_room_for_health(decider, monkeypatch):
     monkeypatch.setattr(capacity, "MAX_OPEN_FILES", 16)  # 12 connections, of which 9 may be requests.
     with serving(decider) as url, ThreadPoolExecutor(9) as pool, ExitStack() as silent:
@@ -212,3 +221,25 @@ def test_a_flood_of_stalled_callers_stops_neither_health_nor_sigterm(dense):
     assert process.returncode == 0
     assert "192 connections are open" in log
     assert "Traceback" not in log and "--drain-timeout" not in log
+
+
+SERVE_AND_HANG = """
+import sys, threading
+from turnout.server import listen, options, process
+
+process.CLOSING_S = 0.5
+threading.Thread(target=threading.Event().wait).start()  # An exit waits for it, as for an engine whose pass hangs.
+process.run(listen.bind("127.0.0.1", 0), {"model": sys.argv[1]}, options.ServerOptions(drain_timeout_s=0.5))
+"""
+
+
+def test_a_thread_that_hangs_does_not_keep_the_process_after_sigterm(dense):
+    command = [sys.executable, "-c", SERVE_AND_HANG, dense]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert post(banner(process)[1]).status_code == 200
+            process.terminate()
+            log = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert (process.returncode, "most recent call first" in log) == (1, True)
