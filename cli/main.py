@@ -7,6 +7,7 @@ import sys
 import typer
 
 from turnout.cli import training
+from turnout.cli.check import check
 from turnout.cli.decide import decide
 from turnout.cli.serve import serve
 from turnout.heads.errors import TurnoutError
@@ -19,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(serve)
+app.command()(check)
 app.command()(decide)
 app.command("import")(training.import_)
 app.command()(training.train)

@@ -40,10 +40,13 @@ def best_within(models: dict[str, float], parameters: float) -> str | None:
     return next((name for name, size in models.items() if size <= parameters), None)
 
 
-def check_fits(base: Base, device: torch.device, dtype: torch.dtype) -> None:
+def count_parameters(base: Base) -> int:
     """Needs only config.json."""
-    count = sum(weight.numel() for weight in weights.skeleton(base).parameters())
-    check_room(base, count * dtype.itemsize, device, dtype.itemsize)
+    return sum(weight.numel() for weight in weights.skeleton(base).parameters())
+
+
+def check_fits(base: Base, device: torch.device, dtype: torch.dtype) -> None:
+    check_room(base, count_parameters(base) * dtype.itemsize, device, dtype.itemsize)
 
 
 def check_room(base: Base, needed_bytes: float, device: torch.device, bytes_per_weight: int) -> None:

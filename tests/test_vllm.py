@@ -9,6 +9,8 @@ from test_published import QUESTIONS, WRITERS, probabilities
 from test_training import make_cases, recipe
 
 from turnout.engine import Decider
+from turnout.engine.checking.report import Status
+from turnout.engine.checking.run import check
 from turnout.heads.errors import LoadError, TurnoutError
 from turnout.heads.questions import Request, parse
 from turnout.training.train import train
@@ -126,3 +128,9 @@ def test_auto_wants_vllm_for_quantised_weights_and_for_several_gpus(dense, tmp_p
     for model, settings in ((tmp_path, {}), (dense, {"tensor_parallel": 2})):
         with pytest.raises(LoadError, match=r"turnout\[vllm\]"):
             Decider(model, **settings)
+
+
+@pytest.mark.vllm
+def test_the_check_compares_vllm_with_stock_transformers(base):
+    report = check(str(base), engine="vllm", cache_gib=0.25, **SETTINGS)
+    assert {finding.name for finding in report.having(Status.PASSED)} == {"Prompt", "Forward pass", "Backward pass"}

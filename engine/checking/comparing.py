@@ -1,0 +1,127 @@
+"""Holding the fast path's results and training's gradients to the plain path's.
+
+How far two right results may differ depends on the model as much as on the number format. So it is measured: the
+plain path runs once more in float32, and the limits are multiples of what that changes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from turnout.engine.backbone import Backbone, differences
+from turnout.engine.checking.plain import PlainModel, reads_of
+from turnout.engine.checking.report import Finding, Status
+from turnout.engine.checking.trials import Trial, TrialWriter
+from turnout.engine.torch_setup import QUANTISED_TOLERANCE
+from turnout.heads.segments import Segment
+
+ROUNDING_TOKENS = 200
+LEAST_ROWS_FOR_MEDIAN = 8
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Differences between two rows, as shares of a row's length. Two unrelated rows differ by about 1."""
+
+    median_row: float
+    any_row: float
+    gradient: float
+
+
+@torch.no_grad()
+def measure_limits(plain: PlainModel, writer: TrialWriter, quantised: bool) -> Limits:
+    median = worst = 0.0
+    if plain.dtype != torch.float32:
+        segment = Segment(writer.tokens(ROUNDING_TOKENS))
+        with plain.in_float32():
+            exact = plain.hidden(segment)
+        rounding = differences(plain.hidden(segment), exact)
+        median, worst = float(rounding.median()), float(rounding.max())
+    median_row = max(4 * median, QUANTISED_TOLERANCE if quantised else 1e-3)
+    # The least rounding may send one token to other experts.
+    any_row = max(3 * worst, 4 * median_row, 0.3 if plain.has_experts else 0)
+    # However much a model magnifies rounding, results that differ by more than these are of no use.
+    return Limits(min(median_row, 0.3), min(any_row, 0.7), min(max(10 * median, 0.01), 0.5))
+
+
+@torch.no_grad()
+def compare_forward(plain: PlainModel, results: Sequence[tuple[Trial, Tensor]], limits: Limits) -> Finding:
+    """`results` has each trial with the engine's reads for it."""
+    expected = _plain_reads(plain, [segment for trial, _ in results for segment in trial.segments])
+    errors = [
+        (trial, differences(found, torch.cat([expected[segment] for segment in trial.segments])))
+        for trial, found in results
+    ]
+    wrong = [
+        f"{trial.name} ({rows.max():.1%})"
+        for trial, rows in errors
+        if rows.max() > limits.any_row or (len(rows) >= LEAST_ROWS_FOR_MEDIAN and rows.median() > limits.median_row)
+    ]
+    all_rows = torch.cat([rows for _, rows in errors])
+    longest = max(segment.end for segment in expected)
+    detail = (
+        f"In {len(results)} shapes of up to {longest:,} tokens, cached and uncached, the engine differs from stock "
+        f"transformers by {all_rows.median():.2%} at the median (limit {limits.median_row:.2%}) and "
+        f"{all_rows.max():.2%} at worst (limit {limits.any_row:.2%})."
+    )
+    if not wrong and all_rows.median() <= limits.median_row:
+        return Finding("Forward pass", Status.PASSED, detail)
+    if wrong:
+        detail += f" {len(wrong)} are wrong: {'; '.join(wrong[:6])}{'; ...' if len(wrong) > 6 else '.'}"
+    advice = (
+        "Do not serve with these settings: the engine computes wrong numbers. Please report it. "
+        "Meanwhile, check whether --dtype float32 without --quantize, or --device cpu, passes."
+    )
+    return Finding("Forward pass", Status.FAILED, detail, advice)
+
+
+def _plain_reads(plain: PlainModel, segments: list[Segment]) -> dict[Segment, Tensor]:
+    reads: dict[Segment, Tensor] = {}
+    computed: Segment | None = None
+    for segment in tqdm(segments[::-1], unit="sequence", leave=False, disable=None):
+        # A causal sequence also gives the hidden states of each of its beginnings.
+        if computed is None or computed.two_way or segment.two_way or computed.path()[: segment.end] != segment.path():
+            computed, hidden = segment, plain.hidden(segment)
+        reads[segment] = reads_of(segment, hidden).cpu()
+    return reads
+
+
+def compare_backward(plain: PlainModel, writer: TrialWriter, limits: Limits) -> Finding:
+    """Training's pass takes the model over, so `plain` is of no further use.
+
+    The gradients are those of the layers' norms. They need next to no memory, and every layer's flow reaches them.
+    """
+    trees = [writer.branches(33, (12, 20)), writer.branches(70, (26, 33))]  # Passes of 65 and 129 rows.
+    norms = [weight for name, weight in plain.decoder.layers.named_parameters() if "norm" in name]
+    if not norms:
+        return Finding("Backward pass", Status.UNPROVEN, "Its layers have no norms whose gradients could be compared.")
+    for weight in norms:
+        weight.requires_grad_()
+
+    def gradients(reads: list[Tensor]) -> tuple[Tensor, ...]:
+        vectors = torch.cat(reads)
+        directions = torch.randn(vectors.shape, generator=torch.Generator().manual_seed(0))
+        return torch.autograd.grad(vectors, norms, directions.to(vectors.device))
+
+    with plain.stock_code():
+        expected = [gradients([reads_of(segment, plain.hidden(segment)) for segment in tree]) for tree in trees]
+    backbone = Backbone(plain.model, trains=True)
+    backbone.checkpoint_layers()
+    errors = []
+    for tree, plain_gradients in zip(trees, expected, strict=True):
+        with torch.autocast(plain.device.type, torch.bfloat16, enabled=plain.dtype == torch.bfloat16):
+            reads = backbone.vectors(tree)
+        pairs = zip(gradients(reads), plain_gradients, strict=True)
+        by_norm = torch.stack(
+            [differences(found.float().flatten(), wanted.float().flatten()) for found, wanted in pairs]
+        )
+        errors.append(float(by_norm.mean()))
+
+    detail = f"Training's gradients differ from stock transformers' by {max(errors):.2%} (limit {limits.gradient:.2%})."
+    if max(errors) <= limits.gradient:
+        return Finding("Backward pass", Status.PASSED, detail)
+    advice = "Do not train with these settings, and please report it. Serving uses no gradients."
+    return Finding("Backward pass", Status.FAILED, detail, advice)

@@ -1,0 +1,133 @@
+"""Reading a decider's prompts back as text, and holding them to what docs/architecture.md says that they are.
+
+This restates the layouts of our own two heads on purpose: a check that built them with the formats' own code would
+share that code's faults.
+"""
+
+from collections.abc import Iterator, Sequence
+from string import ascii_uppercase
+
+import torch
+
+from turnout.engine import weights
+from turnout.engine.checking.answers import LabelledPrompt
+from turnout.engine.checking.questions import NAME, PLAIN_QUESTIONS, probabilities
+from turnout.engine.checking.report import Finding, Status
+from turnout.engine.loading import Served
+from turnout.heads.format import Readout, render
+from turnout.heads.labels import Wording
+from turnout.heads.questions import Choice, Noul, Question, Request, Score, as_text
+from turnout.heads.vocabulary import Vocabulary
+
+REQUESTS = [request for plain in PLAIN_QUESTIONS for request in plain.requests()]
+SLOT = "\ue000"  # Stands for the user's message in a chat template.
+MOST_PROBABILITY_ERROR = 1e-3  # Both sides start from the same cached vector.
+
+
+class PromptReader:
+    def __init__(self, served: Served) -> None:
+        self.served = served
+        self.vocabulary = Vocabulary(weights.load_tokenizer(served.checkpoint.base), served.max_tokens)
+
+    def judge(self) -> Finding:
+        for request in REQUESTS:
+            for fault in self._faults(request):
+                prompt = self._text(self._readout(request).segments[-1].path())
+                advice = "Do not rely on its answers. This is a fault in Turnout: please report it."
+                return Finding("Prompt", Status.FAILED, f"{fault} The prompt is {prompt!r}", advice)
+        if self.served.checkpoint.wording:
+            proven = "have the documented layout, and each answer is read at its own label"
+        elif self.served.checkpoint.head == "set":
+            proven = "have the layout that set heads are trained on"
+        else:
+            proven = "hold the state, the question and every option"
+        return Finding("Prompt", Status.PASSED, f"{len(REQUESTS)} prompts {proven}.")
+
+    def yes_or_no_prompts(self) -> list[LabelledPrompt]:
+        """Empty unless it has the labels head."""
+        wording = self.served.checkpoint.wording
+        return [
+            LabelledPrompt(self._readout(request).segments[-1].path(), self._label_tokens(question, wording))
+            for request in REQUESTS
+            if wording and isinstance(question := request.questions[NAME], Noul)
+        ]
+
+    def _faults(self, request: Request) -> Iterator[str]:
+        question, readout = request.questions[NAME], self._readout(request)
+        segments = readout.segments + (readout.options.segments if readout.options else [])
+        texts = [self._text(segment.path()) for segment in segments]
+        for part in (as_text(request.state), as_text(question.instructions), *_options(question)):
+            if not any(_squeezed(part) in _squeezed(text) for text in texts):
+                yield f"The model is never shown {part!r}."
+        if wording := self.served.checkpoint.wording:
+            yield from self._labels_faults(request, readout, wording)
+        elif self.served.checkpoint.head == "set":
+            layout = _set_layout(request)
+            if list(map(_squeezed, texts)) != list(map(_squeezed, layout)):
+                yield f"A set head must be shown {layout!r}."
+
+    def _labels_faults(self, request: Request, readout: Readout, wording: Wording) -> Iterator[str]:
+        question, (segment,) = request.questions[NAME], readout.segments
+        lines = zip(_labels(question), _options(question), strict=False)
+        message = f"{as_text(request.state)}\n\n{wording.question}{as_text(question.instructions)}"
+        message += "".join(wording.option.format(label=label, text=option) for label, option in lines)
+        ending, prompt = message + self._closing(question, wording), _squeezed(self._text(segment.path()))
+        if not prompt.endswith(_squeezed(ending)):
+            yield f"The prompt must end with {ending!r}."
+        if _squeezed(wording.system) not in prompt:
+            yield "The system message is missing."
+
+        engine = self.served.engine
+        weight, bias = engine.output_rows(self._label_tokens(question, wording))
+        vector = engine.submit(self.served.variant, [segment], lambda vectors: vectors[0][0]).result()
+        answered = probabilities(self.served, request)
+        error = torch.tensor([answered[outcome] for outcome in question.outcomes]) - (weight @ vector + bias).softmax(0)
+        if segment.reads[0][0] != len(segment.tokens) - 1 or not error.abs().max() < MOST_PROBABILITY_ERROR:
+            yield f"The answer is not the model's next token among {', '.join(_labels(question))}, in that order."
+
+    def _closing(self, question: Question, wording: Wording) -> str:
+        """What follows the user's message."""
+        tokenizer, closing = self.vocabulary.tokenizer, "\n"
+        if tokenizer.chat_template is not None:
+            chat = tokenizer.apply_chat_template(
+                [{"role": "user", "content": SLOT}], tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
+            closing = str(chat).rpartition(SLOT)[2]
+        return closing if isinstance(question, Noul) else closing + wording.reply
+
+    def _label_tokens(self, question: Question, wording: Wording) -> list[int]:
+        tokens = (self.vocabulary.next_token(self._closing(question, wording), label) for label in _labels(question))
+        return [token for token in tokens if token is not None]
+
+    def _readout(self, request: Request) -> Readout:
+        return render(self.served.format, request, self.served.max_tokens)[0][0]
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        return self.vocabulary.tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens=False)
+
+
+def _labels(question: Question) -> list[str]:
+    """In the order of the question's outcomes."""
+    if isinstance(question, Choice):
+        return list(ascii_uppercase[: len(question.criteria)])
+    return ["No", "Yes"] if isinstance(question, Noul) else question.outcomes
+
+
+def _options(question: Question) -> list[str]:
+    if isinstance(question, Choice):
+        return sorted(question.criteria)
+    return [as_text(level) for level in question.criteria] if isinstance(question, Score) else []
+
+
+def _set_layout(request: Request) -> list[str]:
+    """The state alone, the state with its question, and each option alone."""
+    question, state = request.questions[NAME], f"Text:\n{as_text(request.state)}\n"
+    options = _options(question) or ["no", "yes"]
+    if isinstance(question, Score):
+        options = [f"level {number} of {len(options)}: {level}" for number, level in enumerate(options, 1)]
+    return [state, f"{state}\n{as_text(question.instructions)}\n", *(f"Option:\n{option}\n" for option in options)]
+
+
+def _squeezed(text: str) -> str:
+    """Some tokenizers add a space at the start of each piece, and some drop capitals."""
+    return "".join(text.split()).casefold()

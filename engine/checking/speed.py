@@ -1,0 +1,55 @@
+"""Three workloads, timed in this process. They show whether a machine is as quick as it should be, and fail nothing."""
+
+import random
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import median
+
+from turnout.engine import answering
+from turnout.engine.checking.questions import PLAIN_QUESTIONS, SENTENCES, uncalibrated
+from turnout.engine.loading import Served
+from turnout.heads.errors import TooManyTokens
+from turnout.heads.questions import Question, Request
+
+SECONDS_EACH, MOST_ROUNDS = 2.0, 50
+
+
+@dataclass(frozen=True)
+class Workload:
+    sentences: int
+    questions: int
+    requests_at_once: int = 1
+
+
+WORKLOADS = (Workload(2, 1), Workload(40, 6), Workload(2, 1, requests_at_once=32))
+
+
+def time_workloads(served: Served) -> list[str]:
+    served, rng = uncalibrated(served), random.Random(0)
+    return [_time(served, workload, rng) for workload in WORKLOADS]
+
+
+def _time(served: Served, workload: Workload, rng: random.Random) -> str:
+    """Every state is new, so none comes from a cache."""
+    questions: Mapping[str, Question] = {
+        str(number): plain.question for number, plain in enumerate(PLAIN_QUESTIONS[::2][: workload.questions])
+    }
+
+    def new_request() -> Request:
+        state = f"Note {rng.randrange(10**6)}. {' '.join(rng.choices(SENTENCES, k=workload.sentences))}"
+        return Request(state=state, questions=dict(questions))
+
+    asked = "1 question" if workload.questions == 1 else f"{workload.questions} questions"
+    seconds: list[float] = []
+    while sum(seconds) < SECONDS_EACH and len(seconds) < MOST_ROUNDS:
+        requests, started = [new_request() for _ in range(workload.requests_at_once)], time.perf_counter()
+        try:
+            decisions = [pending.result() for pending in [answering.submit(served, each) for each in requests]]
+        except TooManyTokens:
+            return f"{asked}: not timed, since the state is over the limit of tokens"
+        seconds.append(time.perf_counter() - started)
+    size = f"{asked}, {decisions[0].input_tokens:,} tokens"
+    if workload.requests_at_once == 1:
+        return f"{size}: {1000 * median(seconds):,.1f} ms"
+    return f"{size}, {workload.requests_at_once} at once: {workload.requests_at_once / median(seconds):,.1f} a second"
