@@ -12,26 +12,32 @@ from torch import Tensor
 from turnout.engine.interface import fail, settle
 from turnout.engine.loading import Served
 from turnout.heads.answers import Decision
+from turnout.heads.calibration import StateFacts
 from turnout.heads.errors import NotFinite, TurnoutError
 from turnout.heads.format import Options, Readout, check_length, render
+from turnout.heads.masking import MaskedRequest
 from turnout.heads.questions import Request
 
 
 def submit(served: Served, request: Request) -> Future[Decision]:
     served.engine.admissions.check()  # Before the tokenising, so that a refusal costs next to nothing.
-    readouts, tokens = render(served.format, request, served.max_tokens)
-    answering = Answering(served, request, tokens)
-    answering.start_round(dict(zip(request.questions, readouts, strict=True)))
+    masked = served.as_in_its_cases(request)
+    if served.calibrator.repertoire:
+        served.calibrator.repertoire.check(masked.request)
+    readouts, tokens = render(served.format, masked.request, served.max_tokens)
+    answering = Answering(served, masked, tokens)
+    answering.start_round(dict(zip(masked.request.questions, readouts, strict=True)))
     return answering.future
 
 
 class Answering:
     """Most formats need one round. A knockout needs two."""
 
-    def __init__(self, served: Served, request: Request, tokens: int) -> None:
-        self.served, self.request, self.tokens = served, request, tokens
+    def __init__(self, served: Served, masked: MaskedRequest, tokens: int) -> None:
+        self.served, self.masked, self.tokens = served, masked, tokens
+        self._state = StateFacts(masked.request.state)
         self.future: Future[Decision] = Future()
-        self._answers: dict[str, Any] = dict.fromkeys(request.questions)
+        self._answers: dict[str, Any] = dict.fromkeys(masked.request.questions)
         self._encoded: dict[bytes, Tensor | None] = {}
 
     def start_round(self, readouts: dict[str, Readout]) -> None:
@@ -61,7 +67,7 @@ class Answering:
             if isinstance(result, Readout):
                 unfinished[name] = result
             elif np.isfinite(logits := result.numpy().astype(np.float64)).all():
-                self._answers[name] = served.calibrator.answer(name, readout.question, self.request.state, logits)
+                self._answers[name] = served.calibrator.answer(name, readout.question, self._state, logits)
             else:
                 raise NotFinite(f"The model produced NaN or infinity for questions.{name[:80]}.")
         return unfinished
@@ -80,7 +86,9 @@ class Answering:
             except TurnoutError as refusal:
                 fail(self.future, refusal)
         else:
-            settle(self.future, lambda: Decision(self.served.name, self._answers, self.tokens))
+            settle(
+                self.future, lambda: Decision(self.served.name, self.masked.restore_answers(self._answers), self.tokens)
+            )
 
 
 def _cancel(rounds: list[Future[Any]], _: Future[Decision]) -> None:

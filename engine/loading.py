@@ -19,6 +19,8 @@ from turnout.heads.checkpoint import Checkpoint, recognise
 from turnout.heads.errors import LoadError
 from turnout.heads.files import content_digest
 from turnout.heads.format import Format
+from turnout.heads.masking import MaskedRequest, mask_request
+from turnout.heads.questions import Question, Request
 from turnout.heads.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -48,13 +50,47 @@ class Served:
             kind = f"published in the {base.kind} format" if base.kind else "a stock model, not trained for decisions"
         return f"{self.name}: {kind}, {'calibrated' if self.calibrator.applies else 'not calibrated'}"
 
+    @property
+    def notices(self) -> list[str]:
+        """What its user should do about the folder."""
+        fits = self.calibrator.calibration
+        if not fits or fits.format_version > 1:
+            return []
+        place = self.checkpoint.source.name
+        return [
+            f"{self.name} was calibrated by an earlier Turnout. It has no guard against states unlike its cases, and "
+            "each threshold applies only to the full list of its options. To mend both, run: "
+            f"turnout calibrate {place} CASES -o NEW_FOLDER"
+        ]
+
+    def as_in_its_cases(self, request: Request) -> MaskedRequest:
+        """A decider that learned from masked cases has never seen a secret, and is not shown one now."""
+        manifest = self.checkpoint.manifest
+        return mask_request(request) if manifest and manifest.masks_secrets else MaskedRequest(request, request)
+
+    def unknown_questions(self, request: Request) -> list[str]:
+        """The names of those that it would refuse, because its head never learned them."""
+        repertoire = self.calibrator.repertoire
+        if repertoire is None or not repertoire.unknown_in(request):
+            return []
+        masked = self.as_in_its_cases(request)
+        unknown = repertoire.unknown_in(masked.request)
+        return [name for name, masked_name in masked.question_names().items() if masked_name in unknown]
+
+    def known_questions(self) -> dict[str, Question]:
+        """Questions that its head learned. Empty if it reads any question, or if its folder does not hold them."""
+        repertoire = self.calibrator.repertoire
+        return repertoire.examples() if repertoire else {}
+
     @cached_property
     def fingerprint(self) -> str:
         """Changes when its answers may."""
         fits = self.calibrator.calibration
-        fitted = fits and fits.model_dump_json(exclude={"questions": {"__all__": {"options"}}})
+        fitted = fits and fits.model_dump_json()
         numbers = self.engine.facts["dtype"] + self.quantisation.removeprefix("none")
-        return sha256(f"{self.checkpoint.digest} {numbers} {fitted}".encode()).hexdigest()
+        manifest = self.checkpoint.manifest
+        masking = " masked" * bool(manifest and manifest.masks_secrets)
+        return sha256(f"{self.checkpoint.digest} {numbers} {fitted}{masking}".encode()).hexdigest()
 
 
 def load(
@@ -80,7 +116,7 @@ def load(
         vocabulary = Vocabulary(
             weights.load_tokenizer(base), token_limit(base, engine.max_positions, settings.max_tokens)
         )
-        return [
+        deciders = [
             Served(
                 name,
                 checkpoint,
@@ -98,6 +134,10 @@ def load(
         if not running or engine is not running.engine:
             engine.close()
         raise
+    for decider in deciders:
+        for notice in decider.notices:
+            log.warning(notice)
+    return deciders
 
 
 def _start(base: Base, checkpoints: dict[Variant, Checkpoint], settings: Settings, counters: Counters) -> Engine:

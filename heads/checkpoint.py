@@ -16,7 +16,7 @@ from torch import nn
 
 from turnout.heads import folder
 from turnout.heads.base import CURRENT_RULES, Base, BaseRules
-from turnout.heads.calibration import Calibration, Calibrator
+from turnout.heads.calibration import Calibrator
 from turnout.heads.errors import LoadError
 from turnout.heads.files import HUB_ID, Source, content_digest, locate
 from turnout.heads.folder import Head, Manifest
@@ -94,8 +94,8 @@ class Checkpoint:
     def calibrator(self, quantisation: str = "none") -> Calibrator:
         if self.manifest is None:
             return Calibrator()
-        calibration = folder.read_json(self.source.path / folder.CALIBRATION, Calibration)
-        return Calibrator(calibration, self.digest, quantisation)
+        calibration, repertoire = folder.read_calibration(self.source.path, self.manifest)
+        return Calibrator(calibration, self.digest, quantisation, repertoire)
 
     def check_base(self) -> None:
         """With nothing trained, other weights only void the calibration. Trained weights would give nonsense."""

@@ -7,9 +7,12 @@ from typing import Any, Literal, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from turnout.heads.base import CURRENT_RULES, Base, BaseRules
+from turnout.heads.calibration import Calibration
+from turnout.heads.calibration_v1 import CalibrationV1
 from turnout.heads.errors import LoadError
 from turnout.heads.labels import Wording
 from turnout.heads.questions import Schema
+from turnout.heads.repertoire import Repertoire
 
 MANIFEST = "turnout.json"
 CALIBRATION = "calibration.json"
@@ -28,13 +31,15 @@ class BaseName(Schema):
 
 
 class Manifest(Schema):
-    format_version: Literal[1, 2, 3]  # 2 adds a published decider as the base, and 3 `base_rules`.
+    format_version: Literal[1, 2, 3]  # 2 adds a published decider as the base, and 3 the fields marked so.
     head: Head
     base: BaseName
-    base_rules: BaseRules = 1  # Among other things, which of the base's temperatures the folder was built on.
+    base_rules: BaseRules = 1  # (3) Among other things, which of the base's temperatures the folder was built on.
     depth: int | None = None  # How many of the base's layers run. None is all.
     wording: Wording | None = None  # For the labels head. It is stored, so that a new default leaves it alone.
     files: list[str]  # Which of HEAD, ADAPTER and ADAPTER_CONFIG it has. One that is lost must stop the load.
+    repertoire: Repertoire | None = None  # (3) For the set head.
+    masks_secrets: bool = False  # (3) Its cases were masked, so live requests are too.
 
     @classmethod
     def on(cls, base: Base, base_rules: BaseRules = CURRENT_RULES, **fields: Any) -> "Manifest":
@@ -42,15 +47,31 @@ class Manifest(Schema):
         return cls(format_version=3, base=name, base_rules=base_rules, **fields)
 
 
-def read_json(path: Path, schema: type[M]) -> M:
+def read_json(path: Path, *schemas: type[M]) -> M:
+    """Read the file by the first schema that has its `format_version`."""
+    by_version = {
+        version: schema
+        for schema in reversed(schemas)
+        for version in get_args(schema.model_fields["format_version"].annotation)
+    }
     try:
         text = path.read_text(encoding="utf-8")
-        known = get_args(schema.model_fields["format_version"].annotation)
-        if (version := json.loads(text).get("format_version")) not in known:
-            raise LoadError(f"{path} has format version {version}; this Turnout reads up to {known[-1]}. Upgrade it.")
-        return schema.model_validate_json(text)
+        if (version := json.loads(text).get("format_version")) not in list(by_version):
+            raise LoadError(
+                f"{path} has format version {version}; this Turnout reads up to {max(by_version)}. Upgrade it."
+            )
+        return by_version[version].model_validate_json(text)
     except (OSError, ValueError, ValidationError, AttributeError) as error:
         raise LoadError(f"Cannot read {path}: {error}") from None
+
+
+def read_calibration(directory: Path, manifest: Manifest) -> tuple[Calibration, Repertoire | None]:
+    """In today's shape, whichever release wrote the folder."""
+    stored = read_json(directory / CALIBRATION, CalibrationV1, Calibration)
+    if isinstance(stored, CalibrationV1):
+        return stored.migrated(), stored.repertoire() if manifest.head == "set" else None
+    assert isinstance(stored, Calibration)
+    return stored, manifest.repertoire
 
 
 def write_json(path: Path, value: BaseModel) -> None:

@@ -3,10 +3,12 @@
 import httpx
 
 from turnout.heads import folder
-from turnout.heads.calibration import Calibration, Part, QuestionFit, option_keys, question_key
+from turnout.heads.calibration import Calibration, Part, QuestionFit
 from turnout.heads.checkpoint import Checkpoint, recognise
+from turnout.heads.keys import question_key
 from turnout.heads.labels import Wording
 from turnout.heads.questions import Noul
+from turnout.heads.scope import OptionList, Scope
 
 QUESTIONS = {
     "team": {"type": "choice", "instructions": "which team", "criteria": {"shipping": "late", "billing": None}},
@@ -52,7 +54,9 @@ def with_threshold(base, path, temperature=1.0):
     found, sure = recognise(base), Noul(**QUESTIONS["sure"])
     manifest = folder.Manifest.on(found.base, head="labels", wording=Wording(), files=[])
     part = Part(temperature=temperature, threshold=0.0, labels=100)
-    fit = QuestionFit(name="sure", key=question_key(sure), options=option_keys(sure), ordinary=part, post_error=None)
+    listed = OptionList.of(sure)
+    scope = Scope(lists=frozenset([listed.key]), options=listed.option_keys)
+    fit = QuestionFit(name="sure", key=question_key(sure), scope=scope, ordinary=part, post_error=None)
     digest = Checkpoint(found.source, found.base, (), manifest).digest
     path.mkdir()
     folder.write_json(path / folder.MANIFEST, manifest)

@@ -1,12 +1,15 @@
 """From cases to a served folder, on tiny models."""
 
+import itertools
 import json
 import logging
 import random
 import shutil
 import socket
 import subprocess
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import tiny
@@ -16,13 +19,14 @@ from running import BIN, ENV, disk_limit, serving, started, turnout
 from safetensors.torch import load_file, save_file
 
 from turnout.engine import Decider
-from turnout.heads.cases import Case
-from turnout.heads.errors import InvalidRequest, LoadError, TurnoutError
+from turnout.heads.cases import Case, ImportSettings
+from turnout.heads.errors import BadRequest, InvalidRequest, LoadError, TurnoutError
 from turnout.heads.format import render
 from turnout.heads.questions import parse
 from turnout.training import lora
 from turnout.training.calibrate import calibrate
 from turnout.training.losses import Target, Targets, answer_loss
+from turnout.training.predictions import Remote, predict
 from turnout.training.recipe import Recipe, choose_head
 from turnout.training.report import as_html, as_lines
 from turnout.training.splits import split
@@ -126,11 +130,127 @@ def test_the_folder_serves_accepts_and_knows_when_no_option_is_right(trained, de
     assert "Calibration" in (trained / "README.md").read_text()
 
 
+def test_a_set_head_refuses_questions_that_it_never_learned(trained):
+    unknown = [
+        {"type": "noul", "instructions": "not billing"},
+        QUESTIONS["billing"] | {"criteria": {"true": "written in French"}},
+        QUESTIONS["team"] | {"criteria": {"cats": None, "dogs": None}},
+        QUESTIONS["rank"] | {"criteria": ["broken", "urgent", "late"]},
+    ]
+    with Decider(trained, dtype="float32") as decider:
+        for question in unknown:
+            with pytest.raises(
+                BadRequest, match=r"questions\.new: .*It knows 'team' \(choice: 'which team'\), 'billing'"
+            ):
+                decider.decide("card", QUESTIONS | {"new": question})
+        described = QUESTIONS["team"] | {"criteria": dict.fromkeys([*TEAMS, "legal"], "a team")}
+        assert decider.decide("card", {"renamed": described})["answers"]["renamed"]["x_reason"] == "unknown_option"
+        assert decider.default.known_questions() == make_cases(1)[0].questions
+
+
+def test_a_set_head_that_learned_varied_wordings_answers_new_ones_and_stores_none(dense, tmp_path):
+    def asked(n):
+        return {"billing": {"type": "noul", "instructions": f"private {n}"}, "team": QUESTIONS["team"]}
+
+    train([make_cases(1, n, asked(n))[0] for n in range(80)], tmp_path / "out", recipe(dense, frozen=True))
+    with Decider(tmp_path / "out") as decider:
+        assert decider.decide("card", asked(999))["answers"]["billing"]["x_reason"] == "unknown_question"
+        with pytest.raises(BadRequest, match="any noul question"):
+            decider.decide("card", {"rank": QUESTIONS["rank"]})
+    assert not any(b"private" in path.read_bytes() for path in (tmp_path / "out").iterdir())
+
+
+def test_a_trained_decider_does_not_accept_foreign_states(trained):
+    with Decider(trained, dtype="float32") as decider:
+        assert sum(ask(decider, case)["team"]["x_accept"] for case in make_cases(700)[600:]) >= 85
+        for state in ["", "xqzv wlrk", "What is the tallest mountain?", {"task": "billing"}]:
+            assert decider.decide(state, QUESTIONS)["answers"]["team"]["x_reason"] == "unfamiliar_state"
+
+
+def test_every_file_of_a_folder_is_as_readable_as_the_umask_allows(trained):
+    (probe := trained.parent / "probe").touch()
+    assert {path.stat().st_mode for path in trained.iterdir()} == {probe.stat().st_mode}
+
+
+def test_a_new_option_with_ten_examples_is_learned_accepted_and_named(dense, tmp_path, caplog):
+    old, new = {"team": QUESTIONS["team"]}, {"team": QUESTIONS["team"] | {"criteria": dict.fromkeys([*TEAMS, "late"])}}
+    examples = [
+        parse(Case, {"id": n, "state": f"7 {n} the order late late late", "questions": new, "labels": {"team": "late"}})
+        for n in range(10)
+    ]
+    cases = make_cases(700, questions=old) + examples
+    assert all("late" in {case.labels["team"] for case in part} for part in list(vars(split(cases, 0)).values())[:4])
+    with caplog.at_level(logging.INFO):
+        train(cases, tmp_path / "out", recipe(dense, frozen=True))
+    assert "cases list 'late'" in caplog.text
+    with Decider(tmp_path / "out", dtype="float32") as decider:
+        for questions in (old, new):
+            assert sum(ask(decider, case)["team"]["x_accept"] for case in make_cases(740, 0, questions)[700:]) > 30
+        assert ask(decider, examples[0])["team"]["choice"] == "late"
+
+
+def test_two_tables_with_one_question_name_are_reported_apart(dense, tmp_path):
+    moods = {"team": QUESTIONS["team"] | {"criteria": {"calm": None, "cross": None}}}
+    other = [
+        parse(
+            Case, {"id": n, "state": tiny.words(6, n), "questions": moods, "labels": {"team": ["calm", "cross"][n % 2]}}
+        )
+        for n in range(150)
+    ]
+    result = train(
+        make_cases(700, questions={"team": QUESTIONS["team"]}) + other, tmp_path / "out", recipe(dense, frozen=True)
+    )
+    slices = result["slices"]
+    assert slices["question team (billing, sales, shipping)"]["accepted"] > 0.8
+    assert slices["question team (calm, cross)"]["accepted"] == 0
+
+
+def test_a_decider_sees_live_secrets_as_it_saw_them_in_its_cases(dense, tmp_path):
+    secret = "sk-" + "a1B2c3D4" * 4
+    imported = [case.model_copy(update={"imported_with": ImportSettings(mask_secrets=True)}) for case in make_cases(30)]
+    question = {"q": {"type": "choice", "criteria": {"sales": None, f"use {secret}": None}}}
+    for name, cases in {"masked": imported, "plain": make_cases(30)}.items():
+        calibrate(str(dense), cases, tmp_path / name, 0.05, False, dtype="float32")
+        with Decider(tmp_path / name, dtype="float32") as decider:
+            live, as_imported = (
+                decider.decide({"text": "card", "password": value}, question)["answers"]["q"]
+                for value in ("hunter22", "[secret]")
+            )
+        assert list(live["probabilities"]) == list(question["q"]["criteria"])
+        assert (live["probabilities"] == pytest.approx(as_imported["probabilities"], abs=1e-6)) == (name == "masked")
+
+
+def test_a_dropped_connection_does_not_end_a_remote_evaluation():
+    class Flaky(BaseHTTPRequestHandler):
+        calls = itertools.count()
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            if next(self.calls) != 2:
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(b'{"answers": {"billing": {"type": "noul", "noul": 0.9}}}')
+
+    with HTTPServer(("127.0.0.1", 0), Flaky) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        cases = make_cases(5, questions={"billing": QUESTIONS["billing"]})
+        predictions, refusals = predict(Remote(f"http://127.0.0.1:{server.server_port}"), cases)
+        server.shutdown()
+    assert len(predictions) == 5 and not refusals
+
+
+def test_the_room_for_training_is_checked_in_the_type_that_is_loaded(dense, tmp_path, monkeypatch):
+    weights = sum(weight.numel() for weight in tiny.stock(dense).parameters())
+    monkeypatch.setattr("turnout.engine.sizes.free_bytes", lambda _: 3 * weights)
+    with pytest.raises(LoadError):
+        train(make_cases(20), tmp_path / "out", recipe(dense, dtype="float16"))
+
+
 def test_options_are_encoded_once_and_up_to_4096(trained):
     def choice(count, start=0):
         return {"q": {"type": "choice", "criteria": dict.fromkeys(map(str, range(start, start + count)))}}
 
-    with Decider(trained, dtype="float32") as decider:
+    with Decider(trained, dtype="float32", calibrated=False) as decider:
         cold, before = decider.decide("card", choice(4096)), decider.engine.counters.tokens
         assert decider.decide("card", choice(4096)) == cold
         decider.decide("order", choice(4096, start=1))
@@ -139,9 +259,11 @@ def test_options_are_encoded_once_and_up_to_4096(trained):
             decider.decide("card", choice(4097))
 
 
-def test_an_adapter_that_only_does_harm_is_left_untrained_with_a_warning(dense, tmp_path, caplog):
+def test_an_adapter_that_only_does_harm_is_left_untrained_with_a_warning(dense, tmp_path, caplog, monkeypatch):
     cases = make_cases(100, questions={"billing": QUESTIONS["billing"]})
-    taught = {case.id for case in split(cases, 0).training}
+    splits = split(cases, 0)
+    monkeypatch.setattr("turnout.training.train.split", lambda *_: splits)  # The labels below would change it.
+    taught = {case.id for case in splits.training}
     for case in cases:
         case.labels["billing"] = case.id in taught
     train(cases, tmp_path / "mine", recipe(dense, head="labels", epochs=2))
@@ -229,7 +351,8 @@ def test_eval_puts_a_folder_and_a_url_side_by_side(trained, decider, tmp_path):
         assert "replied 401" in turnout("eval", url, *outputs).stderr
     local, remote = json.loads((tmp_path / "r.json").read_text())
     assert local["slices"]["question team"]["accuracy"] > 0.9 > remote["slices"]["question team"]["accuracy"]
-    assert local["refused"] == remote["refused"] == 1 and local["flips"] == remote["flips"] == 0
+    assert local["refused"] == remote["refused"] == 1
+    assert local["flips"] is None and remote["flips"] > 0 and remote["score_flips"] > 0
     assert {"question team, after an error", "states of 1,000 to 4,000 characters"} < local["slices"].keys()
     assert f"{url} did not beat the majority baseline on question team" in run.stdout
     page = (tmp_path / "r.html").read_text()

@@ -11,13 +11,13 @@ import numpy as np
 
 from turnout.engine import Decider
 from turnout.heads.cases import Case
-from turnout.heads.errors import TurnoutError
-from turnout.heads.questions import Choice, as_text
-from turnout.training.calibrate import grouped, read_seen
+from turnout.heads.questions import as_text
+from turnout.training.calibrate import read_seen
+from turnout.training.flips import flip_rate
 from turnout.training.metrics import measure
-from turnout.training.predictions import Answerer, Local, Prediction, Remote, predict
+from turnout.training.predictions import Answerer, Local, Prediction, Remote, grouped, predict
 from turnout.training.splits import unseen
-from turnout.training.truth import is_post_error
+from turnout.training.truth import is_post_error, labelled_part
 
 TIMED_CASES, REORDERED_CASES = 20, 200
 MAX_QUESTION_SLICES = 30
@@ -47,6 +47,8 @@ def evaluate(answerer: Answerer, cases: Sequence[Case], seen: set[str] | None = 
     sample = random.Random(0).sample(cases, min(len(cases), REORDERED_CASES))
     latency_ms = _latency_ms(answerer, sample[: TIMED_CASES + 1])  # First, while no cache holds these cases.
     predictions, refusals = predict(answerer, cases)
+    sample_ids = set(map(id, sample))
+    sampled = [p for p in predictions if id(p.case) in sample_ids]
     kinds = grouped(predictions, lambda p: p.is_opinion)
     slices = _slices(kinds.get(False, predictions))
     if len(kinds) > 1:
@@ -58,7 +60,8 @@ def evaluate(answerer: Answerer, cases: Sequence[Case], seen: set[str] | None = 
         "first_refusal": next(iter(refusals), None),
         "trained_on": len(cases) - len(unseen(cases, seen)) if seen else 0,
         "latency_ms": latency_ms,
-        "flips": _flips(answerer, sample, predictions),
+        "flips": flip_rate(answerer, [p for p in sampled if p.question.type == "choice"]),
+        "score_flips": flip_rate(answerer, [p for p in sampled if p.question.type == "score"]),
         "slices": {title: measure(some) for title, some in slices.items()},
         "opinions_only": False not in kinds,
     }
@@ -66,7 +69,7 @@ def evaluate(answerer: Answerer, cases: Sequence[Case], seen: set[str] | None = 
 
 def _slices(predictions: list[Prediction]) -> dict[str, list[Prediction]]:
     slices = {"all": predictions}
-    by_name = sorted(grouped(predictions, lambda p: p.name).items(), key=lambda item: -len(item[1]))
+    by_name = sorted(grouped(predictions, lambda p: p.title).items(), key=lambda item: -len(item[1]))
     for name, named in by_name[:MAX_QUESTION_SLICES]:
         if len(by_name) > 1:
             slices[f"question {name}"] = named
@@ -87,29 +90,7 @@ def _latency_ms(answerer: Answerer, cases: Sequence[Case]) -> dict[str, float]:
     times = []
     for case in cases:
         started = time.perf_counter()
-        list(answerer.answer([case]))
+        list(answerer.answer([labelled_part(case)]))
         times.append(1000 * (time.perf_counter() - started))
     times = times[1:] or times  # The first also connects, or encodes the options.
     return {"median": float(np.median(times)), "p95": float(np.percentile(times, 95))}
-
-
-def _flips(answerer: Answerer, cases: Sequence[Case], predictions: Sequence[Prediction]) -> float | None:
-    """The share of choices that change when their options are sent in reverse."""
-    before = {(id(p.case), p.name): p.top for p in predictions if isinstance(p.question, Choice)}
-    asked = [case for case in cases if any((id(case), name) in before for name in case.questions)]
-    flipped = [
-        answers[name].get("choice") != before[id(case), name]
-        for case, answers in zip(asked, answerer.answer(map(_reversed, asked)), strict=True)
-        if not isinstance(answers, TurnoutError)
-        for name in answers
-        if (id(case), name) in before
-    ]
-    return float(np.mean(flipped)) if flipped else None
-
-
-def _reversed(case: Case) -> Case:
-    questions = {
-        name: q.model_copy(update={"criteria": dict(reversed(q.criteria.items()))}) if isinstance(q, Choice) else q
-        for name, q in case.questions.items()
-    }
-    return case.model_copy(update={"questions": questions})

@@ -1,10 +1,12 @@
 """A decider's answers to labelled cases, from this process or from any compatible server."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any, Protocol, TypeVar
 
 import httpx
 import numpy as np
@@ -12,11 +14,15 @@ from tqdm import tqdm
 
 from turnout.engine import Decider
 from turnout.heads.answers import Floats, Outcome, shares_of, top_of
-from turnout.heads.cases import Case
+from turnout.heads.cases import Case, outcome_of
 from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import Question
-from turnout.training.truth import OPINION, Truth, truths
+from turnout.heads.scope import OptionList
+from turnout.training.bounds import Sample
+from turnout.training.titles import Titles
+from turnout.training.truth import OPINION, Truth, group_key, labelled_part, sampling_weight, truths
 
+K = TypeVar("K", bound=Hashable)
 Answers = dict[str, dict[str, Any]]
 RETRIED, ATTEMPTS, CLIENTS = (408, 429, 500, 502, 503, 504, 529), 4, 8
 REFUSED = (400, 413, 422)
@@ -61,7 +67,9 @@ class Remote:
             try:
                 response = self._client.post(self.url, json=body)
             except httpx.TransportError as error:
-                raise TurnoutError(f"{self.name} did not answer: {error}") from None
+                if attempt + 1 < ATTEMPTS:
+                    continue
+                raise TurnoutError(f"{self.name} did not answer in {ATTEMPTS} tries: {error}") from None
             if response.status_code not in RETRIED:
                 break
         failure = TurnoutError(f"{self.name} replied {response.status_code}: {response.text[:300]!r}")
@@ -77,6 +85,7 @@ class Remote:
 class Prediction:
     case: Case
     name: str
+    title: str  # The name, with what tells it from other questions of that name.
     truth: Truth
     probabilities: Floats
     shares: Floats  # The truth, in the same order.
@@ -88,7 +97,15 @@ class Prediction:
     def question(self) -> Question:
         return self.case.questions[self.name]
 
-    @property
+    @cached_property
+    def group(self) -> str:
+        return group_key(self.case)
+
+    @cached_property
+    def listed(self) -> OptionList:
+        return OptionList.of(self.question)
+
+    @cached_property
     def outcome(self) -> Outcome:
         return Outcome(np.log(self.probabilities.clip(1e-300)), self.none)
 
@@ -96,17 +113,45 @@ class Prediction:
     def is_opinion(self) -> bool:
         return OPINION in self.case.tags
 
+    @property
+    def opinion(self) -> str | None:
+        """What the upstream answered, if that is known."""
+        return self.truth.label if self.is_opinion else outcome_of(self.question, self.case.opinions.get(self.name))
 
-def predict(answerer: Answerer, cases: Sequence[Case]) -> tuple[list[Prediction], list[str]]:
+    @property
+    def weight(self) -> float:
+        return sampling_weight(self.case, self.name)
+
+
+def grouped(predictions: Iterable[Prediction], key: Callable[[Prediction], K]) -> dict[K, list[Prediction]]:
+    groups = defaultdict(list)
+    for prediction in predictions:
+        groups[key(prediction)].append(prediction)
+    return dict(groups)
+
+
+def sample_of(predictions: Sequence[Prediction], events: Iterable[bool]) -> Sample:
+    """`events` has one entry for each prediction."""
+    numbers: dict[str, int] = {}
+    groups = np.array([numbers.setdefault(p.group, len(numbers)) for p in predictions], dtype=np.int64)
+    return Sample(np.fromiter(events, bool), groups, np.array([p.weight for p in predictions]))
+
+
+def predict(
+    answerer: Answerer, cases: Sequence[Case], titles: Titles | None = None
+) -> tuple[list[Prediction], list[str]]:
     """One prediction for each label, and the reason for each case that was refused."""
-    predictions, refusals = [], []
-    results = tqdm(zip(cases, answerer.answer(cases), strict=True), answerer.name, len(cases), unit="case")
+    predictions, refusals, titles = [], [], titles or Titles(cases)
+    replies = answerer.answer(map(labelled_part, cases))
+    results = tqdm(zip(cases, replies, strict=True), answerer.name, len(cases), unit="case")
     for case, answers in results:
         if isinstance(answers, TurnoutError):
             refusals.append(f"case {case.id!r}: {answers}")
             continue
         try:
-            predictions += [prediction(case, name, truth, answers[name]) for name, truth in truths(case).items()]
+            predictions += [
+                prediction(case, name, truth, answers[name], titles) for name, truth in truths(case).items()
+            ]
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             refusals.append(f"case {case.id!r}: the reply has no usable probabilities ({error!r})")
     if not predictions:
@@ -114,7 +159,7 @@ def predict(answerer: Answerer, cases: Sequence[Case]) -> tuple[list[Prediction]
     return predictions, refusals
 
 
-def prediction(case: Case, name: str, truth: Truth, answer: dict[str, Any]) -> Prediction:
+def prediction(case: Case, name: str, truth: Truth, answer: dict[str, Any], titles: Titles) -> Prediction:
     question = case.questions[name]
     outcomes = question.outcomes
     if question.type != "noul" and "probabilities" not in answer:
@@ -122,5 +167,7 @@ def prediction(case: Case, name: str, truth: Truth, answer: dict[str, Any]) -> P
     probabilities = np.fromiter(shares_of(question, answer).values(), np.float64)
     shares = np.zeros(len(outcomes))
     shares[[outcomes.index(outcome) for outcome in truth.shares]] = list(truth.shares.values())
-    top = top_of(question, answer)
-    return Prediction(case, name, truth, probabilities, shares, top, answer.get("x_none"), answer.get("x_accept"))
+    top, title = top_of(question, answer), titles.of(name, question)
+    return Prediction(
+        case, name, title, truth, probabilities, shares, top, answer.get("x_none"), answer.get("x_accept")
+    )

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from turnout.heads.calibration import question_key
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
+from turnout.heads.keys import question_key
 from turnout.heads.rows import MAX_OPTIONS
 from turnout.training.calibrate import check_max_error
 

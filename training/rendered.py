@@ -9,7 +9,7 @@ from turnout.heads.segments import Segment
 from turnout.heads.vocabulary import Vocabulary
 from turnout.training.batches import packs
 from turnout.training.losses import Target
-from turnout.training.truth import truths
+from turnout.training.truth import labelled_part, truths
 
 
 class Rendered:
@@ -22,8 +22,7 @@ class Rendered:
         self.rows: list[range] = []
         for case in cases:
             known = truths(case)
-            labelled = case.model_copy(update={"questions": {name: case.questions[name] for name in known}})
-            self.readouts += render_case(labelled, format, vocabulary)
+            self.readouts += render_case(labelled_part(case), format, vocabulary)
             self.targets += [Target.of(case.questions[name], truth, case.weight) for name, truth in known.items()]
             self.rows.append(range(len(self.targets) - len(known), len(self.targets)))
         self.packs = packs(cases, [self.segments_of(rows) for rows in self.rows])

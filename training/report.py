@@ -67,8 +67,13 @@ def _table(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
 
 def _notes(result: Result) -> list[str]:
     model, latency = result["model"], result["latency_ms"]
-    flips = "" if result["flips"] is None else f"; {result['flips']:.1%} of choices flip when options are reordered"
-    notes = [f"{model}: median {latency['median']:.0f} ms and p95 {latency['p95']:.0f} ms, one case at a time{flips}."]
+    notes = [f"{model}: median {latency['median']:.0f} ms and p95 {latency['p95']:.0f} ms, one case at a time."]
+    if result["flips"] is not None:
+        notes.append(f"{model} changes {result['flips']:.1%} of its choices when the options are numbered in reverse.")
+    if result["score_flips"] is not None:
+        notes.append(
+            f"{model} changes {result['score_flips']:.1%} of its scores when the levels are listed in reverse."
+        )
     for title, figures in result["slices"].items():
         if not figures["beats_majority"] and not title.startswith("states of"):
             doubt = ", which could be chance" * (figures["accuracy"] > figures["majority"])

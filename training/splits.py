@@ -1,16 +1,17 @@
-"""Dividing cases by group into training, validation, calibration and test."""
+"""Dividing cases by group into training, validation, calibration and test, each with its share of every label."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
-from turnout.training.truth import group_key, seen_keys, state_key
+from turnout.training.truth import group_key, seen_keys, state_key, truths
 
 MADE = "made"
 MIN_GROUPS = 8
+IN_EVERY_SPLIT = 10  # A label with this many groups is in each split, however small that split's share is.
 # Each held-out split's share of the groups, and the number past which more would teach it little.
 HELD_OUT = {"test": (0.15, 1000), "calibration": (0.15, 800), "validation": (0.10, 400)}
 
@@ -47,17 +48,51 @@ def split(cases: Sequence[Case], seed: int, test: Sequence[Case] | None = None) 
         )
     if shared := [case.group for case in test or () if case.group is not None and group_key(case) in groups]:
         raise TurnoutError(f"The group {shared[0]!r} is in both the test file and the training files.")
-    remaining = sorted(groups)
-    random.Random(seed).shuffle(remaining)
-    held, made = {"test": list(test or ())}, 0
-    for name, (share, most) in HELD_OUT.items():
-        if name != "test" or test is None:
-            chosen = [
-                case for _ in range(max(1, min(round(share * len(groups)), most))) for case in groups[remaining.pop()]
-            ]
-            held[name] = [case for case in chosen if MADE not in case.tags]
-            made += len(chosen) - len(held[name])
-    return Splits([case for key in remaining for case in groups[key]], **held, made_left_out=made)
+    shares = {
+        name: max(1, min(round(share * len(groups)), most)) / len(groups)
+        for name, (share, most) in HELD_OUT.items()
+        if name != "test" or test is None
+    }
+    parts, made = {"test": list(test or ())}, 0
+    for name, keys in _deal(_by_rarest_label(groups, random.Random(seed)), shares).items():
+        chosen = [case for key in keys for case in groups[key]]
+        parts[name] = [case for case in chosen if name == "training" or MADE not in case.tags]
+        made += len(chosen) - len(parts[name])
+    return Splits(**parts, made_left_out=made)
+
+
+def _by_rarest_label(groups: dict[str, list[Case]], rng: random.Random) -> list[list[str]]:
+    """The groups' keys, shuffled, with those together whose rarest label is the same. The rarest come first."""
+    labels = {
+        key: {(name, str(truth.label)) for case in cases for name, truth in truths(case).items()}
+        for key, cases in groups.items()
+    }
+    counts = Counter(label for own in labels.values() for label in own)
+    strata = defaultdict(list)
+    for key in rng.sample(sorted(groups), len(groups)):
+        strata[min(((counts[label], label) for label in labels[key]), default=None)].append(key)
+    return sorted(strata.values(), key=len)
+
+
+def _deal(strata: list[list[str]], shares: dict[str, float]) -> dict[str, list[str]]:
+    """Each held-out split takes its share of each stratum. What rounding leaves over is made up from the next."""
+    dealt: dict[str, list[str]] = {name: [] for name in (*shares, "training")}
+    groups_so_far = 0
+    for stratum in strata:
+        groups_so_far += len(stratum)
+        # A label is learned from training, so that keeps half. A label with one group goes wherever its turn falls.
+        spare = max(1, len(stratum) // 2)
+        held_out: list[str] = []
+        for name, share in shares.items():
+            due = max(round(share * groups_so_far) - len(dealt[name]), len(stratum) >= IN_EVERY_SPLIT)
+            taken = stratum[len(held_out) : min(len(held_out) + due, spare)]
+            dealt[name] += taken
+            held_out += taken
+        dealt["training"] += stratum[len(held_out) :]
+    for name in shares:
+        if not dealt[name]:
+            dealt[name].append(dealt["training"].pop())
+    return dealt
 
 
 def unseen(cases: Sequence[Case], seen: set[str]) -> list[Case]:

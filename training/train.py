@@ -31,7 +31,10 @@ from turnout.training.calibrate import write_calibration
 from turnout.training.card import write_card
 from turnout.training.evaluate import evaluate
 from turnout.training.labels_learner import LabelsLearner
+from turnout.training.learned import repertoire_of
 from turnout.training.made_errors import made_errors
+from turnout.training.masked_cases import masked, were_masked
+from turnout.training.new_options import with_new_options
 from turnout.training.predictions import Local
 from turnout.training.recipe import (
     BATCH_CASES,
@@ -45,7 +48,7 @@ from turnout.training.recipe import (
 from turnout.training.rendered import render_case
 from turnout.training.report import as_html, as_lines
 from turnout.training.set_learner import SetLearner
-from turnout.training.splits import Splits, split
+from turnout.training.splits import MADE, Splits, split
 from turnout.training.truth import seen_keys
 from turnout.training.workspace import Workspace, building, check_output
 
@@ -60,16 +63,20 @@ def train(
 ) -> dict[str, Any]:
     """Returns the evaluation on the test split. Under accelerate, processes other than the first return {}."""
     check_output(output, overwrite)
-    splits = split(cases, recipe.seed, test)
+    masks_secrets = were_masked(cases)
+    if masks_secrets:  # Live requests will be masked, so cases from other sources must be too.
+        cases, test = list(map(masked, cases)), test and list(map(masked, test))
+    splits, added_options = with_new_options(split(cases, recipe.seed, test))
     device = weights.choose_device(recipe.device)
     accelerator = Accelerator(cpu=device.type == "cpu")
     device = accelerator.device if accelerator.num_processes > 1 and device.type == "cuda" else device
     found = recognise(recipe.base or (CPU_BASE if device.type == "cpu" else default_model(device, TRAINING_ROOM)))
     if found.source != found.base.source:
         raise TurnoutError(f"--base must be a whole model, and {recipe.base} is built on {found.base.source.name}.")
-    check_fits(found.base, device, weights.choose_dtype(recipe.dtype, device))
+    check_fits(found.base, device, _training_dtype(recipe, device))
     made = made_errors(splits.training, recipe.seed) if recipe.made_errors else []
-    data = splits.describe() + [f"{len(made):,} post-error cases are made for the training split"] * bool(made)
+    data = splits.describe() + added_options
+    data += [f"{len(made):,} post-error cases are made for the training split"] * bool(made)
     log.info("\n".join(data))
 
     run = blake2b(repr((recipe, found.base.digest, accelerator.num_processes)).encode(), digest_size=8)
@@ -82,12 +89,18 @@ def train(
         torch.cuda.empty_cache()
         if not work.writes:
             return {}
+        repertoire = repertoire_of(splits.training) if manifest.head == "set" else None
+        manifest = manifest.model_copy(update={"repertoire": repertoire, "masks_secrets": masks_secrets})
+        folder.write_json(work.staged / folder.MANIFEST, manifest)
         seen = seen_keys(splits.training + splits.validation)
         (work.staged / folder.SEEN).write_text(json.dumps(sorted(seen)))
 
         # From here on the folder is used as a server would use it, so the report is of what will be served.
         with Decider(work.staged, calibrated=False, engine="torch", device=str(device), dtype=recipe.dtype) as decider:
-            thresholds = write_calibration(decider, splits.calibration, recipe.max_error, work.staged)
+            traffic = [
+                case for case in splits.calibration + splits.validation + splits.training if MADE not in case.tags
+            ]
+            _, thresholds = write_calibration(decider, splits.calibration, traffic, recipe.max_error, work.staged)
             found = decider.default.checkpoint
             decider.default = replace(decider.default, calibrator=found.calibrator(decider.default.quantisation))
             result = evaluate(Local(decider), splits.test, seen)
@@ -95,6 +108,11 @@ def train(
         (work.staged / "report.json").write_text(json.dumps([result], indent=1), encoding="utf-8")
         write_card(work.staged, manifest, {"Data": data, "Calibration": thresholds, "Test split": as_lines([result])})
     return result | {"thresholds": thresholds}
+
+
+def _training_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
+    dtype = weights.choose_dtype(recipe.dtype, device)
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 def _fit(
@@ -106,15 +124,13 @@ def _fit(
     work: Workspace,
     accelerator: Accelerator,
 ) -> folder.Manifest:
-    """Train, and write the weights and the manifest."""
-    dtype = weights.choose_dtype(recipe.dtype, device)
-    if dtype == torch.float16:
+    """Train, and write the weights."""
+    dtype = _training_dtype(recipe, device)
+    if dtype != weights.choose_dtype(recipe.dtype, device):
         log.info("Training in float32, since gradients underflow in float16.")
     if device.type == "cpu":
         tune_memory()
-    backbone = Backbone(
-        weights.load_base(base, device, torch.float32 if dtype == torch.float16 else dtype), trains=True
-    )
+    backbone = Backbone(weights.load_base(base, device, dtype), trains=True)
     vocabulary = Vocabulary(weights.load_tokenizer(base), token_limit(base, backbone.max_positions))
     head, training = choose_head(recipe, splits.training, device.type, bool(base.kind)), splits.training + made
     log.info("Training a %s head on %s (%s, %s)", head, base.source.name, device, backbone.dtype)
@@ -146,7 +162,6 @@ def _fit(
         if not recipe.frozen:
             adapter.save_pretrained(work.staged, save_embedding_layers=False)
         save_file(learner.head.state_dict(), work.staged / folder.HEAD)
-        folder.write_json(work.staged / folder.MANIFEST, manifest)
     return manifest
 
 

@@ -40,6 +40,19 @@ def truths(case: Case) -> dict[str, Truth]:
     return found
 
 
+def labelled_part(case: Case) -> Case:
+    """The case without the questions that have no label."""
+    known = truths(case)
+    if len(known) == len(case.questions):
+        return case
+    return case.model_copy(update={"questions": {name: case.questions[name] for name in known}})
+
+
+def sampling_weight(case: Case, name: str) -> float:
+    """How many requests this label stands for. One from a 2% audit stands for 50."""
+    return 1 / case.chances.get(name, 1.0)
+
+
 def read_labelled(paths: Iterable[Path]) -> list[Case]:
     cases = []
     for path in paths:

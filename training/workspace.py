@@ -73,6 +73,9 @@ def building(work: Workspace, overwrite: bool) -> Iterator[None]:
             work.staged.mkdir(parents=True)
             yield
             for path in work.staged.iterdir():
+                shutil.copymode(
+                    work.staged / MANIFEST, path
+                )  # safetensors makes its files private, whatever the umask.
                 _sync(path)
             check_output(work.output, overwrite)
             if work.output.exists():

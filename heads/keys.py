@@ -1,0 +1,37 @@
+"""Digests that say whether two questions, options or lists are the same, without holding their text."""
+
+import json
+from collections.abc import Iterable
+from hashlib import blake2b
+from typing import Annotated
+
+from pydantic import PlainSerializer
+
+from turnout.heads.questions import Choice, Noul, Question, option_text
+
+# Written in order, so that the same fit always gives the same file.
+Keys = Annotated[frozenset[str], PlainSerializer(sorted)]
+
+
+def question_key(question: Question) -> str:
+    """Of the type, the instructions and a score's levels. The name and the options are no part of it."""
+    levels = None if isinstance(question, Choice | Noul) else question.criteria
+    return digest(json.dumps([question.type, question.instructions, levels]))
+
+
+def listed_texts(question: Question) -> list[str]:
+    """What may change while the question stays the same: a choice's options, or a noul's criteria as one item."""
+    if isinstance(question, Choice):
+        return [option_text(name, description) for name, description in question.criteria.items()]
+    if isinstance(question, Noul):
+        return [digest(json.dumps(question.sides))]
+    return []
+
+
+def list_key(texts: Iterable[str]) -> str:
+    """The same for any order of the texts."""
+    return digest(json.dumps(sorted(texts)))
+
+
+def digest(text: str) -> str:
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=12).hexdigest()
