@@ -17,6 +17,7 @@ def _whole(value: object) -> object:
 
 
 Label = Annotated[str | bool | int | None, BeforeValidator(_whole)]
+Chance = Annotated[float, Field(gt=0, le=1)]
 
 
 class ImportSettings(Schema):
@@ -33,9 +34,10 @@ class Case(Request):
     tags: list[str] = Field(default_factory=list)
     weight: float = Field(default=1.0, ge=0)
     # By question: the chance that a request like this one got a label at all, where that is under 1, as in an audit.
-    chances: dict[str, Annotated[float, Field(gt=0, le=1)]] = Field(default_factory=dict)
+    chances: dict[str, Chance] = Field(default_factory=dict)
     # By question: what the upstream answered, where the true outcome is known as well.
     opinions: dict[str, Label] = Field(default_factory=dict)
+    opinion_chances: dict[str, Chance] = Field(default_factory=dict)  # As `chances`, for `opinions`.
     imported_with: ImportSettings | None = None
 
 

@@ -87,7 +87,8 @@ def test_opinions_never_count_as_truth(dense, tmp_path):
     opinions = [case.model_copy(update={"tags": [OPINION]}) for case in make_cases(40, seed=1)]
     [mixed] = compare([str(dense)], make_cases(10) + opinions, {})
     assert [mixed["slices"][title]["labels"] for title in ("all", "agreement with the upstream")] == [30, 120]
-    assert "team: 10 labels" in "\n".join(calibrate(str(dense), make_cases(10) + opinions, tmp_path / "a", 0.05, False))
+    lines = calibrate(str(dense), make_cases(10) + opinions, tmp_path / "a", 0.05, False)
+    assert lines[0].startswith("team: 10 true outcomes and 40 opinions")
     assert "disagreeing with the upstream" in calibrate(str(dense), opinions, tmp_path / "b", 0.05, False)[0]
 
 

@@ -31,5 +31,6 @@ def masked(case: Case) -> Case:
         "opinions": relabelled({name: label for name, label in case.opinions.items() if name in questions}),
         "soft_labels": soft_labels,
         "chances": {questions.get(name, name): chance for name, chance in case.chances.items()},
+        "opinion_chances": {questions.get(name, name): chance for name, chance in case.opinion_chances.items()},
     }
     return case.model_copy(update=changes)

@@ -122,6 +122,11 @@ class Prediction:
     def weight(self) -> float:
         return sampling_weight(self.case, self.name)
 
+    @property
+    def opinion_weight(self) -> float:
+        """An outcome is reported whether or not the request was audited, so its opinion has a chance of its own."""
+        return self.weight if self.is_opinion else 1 / self.case.opinion_chances.get(self.name, 1.0)
+
 
 def grouped(predictions: Iterable[Prediction], key: Callable[[Prediction], K]) -> dict[K, list[Prediction]]:
     groups = defaultdict(list)

@@ -6,7 +6,7 @@ outcomes show that the second is not good enough.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -25,11 +25,12 @@ Judge = Literal["outcomes", "opinions"]
 def labels_of(predictions: Sequence[Prediction], temperature: float, judge: Judge) -> Labels:
     if judge == "outcomes":
         judged = [p for p in predictions if not p.is_opinion]
-        errors = [p.top != p.truth.label for p in judged]
+        errors = sample_of(judged, (p.top != p.truth.label for p in judged))
     else:
         judged = [p for p in predictions if p.is_opinion or p.opinion is not None]
-        errors = [p.top != p.opinion for p in judged]
-    return Labels(np.array([p.outcome.certainty(temperature) for p in judged]), sample_of(judged, errors))
+        errors = sample_of(judged, (p.top != p.opinion for p in judged))
+        errors = replace(errors, weights=np.array([p.opinion_weight for p in judged]))
+    return Labels(np.array([p.outcome.certainty(temperature) for p in judged]), errors)
 
 
 @dataclass(frozen=True)
