@@ -23,6 +23,7 @@ from turnout.server.access import ForeignHost, check_host, check_key
 from turnout.server.capacity import Intake
 from turnout.server.dialects import ROUTES, Call, typesafe
 from turnout.server.errors import Disconnected, NotFound
+from turnout.server.example import example_request
 from turnout.server.exchange import Exchange, Reply, new_id
 from turnout.server.openapi import document_requests
 from turnout.server.options import ServerOptions
@@ -100,6 +101,12 @@ def create_app(decider: Decider, options: ServerOptions) -> FastAPI:
         check_key(request.headers, options.keys)
         mode = options.upstream_mode if options.upstream else "local"
         return json_response({"model": decider.default.description, "mode": mode} | service.metrics.stats())
+
+    @app.get("/v1/example")
+    async def example(request: Request) -> Response:
+        """A body for /v1/systemone. It needs the key, since it may hold a trained decider's own questions."""
+        check_key(request.headers, options.keys)
+        return json_response(example_request(decider.default, max_questions=console.MAX_EXAMPLE_QUESTIONS))
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:

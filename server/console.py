@@ -5,6 +5,7 @@ from base64 import b64encode
 from hashlib import sha256
 from importlib.resources import files
 
+MAX_EXAMPLE_QUESTIONS = 5
 PAGE = (files("turnout.server") / "console.html").read_text("utf-8")
 
 

@@ -14,7 +14,7 @@ from turnout.engine import Decider
 from turnout.heads.errors import TurnoutError
 from turnout.server.app import create_app
 from turnout.server.capacity import allow_more_open_files
-from turnout.server.dialects.typesafe import EXAMPLE
+from turnout.server.example import example_request
 from turnout.server.listen import http_server, local_url
 from turnout.server.options import ServerOptions
 
@@ -38,18 +38,19 @@ def run(listener: socket.socket, settings: dict[str, Any], options: ServerOption
         if options.upstream_mode == "fallback" and not decider.default.calibrator.applies:
             log.warning("This decider has no thresholds, so every question goes upstream. Calibrate it.")
         listener.listen()
-        print(f"\n{decider.summary()}\n{invitation(local_url(listener), options)}", flush=True)
+        example = example_request(decider.default, max_questions=1)
+        print(f"\n{decider.summary()}\n{invitation(local_url(listener), options, example)}", flush=True)
         server.run([listener])
         gc.unfreeze()  # Or Triton reports what stayed frozen as leaked, in dozens of lines.
 
 
-def invitation(url: str, options: ServerOptions) -> str:
+def invitation(url: str, options: ServerOptions, example: dict[str, Any]) -> str:
     key = ' -H "Authorization: Bearer $TURNOUT_API_KEY"' if options.keys else ""
     return (
         (f"Upstream {options.upstream}, in {options.upstream_mode} mode\n" if options.upstream else "")
         + (f"Records  {options.record}, up to {options.record_gib:g} GiB\n" if options.record else "")
         + f"Listening on {url} (a console at /, API docs at /docs). Try:\n\n"
-        + f"curl {url}/v1/systemone{key} --json {shlex.quote(json.dumps(EXAMPLE))}\n"
+        + f"curl {url}/v1/systemone{key} --json {shlex.quote(json.dumps(example))}\n"
     )
 
 

@@ -48,6 +48,11 @@ class Replica:
     def summary(self) -> str:
         return self.decider.summary()
 
+    def example(self) -> dict[str, Any]:
+        from turnout.server.example import example_request
+
+        return example_request(self.decider.default, max_questions=1)
+
     def check_health(self) -> None:
         if not self.decider.engine.alive:
             raise TurnoutError("The engine has stopped.")
@@ -86,10 +91,11 @@ def run_replicas(listener: socket.socket, count: int, settings: dict[str, Any], 
         serve.start(http_options={"host": host, "port": port, "keep_alive_timeout_s": int(options.idle_timeout_s)})
         deployment = _deployment(settings, options).options(num_replicas=count, ray_actor_options=resources)
         try:
-            summary = serve.run(deployment.bind(settings, options)).summary.remote().result()
+            handle = serve.run(deployment.bind(settings, options))
+            summary, example = handle.summary.remote().result(), handle.example.remote().result()
         except RuntimeError as error:
             raise TurnoutError(f"The replicas did not start: {str(error).strip().splitlines()[-1]}") from None
-        print(f"\n{summary}\nReplicas {count}\n{invitation(url, options)}", flush=True)
+        print(f"\n{summary}\nReplicas {count}\n{invitation(url, options, example)}", flush=True)
         signal.signal(signal.SIGHUP, lambda *_: print("Replicas do not reload. Restart them.", flush=True))
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):

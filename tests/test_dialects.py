@@ -15,6 +15,7 @@ from running import BIN, ENV, serving
 from typesafe_sdk import TypeSafeClient
 
 from turnout.engine import Decider
+from turnout.server.dialects.typesafe import SystemOneReply
 
 LONG = tiny.words(400)  # Long enough for the SDKs to compress.
 RECORDED = os.environ.get("HOSTED_EXCHANGES")  # JSON Lines of a hosted API's `request`, `status` and `response`.
@@ -50,8 +51,15 @@ def test_every_route_gives_the_same_numbers_and_obeys_every_key(url, expected, p
     response = post(url, path, "other key", state=LONG)
     assert shares(answers(response)) == pytest.approx(expected, abs=1e-5)
     assert [answer["x_accept"] for answer in answers(response).values()] == [False, True, False]
+    reasons = [answer.get("x_reason") for answer in answers(response).values()]
+    assert reasons == ["unknown_question", None, "unknown_question"]
     assert response.json()["model"] == "local"
     assert [post(url, path, key).status_code for key in ("ke", "keyy", "other")] == [401] * 3
+
+
+def test_a_calibrated_reply_matches_the_openapi_document(url):
+    reply = post(url, key="key").json()
+    assert SystemOneReply.model_validate(reply).model_dump(exclude_unset=True) == reply
 
 
 def test_typesafe_sdk(url, expected):
@@ -131,6 +139,7 @@ def test_the_javascript_clients(url, expected):
         assert "API key" in result["refusal"]
     for client in ("gateway", "gateway 4.0.103", "gateway 4.0.107"):
         assert results[client]["providerMetadata"]["turnout"]["sure"] == {"x_accept": True}
+        assert results[client]["providerMetadata"]["turnout"]["team"]["x_reason"] == "unknown_question"
 
 
 @pytest.mark.parametrize("path", ["/v4/ai/evaluation-model", "/v4/ai/decision-model"])

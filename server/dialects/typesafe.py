@@ -32,6 +32,7 @@ class SystemOneRequest(Request):
 # The replies are built as plain dicts. These models describe them, and the tests hold the two together.
 class Answer(BaseModel):
     x_accept: bool = Field(False, description="Only from a calibrated decider: whether this clears its threshold.")
+    x_reason: str = Field("", description="Only when `x_accept` is false: why, as a code such as `below_threshold`.")
     x_source: Literal["local", "upstream"] = Field("local", description="Only in fallback mode: who answered.")
 
 
