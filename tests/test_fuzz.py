@@ -15,9 +15,10 @@ import pytest
 from pydantic_core import to_json
 
 from turnout.heads.errors import TurnoutError
+from turnout.heads.opinions import MalformedAnswer
 from turnout.server.dialects import ROUTES
 from turnout.server.exchange import Exchange, Reply
-from turnout.server.upstream import read_reply
+from turnout.server.upstream_answers import read_answers
 from turnout.training.importing import Import
 from turnout.training.truth import read_labelled
 
@@ -86,8 +87,8 @@ def test_requests_and_the_upstreams_replies(decider, path):
             reply = call.with_answers(call.envelope("m", 1, "id"), {n: call.to_wire(n, a) for n, a in answers.items()})
             answered += 1
             for _ in range(5):
-                with suppress(TurnoutError):
-                    read_reply(exchange, Reply(to_json(damaged(reply, rng))), list(answers))
+                with suppress(MalformedAnswer):
+                    read_answers(call, Reply(to_json(damaged(reply, rng))), list(answers))
     assert 0 < answered < ROUNDS
 
 
