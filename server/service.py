@@ -15,7 +15,7 @@ from turnout.engine import Decider
 from turnout.heads.answers import Decision
 from turnout.heads.errors import TurnoutError
 from turnout.heads.opinions import MalformedAnswer
-from turnout.server.dialects.call import Json
+from turnout.server.dialects.call import Call, Json
 from turnout.server.errors import UpstreamFailed, classify
 from turnout.server.exchange import Exchange, Reply
 from turnout.server.metrics import Metrics
@@ -33,7 +33,7 @@ MAX_WRITE_WAIT_S = 1.0  # For which a reply from the upstream waits to be record
 MAX_CLOSE_WAIT_S = 3.0  # For which closing waits for work in the background.
 
 T = TypeVar("T")
-Submit = Callable[[], Future[Decision]]
+Submit = Callable[[], Future[Decision] | None]
 
 
 class Service:
@@ -57,9 +57,6 @@ class Service:
         if self.options.upstream_mode == "shadow":
             return await self._shadow(exchange, self.upstream)
         return await self._fall_back(exchange, self.upstream)
-
-    async def noted(self, request_id: str) -> None:
-        """A request goes to the recorder before its caller learns its id, so its feedback has nothing to wait for."""
 
     async def close(self) -> None:
         """Every request is recorded already, so work that is cut off here loses only a comparison."""
@@ -190,15 +187,26 @@ class Service:
             await _without_stalling(exchange, exchange.parse)
         return list(exchange.call.request.questions) if exchange.call else []
 
-    async def _try_to_decide(self, exchange: Exchange, run: Callable[[Submit], Awaitable[Future[Decision]]]) -> None:
+    async def _try_to_decide(
+        self, exchange: Exchange, run: Callable[[Submit], Awaitable[Future[Decision] | None]]
+    ) -> None:
         """`run` settles which thread tokenises the request."""
         call = exchange.parse()
 
-        def submit() -> Future[Decision]:
-            return self.decider.submit(call.request, self._local_model(call.model))
-
         with self._left_to_upstream(exchange):
-            exchange.decision = await asyncio.wrap_future(await run(submit))
+            if pending := await run(partial(self._submit_known_questions, call)):
+                exchange.decision = await asyncio.wrap_future(pending)
+            if not exchange.decision or len(exchange.decision.answers) < len(call.request.questions):
+                self.metrics.count_local_failure("unknown_question")
+
+    def _submit_known_questions(self, call: Call) -> Future[Decision] | None:
+        """Questions that the decider never learned are left to the upstream. None if that is all of them."""
+        request, model = call.request, self._local_model(call.model)
+        served = self.decider.served.get(model or "", self.decider.default)
+        if unknown := set(served.unknown_questions(request.model_copy(update={"state": ""}))):
+            known = {name: question for name, question in request.questions.items() if name not in unknown}
+            request = request.model_copy(update={"questions": known})
+        return self.decider.submit(request, model) if request.questions else None
 
     @contextmanager
     def _left_to_upstream(self, exchange: Exchange) -> Iterator[None]:
@@ -216,11 +224,11 @@ class Service:
     def _start_in_background(self, exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
         def finish(task: asyncio.Task[None]) -> None:
             self._background.remove(task)
-            self._background_bytes -= len(exchange.raw)
+            self._background_bytes -= exchange.unpacked_bytes
 
         task = asyncio.create_task(work)
         self._background.add(task)
-        self._background_bytes += len(exchange.raw)
+        self._background_bytes += exchange.unpacked_bytes
         task.add_done_callback(finish)
 
     def _record(self, exchange: Exchange, chances: Mapping[str, float]) -> Future[None] | None:

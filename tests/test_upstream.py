@@ -2,6 +2,8 @@
 
 import json
 import logging
+import sqlite3
+from contextlib import closing
 
 import httpx
 import openai
@@ -12,6 +14,8 @@ from dialects import PATHS, QUESTIONS, answers, body, first_share, post
 from faults import paused, poison_with_nan
 from openrouter.utils import BackoffStrategy, RetryConfig
 from running import serving, until
+from test_training import QUESTIONS as LEARNED
+from test_training import make_cases, recipe
 from typesafe_sdk import TypeSafeAPIError, TypeSafeClient
 from upstreams import ANSWERS, answering, scripted
 
@@ -19,6 +23,7 @@ from turnout.engine import Decider
 from turnout.server.listen import bind, local_url
 from turnout.server.upstream import address
 from turnout.training.importing import Import
+from turnout.training.train import train
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +102,40 @@ def test_an_audit_is_compared_but_neither_answers_nor_fails_the_request(local, h
         until(lambda: counts(url, "accepted_compared")["sure"] == 2)
     with scripted(500, b"") as (broken, _), front(local, broken, upstream_mode="fallback", audit_share=1) as url:
         assert post(url, key="our key", names=["sure"]).status_code == 200
+
+
+@pytest.fixture(scope="module")
+def knows_one_question(dense, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deciders") / "teams"
+    train(make_cases(300, questions={"team": LEARNED["team"]}), folder, recipe(dense, frozen=True, max_error=0.3))
+    with Decider(folder, dtype="float32") as decider:
+        yield decider
+
+
+@pytest.mark.parametrize("mode", ["shadow", "fallback"])
+def test_questions_that_were_never_learned_go_upstream_and_the_others_stay(knows_one_question, tmp_path, mode):
+    known, unknown = {"known": LEARNED["team"]}, {"sure": QUESTIONS["sure"]}
+    states = (case.state for case in make_cases(20))
+    state = next(state for state in states if knows_one_question.decide(state, known)["answers"]["known"]["x_accept"])
+    both, alone = ({"model": "jev-latest", "state": state, "questions": asked} for asked in (unknown | known, unknown))
+    with (
+        scripted(200, answering(known={"type": "choice", "choice": "sales"})) as (upstream, seen),
+        serving(
+            knows_one_question, upstream=upstream, upstream_mode=mode, audit_share=0, record=tmp_path / "db"
+        ) as url,
+    ):
+        replies = [httpx.post(f"{url}/v1/systemone", json=asked, trust_env=False) for asked in (both, alone)]
+        until(lambda: 'cause="unknown_question"} 2' in httpx.get(f"{url}/metrics", trust_env=False).text)
+    assert [answers(reply)["sure"]["noul"] for reply in replies] == [0.75, 0.75]
+    if mode == "fallback":
+        assert [answer["x_source"] for answer in answers(replies[0]).values()] == ["upstream", "local"]
+        assert [json.loads(sent) for _, sent in seen] == [alone, alone]
+    with closing(sqlite3.connect(tmp_path / "db")) as database:
+        ours = [list(json.loads(given or "{}")) for (given,) in database.execute("SELECT answers FROM requests")]
+    assert ours == [["known"], []]
+    assert all("sure" in case["soft_labels"] for case in Import(paths=[tmp_path / "db"]).cases())
+    with serving(knows_one_question) as url:
+        assert httpx.post(f"{url}/v1/systemone", json=both, trust_env=False).status_code == 400
 
 
 def sdk_calls(url):

@@ -15,12 +15,11 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic_core import to_json
 
-from turnout.heads.cases import ImportSettings
+from turnout.heads.cases import Case, ImportSettings
 from turnout.heads.errors import TurnoutError
-from turnout.heads.masking import mask_request
-from turnout.heads.questions import Request
 from turnout.heads.recording import is_sqlite
 from turnout.training.episodes import Episode, Skips, whole_episodes
+from turnout.training.masked_cases import masked
 from turnout.training.readers import atif, chat, claude_code, conversations, langfuse, otel, recording, table
 from turnout.training.readers.records import readable, records
 from turnout.training.state import StateOptions
@@ -201,21 +200,7 @@ def _label_key(label: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
 
 
-def _masked(case: dict[str, Any]) -> dict[str, Any]:
-    """Masked as a live request is. Whatever names a question or an option follows it to its masked name."""
-    masked = mask_request(Request.model_validate({"state": case["state"], "questions": case["questions"]}))
-    if masked.request is masked.original:
-        return case
-    questions, options = masked.question_names(), masked.option_names()
-
-    def renamed(question: str, value: Any) -> Any:
-        if isinstance(value, dict):  # Shares by option.
-            return {renamed(question, option): share for option, share in value.items()}
-        return options[question].get(value, value)
-
-    by_question = {
-        key: {questions[name]: renamed(name, value) for name, value in case[key].items()}
-        for key in ("labels", "soft_labels", "chances", "opinions", "opinion_chances")
-        if key in case
-    }
-    return case | masked.request.model_dump(exclude_unset=True) | by_question
+def _masked(fields: dict[str, Any]) -> dict[str, Any]:
+    case = Case.model_validate(fields)
+    without_secrets = masked(case)
+    return fields if without_secrets is case else without_secrets.model_dump(include=set(fields), exclude_unset=True)
