@@ -83,6 +83,12 @@ def test_a_thin_audit_of_undrifted_traffic_keeps_the_threshold():
     assert fit(cases, 0.05, "other", earlier=before.calibration)[0].questions[0].ordinary.threshold is None
 
 
+def test_a_recording_with_no_audit_at_all_keeps_the_threshold():
+    before = calibrator(simulate(800, sharpness=3))
+    after = calibrator(fallback_recording(before, simulate(600, sharpness=3, seed=1), 0), earlier=before.calibration)
+    assert after.calibration.questions == before.calibration.questions
+
+
 def test_an_audit_of_drifted_traffic_withdraws_the_threshold():
     before = calibrator(simulate(800, sharpness=3))
     cases = fallback_recording(before, simulate(2000, sharpness=0.5, overconfidence=12, seed=1), 0.02)

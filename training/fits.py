@@ -61,7 +61,7 @@ def fit(
                 f"{title}: {rare:,} of its wordings have under {MIN_LABELS} labels, and accept nothing. "
                 f"A threshold belongs to one wording, and needs at least {labels_needed(max_error)} labels for it."
             )
-    if earlier and _can_stand_in(earlier, blank) and any(p.weight > 1 for p in predictions):
+    if earlier and _can_stand_in(earlier, blank) and _is_from_fallback(predictions, earlier):
         fitted = _keeping_earlier(fitted, earlier, blank, predictions, guards)
     return _assembled(blank, fitted), [line for each in fitted for line in each.lines] + notes
 
@@ -121,6 +121,14 @@ def _has_threshold(found: QuestionFit) -> bool:
 def _can_stand_in(earlier: Calibration, new: Calibration) -> bool:
     same_decider = (earlier.weights, earlier.quantisation) == (new.weights, new.quantisation)
     return same_decider and earlier.max_error <= new.max_error
+
+
+def _is_from_fallback(predictions: Sequence[Prediction], earlier: Calibration) -> bool:
+    """It has audits, or else opinions on next to nothing that was accepted, as when no request was drawn for one."""
+    if any(p.weight > 1 or p.opinion_weight > 1 for p in predictions):
+        return True
+    opinions = [p for p in predictions if p.is_opinion]
+    return len(_accepted(Calibrator(earlier, earlier.weights, earlier.quantisation), opinions)) < len(opinions) / 50
 
 
 def _keeping_earlier(
