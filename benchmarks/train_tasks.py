@@ -98,9 +98,8 @@ def main() -> None:
         cases = convert.cases(convert.intercode(args.data), "call_works", args.output)
     splits = split(cases, 0, test)
     if args.no_post_error:
-        # Every task has a first step, so the groups, and with them the test split, stay the same.
-        held_out = {case.id for case in splits.test}
-        cases = [case for case in cases if case.id in held_out or not is_post_error(case)]
+        cases = [case for case in splits.training + splits.validation + splits.calibration if not is_post_error(case)]
+        test = splits.test
     recipe = Recipe(base=SMALL_MODEL, frozen=args.frozen)
     results = [train(cases, args.output / "decider", recipe, test, overwrite=True)]
     print(

@@ -18,7 +18,10 @@ def masked(case: Case) -> Case:
     questions, options = masking.question_names(), masking.option_names()
 
     def relabelled(labels: Mapping[str, Label]) -> dict[str, Label]:
-        return {questions[name]: options[name].get(str(label), label) for name, label in labels.items()}
+        return {
+            questions[name]: options[name].get(label, label) if isinstance(label, str) else label
+            for name, label in labels.items()
+        }
 
     soft_labels = {
         questions[name]: {options[name].get(outcome, outcome): share for outcome, share in shares.items()}

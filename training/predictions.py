@@ -16,6 +16,7 @@ from turnout.engine import Decider
 from turnout.heads.answers import Floats, Outcome, shares_of, top_of
 from turnout.heads.cases import Case, outcome_of
 from turnout.heads.errors import TurnoutError
+from turnout.heads.opinions import MalformedAnswer, read_opinion
 from turnout.heads.questions import Question
 from turnout.heads.scope import OptionList
 from turnout.training.bounds import Sample
@@ -76,9 +77,15 @@ class Remote:
         if response.status_code in REFUSED:
             return failure
         try:
-            return dict(response.raise_for_status().json()["answers"])
+            answers = dict(response.raise_for_status().json()["answers"])
         except (httpx.HTTPStatusError, ValueError, KeyError, TypeError):
             raise failure from None
+        try:
+            for name, question in case.questions.items():
+                read_opinion(question, {"type": question.type, **answers[name]})
+        except (MalformedAnswer, KeyError, TypeError) as error:
+            return TurnoutError(f"{self.name} gave no usable answer ({error!r})")
+        return answers
 
 
 @dataclass(frozen=True)
