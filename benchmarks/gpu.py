@@ -8,22 +8,27 @@ import argparse
 import gc
 import json
 import random
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from peft import get_peft_model
-from shapes import CONFIGS, build
+from shapes import CONFIGS, LONG, SHORT, SHORT_SINGLE, SINGLE, THREE_LONG, Workload, build, request
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from turnout.engine import fp8, weights
 from turnout.engine.backbone import Backbone, check_close
 from turnout.engine.interface import Counters, Variant
 from turnout.engine.plan import whole_pass
+from turnout.engine.recurrent import without_kernel
 from turnout.engine.settings import Settings
 from turnout.engine.torch_engine import TorchEngine
 from turnout.engine.torch_setup import assemble
@@ -32,135 +37,234 @@ from turnout.heads.segments import Segment
 from turnout.training import lora
 
 RESULTS = Path(__file__).parent / "results/gpu.json"
-# A state's tokens, the number of questions, and each one's tokens.
-SHORT, LONG, SINGLE = (30, 6, 40), (2200, 5, 40), (460, 1, 40)
-TINY = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4, "vocab_size": 2048, "head_dim": 32}
-TINY |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "moe_intermediate_size": 8, "num_experts": 16}
+CLIENTS = 64
+CACHE_GIB = 8
+EXPERTS_CARD_BYTES = 75e9
+REHEARSAL_SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 4,
+    "vocab_size": 2048,
+    "head_dim": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "moe_intermediate_size": 8,
+    "shared_expert_intermediate_size": 8,
+    "num_experts": 16,
+}
 
-rng = random.Random(0)
+
+class Card:
+    """All that the benchmark asks of CUDA. No other step depends on the device, so a rehearsal runs them all."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.device)
+
+    def total_bytes(self) -> float:
+        return torch.cuda.mem_get_info(self.device)[1]
+
+    def wait(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def forget_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.device)
+
+    def peak_bytes(self) -> float:
+        return torch.cuda.max_memory_reserved(self.device)
+
+    def has_fp8(self) -> bool:
+        return torch.cuda.get_device_capability(self.device) >= (8, 9)
+
+    def check_graphs(self, engine: TorchEngine) -> None:
+        if not getattr(engine.runner, "shapes", None):
+            raise SystemExit(f"CUDA graphs are off, so timings would mislead. It runs on {engine.facts['kernels']}.")
 
 
-def request(state_tokens: int, questions: int, question_tokens: int) -> list[Segment]:
-    state = Segment(rng.choices(range(100, 2000), k=state_tokens))
-    read = [(question_tokens - 1, question_tokens)]
-    return [Segment(rng.choices(range(100, 2000), k=question_tokens), state, read) for _ in range(questions)]
+class NoCard(Card):
+    """For a rehearsal on a CPU."""
+
+    def name(self) -> str:
+        return "cpu"
+
+    def total_bytes(self) -> float:
+        return EXPERTS_CARD_BYTES
+
+    def wait(self) -> None:
+        """A CPU's work is done when its call returns."""
+
+    def forget_peak(self) -> None:
+        """It keeps none."""
+
+    def peak_bytes(self) -> float:
+        return 0
+
+    def has_fp8(self) -> bool:
+        return True
+
+    def check_graphs(self, engine: TorchEngine) -> None:
+        """It has none."""
 
 
 class Bench:
-    def __init__(self, device: torch.device, rehearsal: bool) -> None:
-        self.device, self.rehearsal = device, rehearsal
-        self.repeats, self.seconds, self.longest = (2, 0.5, 2000) if rehearsal else (30, 8.0, 32_000)
-        self.results: dict[str, Any] = {"device": "cpu" if device.type == "cpu" else torch.cuda.get_device_name(device)}
-        self.results |= {"torch": torch.__version__, "weights": "random"}
-        square = torch.randn(*[256 if rehearsal else 8192] * 2, device=device, dtype=torch.bfloat16)
-        self.flops = 2 * len(square) ** 3 / self.median_ms(lambda: square @ square) * 1e3
-        self.bytes_per_s = 2 * square.nbytes / self.median_ms(square.clone) * 1e3
+    def __init__(self, card: Card, rehearsal: bool) -> None:
+        self.card, self.device, self.rehearsal = card, card.device, rehearsal
+        self.repeats, self.seconds, self.longest = (2, 0.2, 2000) if rehearsal else (30, 8.0, 32_000)
+        self.rng = random.Random(0)
+        self.results_file = None if rehearsal else RESULTS
+        self.results: dict[str, Any] = {"device": card.name(), "torch": torch.__version__, "weights": "random"}
+        square = torch.randn(*[256 if rehearsal else 8192] * 2, device=self.device, dtype=torch.bfloat16)
+        self.flops = 2 * len(square) ** 3 / self.median_ms(lambda: square @ square, self.repeats) * 1e3
+        self.bytes_per_s = 2 * square.nbytes / self.median_ms(square.clone, self.repeats) * 1e3
         self.note(tflops=self.flops / 1e12, terabytes_per_s=self.bytes_per_s / 1e12)
 
     def note(self, **figures: Any) -> None:
         self.results |= figures
         print(json.dumps(figures), flush=True)
-        if not self.rehearsal:  # After each figure, so that a run that is cut short still leaves what it had.
-            RESULTS.parent.mkdir(exist_ok=True)
-            RESULTS.write_text(json.dumps(self.results, indent=1) + "\n")
+        if self.results_file:  # After each figure, so that a run that is cut short still leaves what it had.
+            self.results_file.parent.mkdir(exist_ok=True)
+            self.results_file.write_text(json.dumps(self.results, indent=1) + "\n")
 
-    def elapsed_ms(self, work: Callable[[], Any]) -> float:
+    def elapsed_ms(self, work: Callable[[], object]) -> float:
         started = time.perf_counter()
         work()
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
+        self.card.wait()
         return 1e3 * (time.perf_counter() - started)
 
-    def median_ms(self, work: Callable[..., Any], shape: tuple[int, int, int] | None = None, repeats: int = 0) -> float:
-        """With a `shape`, `work` gets a new request each time."""
-        inputs = [[request(*shape)] if shape else [] for _ in range(1 + (repeats or self.repeats))]
-        return float(np.median([self.elapsed_ms(lambda given=given: work(*given)) for given in inputs][1:]))
+    def median_ms(self, work: Callable[[], object], repeats: int) -> float:
+        """After one run to warm up."""
+        self.elapsed_ms(work)
+        return statistics.median(self.elapsed_ms(work) for _ in range(repeats))
+
+    def request_ms(self, answer: Callable[[list[Segment]], object], workload: Workload, repeats: int) -> float:
+        """Each request is new, and is made before the clock starts."""
+        requests = [request(self.rng, workload) for _ in range(1 + repeats)]
+        return self.median_ms(lambda: answer(requests.pop()), repeats)
 
     def model(self, name: str) -> Any:
         gc.collect()
         torch.cuda.empty_cache()
-        config = CONFIGS[name]()
-        if self.rehearsal:
-            config = type(config)(**TINY)
-        return build(config, self.device)
+        config: Any = CONFIGS[name]()
+        return build(type(config)(**REHEARSAL_SIZES) if self.rehearsal else config, self.device)
 
-    def floor_ms(self, model: Any, shape: tuple[int, int, int]) -> float:
-        """The longer of the arithmetic and of reading the weights once, at this card's measured rates."""
-        config, layers = model.config, dict(model.model.layers.named_parameters())
+    def arithmetic_ms(self, model: Any, workload: Workload) -> float:
+        """The layers' matrix products alone, at this card's measured rate."""
+        config, layers = model.config, model.model.layers.named_parameters()
         used = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_experts", 1)
-        active = sum(weight.numel() * (used if ".experts." in name else 1) for name, weight in layers.items())
-        arithmetic = 2 * active * (shape[0] + shape[1] * shape[2]) / self.flops
-        return 1e3 * max(arithmetic, sum(weight.nbytes for weight in layers.values()) / self.bytes_per_s)
+        active = sum(weight.numel() * (used if ".experts." in name else 1) for name, weight in layers)
+        return 1e3 * 2 * active * workload.tokens / self.flops
 
-    def padded(self, model: Any, segments: list[Segment]) -> torch.Tensor:
+    def floor_ms(self, model: Any, workload: Workload) -> float:
+        """The longer of the arithmetic and of reading the weights once."""
+        reading_ms = 1e3 * sum(weight.nbytes for weight in model.model.layers.parameters()) / self.bytes_per_s
+        return max(self.arithmetic_ms(model, workload), reading_ms)
+
+    def stock(self, model: Any, segments: list[Segment]) -> Tensor:
         """Stock transformers: one right-padded row for each question."""
         rows = pad_sequence([torch.tensor(segment.path()) for segment in segments], True).to(self.device)
         hidden = model.get_decoder()(rows, use_cache=False).last_hidden_state
         return hidden[range(len(segments)), [segment.end - 1 for segment in segments]].float()
 
-    def serve(self, name: str, shapes: dict[str, tuple[int, int, int]], cache_gib: float) -> TorchEngine:
-        """Notes parity, and each shape's time beside its floor and beside stock transformers'."""
-        model, checks = self.model(name), [request(*shape) for shape in shapes.values()]
-        with torch.inference_mode():
-            expected = [self.padded(model, segments).cpu() for segments in checks]
-            stock = {key: self.median_ms(lambda r: self.padded(model, r), shape, 3) for key, shape in shapes.items()}
-        engine = self.start(model, cache_gib, 1024 if len(shapes) == 1 else 8192)
-        for segments, plain in zip(checks, expected, strict=True):
-            for part in (slice(0, 1), slice(None)):  # The second finds the state in the cache.
-                check_close(ask(engine, segments[part]), plain[part], torch.bfloat16, "stock transformers'")
-        self.note(**{f"{name}_kernels": engine.facts["kernels"], f"{name}_parity": "passed"})
-        for key, shape in shapes.items():
-            ours = self.median_ms(lambda segments: ask(engine, segments), shape)
-            self.note(
-                **{f"{key}_ms": ours, f"{key}_floor_ms": self.floor_ms(model, shape), f"{key}_stock_ms": stock[key]}
-            )
-        return engine
+    @contextmanager
+    def stock_kernels(self, model: Any) -> Iterator[None]:
+        """Stock transformers is timed on flash-linear-attention. 5.17 would call that even on a CPU, and fail."""
+        with without_kernel(model) if self.device.type == "cpu" else nullcontext():
+            yield
+
+    @torch.inference_mode()
+    def reference(self, model: Any, segments: list[Segment]) -> Tensor:
+        with without_kernel(model):
+            return self.stock(model, segments).cpu()
 
     def start(self, model: Any, cache_gib: float, batch_tokens: int, quantise: bool = False) -> TorchEngine:
         backbone, settings = Backbone(model), Settings(cache_gib=cache_gib)
         if quantise:
             fp8.quantise(backbone)
-        return assemble(backbone, [Variant()], self.longest + 768, batch_tokens, settings, Counters())
+        engine = assemble(backbone, [Variant()], self.longest + 768, batch_tokens, settings, Counters())
+        self.card.check_graphs(engine)
+        return engine
 
-    def throughput(self, engine: TorchEngine) -> None:
+    def serve(self, name: str, workloads: dict[str, Workload], cache_gib: float, batch_tokens: int) -> TorchEngine:
+        """Notes parity, and each workload's time beside its floor and beside stock transformers'."""
+        model, checks = self.model(name), [request(self.rng, workload) for workload in workloads.values()]
+        expected = [self.reference(model, segments) for segments in checks]
+        with torch.inference_mode(), self.stock_kernels(model):
+            stock_ms = {key: self.request_ms(partial(self.stock, model), each, 3) for key, each in workloads.items()}
+        started = time.perf_counter()
+        engine = self.start(model, cache_gib, batch_tokens)
+        self.note(**{f"{name}_start_s": time.perf_counter() - started, f"{name}_kernels": engine.facts["kernels"]})
+        for segments, plain in zip(checks, expected, strict=True):
+            for part in (slice(0, 1), slice(None)):  # The second finds the state in the cache.
+                check_close(ask(engine, segments[part]), plain[part], torch.bfloat16, "stock transformers'")
+        self.note(**{f"{name}_parity": "passed"})
+        for key, workload in workloads.items():
+            figures = {
+                f"{key}_ms": self.request_ms(partial(ask, engine), workload, self.repeats),
+                f"{key}_floor_ms": self.floor_ms(model, workload),
+                f"{key}_stock_ms": stock_ms[key],
+            }
+            self.note(**figures)
+        return engine
+
+    def throughput(self, engine: TorchEngine, key: str, workload: Workload) -> None:
         def client(_: int) -> int:
             count = 0
             while time.perf_counter() < started + self.seconds:
-                ask(engine, request(*SHORT))
+                ask(engine, request(self.rng, workload))
                 count += 1
             return count
 
-        with ThreadPoolExecutor(64) as pool:
+        with ThreadPoolExecutor(CLIENTS) as pool:
             started = time.perf_counter()
-            count = sum(pool.map(client, range(64)))
-        self.note(requests_per_s=count / (time.perf_counter() - started))
+            count = sum(pool.map(client, range(CLIENTS)))
+        rate = count / (time.perf_counter() - started)
+        ceiling = 1e3 / self.arithmetic_ms(engine.backbone.model, workload)
+        self.note(**{key: rate, f"{key}_ceiling": ceiling})
 
     def tail(self, engine: TorchEngine) -> None:
         """Every shape is new. Lengths stay within one order of size, or they alone would set the p99."""
-        varied = [
-            request(rng.randint(20, 300), rng.randint(1, 8), rng.randint(10, 40)) for _ in range(10 * self.repeats)
-        ]
-        times = [self.elapsed_ms(lambda segments=segments: ask(engine, segments)) for segments in varied]
-        self.note(varied_median_ms=float(np.median(times)), varied_p99_ms=float(np.percentile(times, 99)))
+        rng, times = self.rng, []
+        for _ in range(10 * self.repeats):
+            segments = request(rng, Workload(rng.randint(20, 300), rng.randint(1, 8), rng.randint(10, 40)))
+            times.append(self.elapsed_ms(partial(ask, engine, segments)))
+        self.note(varied_median_ms=statistics.median(times), varied_p99_ms=float(np.percentile(times, 99)))
 
     def memory(self, engine: TorchEngine) -> None:
-        on_gpu = self.device.type == "cuda"
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        self.note(longest_state_ms=self.elapsed_ms(lambda: ask(engine, request(self.longest, 2, 40))))
-        if on_gpu:
-            held = sum(weight.nbytes for weight in engine.backbone.model.parameters()) + engine.budget.total_bytes
-            self.note(weights_and_cache_gb=held / 1e9, longest_state_peak_gb=torch.cuda.max_memory_reserved() / 1e9)
+        self.card.forget_peak()
+        elapsed_ms = self.elapsed_ms(partial(ask, engine, request(self.rng, Workload(self.longest, 2, 40))))
+        held = sum(weight.nbytes for weight in engine.backbone.model.parameters()) + CACHE_GIB * 2**30
+        self.note(
+            longest_state_ms=elapsed_ms,
+            weights_and_cache_gb=held / 1e9,
+            longest_state_peak_gb=self.card.peak_bytes() / 1e9,
+        )
+
+    def headline(self) -> None:
+        workloads = {"short_1q": SHORT_SINGLE, "short_6q": SHORT, "long_5q": LONG}
+        with closing(self.serve("4B", workloads, CACHE_GIB, 8192)) as engine:
+            self.throughput(engine, "requests_per_s", SHORT)
+            self.throughput(engine, "long_3q_requests_per_s", THREE_LONG)
+            self.tail(engine)
+            self.memory(engine)
 
     def quantised(self) -> None:
-        model, segments = self.model("4B"), request(*LONG)
-        with torch.inference_mode():
-            plain = self.padded(model, segments).cpu()
-        narrow = self.start(model, 4, 2560, quantise=True)
-        self.note(fp8_kernels=narrow.facts["kernels"])
-        self.note(fp8_hidden_state_drift=float((ask(narrow, segments) - plain).norm() / plain.norm()))
-        self.note(fp8_long_5q_ms=self.median_ms(lambda segments: ask(narrow, segments), LONG))
-        narrow.close()
+        if not self.card.has_fp8():
+            self.note(quantised_skipped="FP8 needs an Ada or newer card")
+            return
+        model, segments = self.model("4B"), request(self.rng, LONG)
+        plain = self.reference(model, segments)
+        with closing(self.start(model, 4, 2560, quantise=True)) as engine:
+            self.note(
+                fp8_kernels=engine.facts["kernels"],
+                fp8_hidden_state_drift=float((ask(engine, segments) - plain).norm() / plain.norm()),
+                fp8_long_5q_ms=self.request_ms(partial(ask, engine), LONG, self.repeats),
+            )
 
     def training(self) -> None:
         """Forward and backward over four cases of five questions. Both sides recompute their activations."""
@@ -168,35 +272,43 @@ class Bench:
         backbone.checkpoint_layers()
         stock.gradient_checkpointing_enable({"use_reentrant": False})
         padded = get_peft_model(stock, lora.attach(backbone, Source("", None, Path())).active_peft_config).train()
-        segments = [segment for _ in range(4) for segment in request(300, 5, 40)]
+        segments = [segment for _ in range(4) for segment in request(self.rng, Workload(300, 5, 40))]
 
-        def step(vectors: Callable[[], torch.Tensor]) -> None:
+        def step(vectors: Callable[[], Tensor]) -> None:
             with lora.mixed_precision(backbone):
                 vectors().square().mean().backward()
 
-        ours = self.median_ms(lambda: step(lambda: torch.cat(backbone.vectors(segments))), repeats=2)
-        self.note(
-            train_step_ms=ours,
-            train_step_peft_ms=self.median_ms(lambda: step(lambda: self.padded(padded, segments)), repeats=2),
-        )
+        self.note(train_step_ms=self.median_ms(partial(step, lambda: torch.cat(backbone.vectors(segments))), 2))
+        with self.stock_kernels(stock):
+            self.note(train_step_peft_ms=self.median_ms(partial(step, partial(self.stock, padded, segments)), 2))
 
     def experts(self) -> None:
-        if self.device.type == "cuda" and torch.cuda.mem_get_info()[1] < 75e9:
+        if self.card.total_bytes() < EXPERTS_CARD_BYTES:
             self.note(experts_skipped="the 35B shape needs an 80 GB card")
             return
-        engine, shares = self.serve("35B-A3B", {"moe_1q": SINGLE}, 2), []
+        engine, shares = self.serve("35B-A3B", {"moe_1q": SINGLE}, 2, 1024), []
         engine.close()
-        backbone = engine.backbone
-        for layer in backbone.layers:
-            layer.mlp.gate.register_forward_hook(
-                lambda gate, _, out: shares.append(len(out[-1].unique()) / len(gate.weight))
-            )
+        for name, router in engine.backbone.layers.named_modules():
+            if name.endswith("mlp.gate"):
+                router.register_forward_hook(
+                    lambda gate, _, out: shares.append(len(out[-1].unique()) / len(gate.weight))
+                )
         with torch.inference_mode():  # Too long for any graph, so the hooks run.
-            engine.runner.start(Variant(), whole_pass(request(1100, 1, 40), True))()
-        self.note(moe_share_of_experts_used=float(np.mean(shares)))
+            engine.runner.start(Variant(), whole_pass(request(self.rng, Workload(1100, 1, 40)), True))()
+        self.note(moe_share_of_experts_used=statistics.mean(shares))
+
+    def run(self) -> None:
+        started = time.monotonic()
+        self.headline()
+        # What no longer fits in 8 minutes is named, and left out.
+        for measure, latest_start_s in ((self.experts, 330), (self.quantised, 380), (self.training, 400)):
+            if time.monotonic() - started < latest_start_s:
+                measure()
+            else:
+                self.note(**{f"{measure.__name__}_skipped": "out of time"})
 
 
-def ask(engine: TorchEngine, segments: list[Segment]) -> torch.Tensor:
+def ask(engine: TorchEngine, segments: list[Segment]) -> Tensor:
     return engine.submit(Variant(), segments, torch.cat).result()
 
 
@@ -206,18 +318,7 @@ def main() -> None:
     args, device = parser.parse_args(), weights.choose_device("auto")
     if device.type != "cuda" and not args.rehearse:
         raise SystemExit("There is no CUDA GPU here, so there is nothing to measure. --rehearse checks the script.")
-    bench, started = Bench(device, args.rehearse), time.monotonic()
-    engine = bench.serve("4B", {"short_6q": SHORT, "long_5q": LONG}, 8)
-    for measure in (bench.throughput, bench.tail, bench.memory):
-        measure(engine)
-    engine.close()
-    del engine, measure
-    # The headline figures are first. What no longer fits in the 8 minutes is named, and left out.
-    for measure, latest_start_s in ((bench.experts, 330), (bench.training, 380), (bench.quantised, 400)):
-        if time.monotonic() - started < latest_start_s:
-            measure()
-        else:
-            bench.note(**{f"{measure.__name__}_skipped": "out of time"})
+    Bench(Card(device) if device.type == "cuda" else NoCard(device), args.rehearse).run()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import random
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +46,15 @@ def command(title: str, *args: Any) -> float:
 
 def tiny_model(folder: Path) -> Path:
     tokenizer = AutoTokenizer.from_pretrained(SMALL_MODEL)
-    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    build(
-        LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=32768, **shape), torch.device("cpu")
-    ).save_pretrained(folder)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        max_position_embeddings=32768,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+    )
+    build(config, torch.device("cpu")).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -62,7 +67,7 @@ def start_up(_: argparse.Namespace, folder: Path) -> None:
         print(f"serve, until it listens: {time.perf_counter() - started:.1f} s")
 
 
-def dialects(_: argparse.Namespace, folder: Path) -> None:
+def dialects(args: argparse.Namespace, folder: Path) -> None:
     """The same request again and again, so that the model does nothing."""
     with (
         server(folder / "model") as (url, _),
@@ -80,7 +85,7 @@ def dialects(_: argparse.Namespace, folder: Path) -> None:
                 "/v1/decisions": {"model": "jev-latest", "input": state, "questions": listed},
                 "/v4/ai/decision-model": {"stateParts": [{"type": "text", "text": state}], "questions": questions},
             }
-            works = {
+            works: dict[str, Callable[..., object]] = {
                 path: lambda p=path, b=body: client.post(p, json=b).raise_for_status() for path, body in bodies.items()
             }
             works["Decider"] = lambda state=state, questions=questions: decider.decide(state, questions)

@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 import yaml
@@ -15,7 +16,8 @@ from turnout.heads.published.jeva import Model, head_shapes
 
 
 def main() -> None:
-    settings, rng = {"backbone": SMALL_MODEL, "tune_mode": "frozen"}, random.Random(0)
+    settings: dict[str, Any] = {"backbone": SMALL_MODEL, "tune_mode": "frozen"}
+    rng = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.yaml").write_text(yaml.safe_dump({"model": settings}))
         shapes = head_shapes(Model(**settings), width=576)

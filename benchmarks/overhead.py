@@ -7,6 +7,7 @@ import socket
 import statistics
 import threading
 import time
+from typing import Any
 
 from workloads import SMALL_MODEL, WORKLOADS
 
@@ -27,7 +28,8 @@ def main() -> None:
         target=http_server(create_app(decider, ServerOptions())).run, args=([listener],), daemon=True
     ).start()
     client = socket.create_connection(listener.getsockname())  # An HTTP library would add its own time.
-    vocabulary, spent = decider.default.format.vocabulary, []
+    prompt_format: Any = decider.default.format
+    vocabulary, spent = prompt_format.vocabulary, []
     tokenise = vocabulary.text
 
     def timed(text: str) -> list[int]:

@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +18,9 @@ from turnout.engine import Decider
 from turnout.engine.cpu.linear import PackedLinear
 from turnout.engine.cpu.process import in_passing_thread
 from turnout.heads.answers import shares_of
+from turnout.heads.errors import TurnoutError
 
-FORMATS = {
+FORMATS: dict[str, dict[str, Any]] = {
     "float32": {"dtype": "float32"},
     "bfloat16": {"dtype": "bfloat16"},
     "int8": {"dtype": "bfloat16", "quantize": "int8"},
@@ -43,7 +45,7 @@ def main() -> None:
     cases = [
         case for name in ("strategyqa", "emobank", "banking77") for case in sample(args.data, name, "train", args.cases)
     ]
-    rng, reference = random.Random(0), []
+    rng, reference = random.Random(0), list[np.ndarray]()
     print(f"bfloat16 ceiling: {in_passing_thread(ceiling_gflops):.0f} GFLOP/s")
     for name, settings in FORMATS.items():
         with Decider(args.model, device="cpu", max_tokens=2048, **settings) as decider:
@@ -55,11 +57,12 @@ def main() -> None:
             speed = (
                 f"{decider.counters.tokens - before} tokens in {statistics.median(times[1:]):.3f} s; " if times else ""
             )
-            shares = [
-                np.array(list(shares_of(case.questions[key], answer).values()))
-                for case, decision in zip(cases, decider.outcomes(cases), strict=True)
-                for key, answer in decision.answers.items()
-            ]
+            shares = []
+            for case, decision in zip(cases, decider.outcomes(cases), strict=True):
+                if isinstance(decision, TurnoutError):
+                    raise decision
+                for key, answer in decision.answers.items():
+                    shares.append(np.array(list(shares_of(case.questions[key], answer).values())))
         del decider
         gc.collect()
         reference = reference or shares

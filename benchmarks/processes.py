@@ -22,7 +22,7 @@ def server(*args: str | Path | int) -> Iterator[tuple[str, psutil.Process]]:
     command = [*COMMAND, "serve", *map(str, args), "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         try:
-            found = next(filter(None, (re.match(r"Listening on (\S+)", line) for line in process.stdout)), None)
+            found = next(filter(None, (re.match(r"Listening on (\S+)", line) for line in process.stdout or ())), None)
             if not found:
                 raise SystemExit(f"`turnout serve {' '.join(map(str, args))}` did not start. Run it to see why.")
             yield found[1], psutil.Process(process.pid)

@@ -4,6 +4,7 @@ import argparse
 import random
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from labelled import accuracy, label_of, sample
 
@@ -12,7 +13,7 @@ from turnout.heads.cases import Case
 from turnout.heads.labels import LabelsFormat, Wording
 
 BRACKETS = {"option": "\n({label}) {text}", "reply": "("}
-TRIALS = {
+TRIALS: dict[str, dict[str, dict[str, Any]]] = {
     "banking77": {"default": {}, "`(A) option`": BRACKETS, "state first": {"list_first_options": None}},
     "banking77, 10 options": {"default": {}, "`(A) option`": BRACKETS},
 }
@@ -38,7 +39,7 @@ def main() -> None:
             cases = sample(args.data, task.split(",")[0], "train", args.cases)
             cases = [with_ten_options(case) for case in cases] if "10 options" in task else cases
             for title, changes in wordings.items():
-                tried = LabelsFormat(stock.format.vocabulary, decider.engine.backbone.output_rows, Wording(**changes))
+                tried = LabelsFormat(stock.format.vocabulary, decider.engine.output_rows, Wording(**changes))
                 decider.default, before = replace(stock, format=tried), decider.engine.counters.tokens
                 replies = decider.decide_many(case.model_dump() for case in cases)
                 score = accuracy(cases, (answer for reply in replies for answer in reply["answers"].values()))

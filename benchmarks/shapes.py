@@ -21,8 +21,10 @@ CONFIGS = {
     "4B": lambda: Qwen3_5TextConfig(hidden_size=2560, intermediate_size=9216, tie_word_embeddings=True),
     "35B-A3B": lambda: Qwen3_5MoeTextConfig(tie_word_embeddings=True),
 }
-# The layers that add to the residual stream.
+# Random layers at their usual scale drown the embeddings, and each magnifies the rounding of those before it, until
+# two right paths differ by more than the engine's start-up check allows. So what they add is scaled down.
 OUTPUT_PROJECTIONS = ("o_proj.weight", "out_proj.weight", "down_proj.weight", "down_proj")
+OUTPUT_SCALE = 0.006
 
 
 class Workload(NamedTuple):
@@ -56,4 +58,6 @@ def build(config: Any, device: torch.device, dtype: torch.dtype = torch.bfloat16
     for name, weight in model.named_parameters():
         if name.endswith("mlp.gate.weight"):  # A router of zeros would send every token to the same experts.
             weight.normal_(std=0.02)
+        elif name.endswith(OUTPUT_PROJECTIONS):
+            weight.mul_(OUTPUT_SCALE)
     return model

@@ -5,8 +5,9 @@ import json
 import logging
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import convert
 import numpy as np
@@ -43,15 +44,14 @@ class TfIdf:
         labels = [truth.label for case in cases for truth in truths(case).values()]
         self.model = LogisticRegression(C=10, max_iter=200).fit(self._features(cases), labels)
 
-    def answer(self, cases: Sequence[Case]) -> list[Answers]:
-        cases, answers = list(cases), []
+    def answer(self, cases: Iterable[Case]) -> Iterator[Answers]:
+        cases = list(cases)
         for case, row in zip(cases, self.model.predict_proba(self._features(cases)) if cases else (), strict=True):
             ((name, question),) = case.questions.items()
             known = dict(zip(self.model.classes_, row, strict=True))
             offered = {option: known.get(option, 0) + 1e-9 for option in question.outcomes}
             choice = {"probabilities": offered, "choice": max(offered, key=offered.__getitem__)}
-            answers.append({name: {"noul": known["true"]} if question.type == "noul" else choice})
-        return answers
+            yield {name: {"noul": known["true"]} if question.type == "noul" else choice}
 
     def _features(self, cases: Sequence[Case]) -> np.ndarray:
         return hstack([words.transform(map(view, cases)) for words, view in zip(self.words, self.views, strict=True)])
@@ -63,7 +63,8 @@ class TfIdf:
     @staticmethod
     def _newest(case: Case) -> str:
         proposed = [q.criteria for q in case.questions.values() if q.type == "noul"]
-        return as_text(proposed or case.state["steps"][-2:])
+        state: Any = case.state  # An agent's, so an object with its steps.
+        return as_text(proposed or state["steps"][-2:])
 
 
 def sixteen_options(case: Case, absent: bool) -> Case:

@@ -55,10 +55,9 @@ def fast_runner(backbone, pages=4, states=2):
 
 
 def recorder():
-    """With no GPU, a step that is simply run again shows that it depends on nothing but its buffer."""
     from turnout.engine.cuda.runner import graph_recorder
 
-    return graph_recorder() if ON_GPU else lambda step: step
+    return graph_recorder(torch.device(DEVICE))
 
 
 def assert_near(found, expected, tolerance=TOLERANCE):
@@ -225,7 +224,28 @@ def test_a_wrong_kernel_is_caught_at_start_up(monkeypatch, caplog, kind, plant):
 
 @pytest.mark.triton
 def test_right_kernels_pass_the_start_up_check():
-    assert start_checked("hybrid_moe").description.startswith("Triton kernels")
+    assert start_checked("hybrid_moe").description == "Triton kernels in 2 CUDA graphs"
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("fault", "description"),
+    [
+        (None, "Triton kernels in 2 CUDA graphs"),
+        ("out of memory", "Triton kernels without CUDA graphs (OutOfMemoryError: no room)"),
+        ("a replay does nothing", "Triton kernels without CUDA graphs (on a test input its results differ"),
+    ],
+)
+def test_graphs_are_checked_too_and_the_kernels_stay_if_they_fail(monkeypatch, fault, description):
+    def record(step):
+        if fault == "out of memory":
+            raise torch.OutOfMemoryError("no room")
+        return (lambda: None) if fault else step
+
+    monkeypatch.setattr("turnout.engine.cuda.runner.graph_recorder", lambda device: record)
+    runner = start_checked("dense")
+    assert runner.description.startswith(description)
+    assert_runs_plainly(runner, model_of("dense"), [read_at_end(range(50, 70))])
 
 
 @pytest.mark.parametrize("most_state_tokens", [16, 64, 1000, 4000])

@@ -106,7 +106,9 @@ class FastRunner:
         return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def graph_recorder() -> Callable[[Step], Step]:
+def graph_recorder(device: torch.device) -> Callable[[Step], Step]:
+    if device.type != "cuda":  # In Triton's interpreter, a step that is simply run again stands in for its graph.
+        return lambda step: step
     memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def record(step: Step) -> Step:

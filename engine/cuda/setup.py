@@ -60,8 +60,7 @@ def checked_runner(backbone: Backbone, pools: Pools, variants: Sequence[Variant]
 
             fast = FastRunner(backbone, pools, undo)
             check(fast)
-            if backbone.device.type == "cuda":
-                _add_graphs(fast, variants, max_rows, check)
+            _add_graphs(fast, variants, max_rows, check)
             undo.pop_all()
             return fast
     except ImportError as error:
@@ -83,14 +82,12 @@ def _add_graphs(
     from turnout.engine.cuda.runner import graph_recorder
 
     backbone = fast.backbone
-    # Only on Hopper and data-centre Blackwell does torch multiply grouped matrices without asking the host.
-    major, _ = torch.cuda.get_device_capability(backbone.device)
-    if has_other_experts(backbone) and (major not in (9, 10) or backbone.dtype != torch.bfloat16):
+    if has_other_experts(backbone) and not _has_grouped_kernel(backbone):
         fast.drop_graphs("experts of this kind need bfloat16 on Hopper or data-centre Blackwell")
     else:
         log.info("Capturing CUDA graphs")
         try:
-            fast.capture(variants, grid(max_rows), graph_recorder())
+            fast.capture(variants, grid(max_rows), graph_recorder(backbone.device))
             check(fast)
             return
         except (RuntimeError, LoadError) as error:  # Out of memory, most likely.
@@ -98,6 +95,14 @@ def _add_graphs(
     log.warning("Serving on %s.", fast.description)
     torch.cuda.empty_cache()
     check(fast)
+
+
+def _has_grouped_kernel(backbone: Backbone) -> bool:
+    """Only on Hopper and data-centre Blackwell does torch multiply grouped matrices without asking the host."""
+    if backbone.device.type != "cuda" or backbone.dtype != torch.bfloat16:
+        return False
+    major, _ = torch.cuda.get_device_capability(backbone.device)
+    return major in (9, 10)
 
 
 def _portable(backbone: Backbone, pools: Pools, reason: str) -> Runner:

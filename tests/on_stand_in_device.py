@@ -1,0 +1,103 @@
+"""Serving and training on the stand-in device. `test_stand_in_device.py` runs this file, in a process of its own."""
+
+import random
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from stand_in_device import DEVICE, NAME, DeviceTensor
+
+from turnout.engine import Decider, tree, weights
+from turnout.engine.backbone import Backbone
+from turnout.engine.budget import Budget
+from turnout.engine.interface import Variant
+from turnout.engine.passes import Pass
+from turnout.engine.pools import Pools
+from turnout.engine.runner import PortableRunner
+from turnout.engine.torch_engine import TorchEngine
+from turnout.heads.cases import Case
+from turnout.heads.questions import parse
+from turnout.training import recipe
+from turnout.training.train import train
+
+TEAMS = ["billing", "shipping", "sales"]
+QUESTIONS = {
+    "team": {"type": "choice", "instructions": "which team", "criteria": dict.fromkeys(TEAMS)},
+    "billing": {"type": "noul", "instructions": "billing"},
+    "rank": {"type": "score", "instructions": "rank", "criteria": ["late", "urgent", "broken"]},
+}
+
+
+@pytest.fixture(autouse=True)
+def as_the_gpu(monkeypatch):
+    """The stand-in gets what a GPU gets by name. safetensors cannot load straight onto it."""
+    load_base = weights.load_base
+    monkeypatch.setitem(tree.TILE_ROWS, NAME, tree.TILE_ROWS["cuda"])
+    monkeypatch.setitem(recipe.WORK_BUDGET, NAME, recipe.WORK_BUDGET["cuda"])
+    monkeypatch.setattr(weights, "choose_device", lambda name: torch.device("cpu") if name == "cpu" else DEVICE)
+    monkeypatch.setattr(
+        weights, "load_base", lambda base, device, dtype: load_base(base, torch.device("cpu"), dtype).to(device)
+    )
+    monkeypatch.setattr("turnout.engine.torch_setup.CpuRunner", PortableRunner)
+
+
+def test_it_refuses_what_cuda_refuses():
+    here, host = torch.ones(3, device=DEVICE), torch.ones(3)
+    for mistake in (
+        lambda: here + host,
+        lambda: torch.cat([host, here]),
+        lambda: here.index_select(0, torch.tensor([0])),
+        lambda: host[torch.tensor([0], device=DEVICE)],
+        lambda: here.numpy(),
+    ):
+        with pytest.raises((RuntimeError, TypeError)):
+            mistake()
+    assert (here[torch.tensor([0, 1])] * torch.tensor(2.0)).cpu().tolist() == [2, 2]
+
+
+def serve(kind):
+    backbone, stock, rng = Backbone(tiny.model(kind).to(DEVICE)), tiny.model(kind), random.Random(0)
+    assert isinstance(next(backbone.layers.parameters()), DeviceTensor)
+    forest, states = tiny.random_forest(rng, reads=12, longest=70), 8 * backbone.recurrent
+    runner = PortableRunner(backbone, Pools(backbone.footprint, 30, states))
+    engine = TorchEngine(runner, Budget(0, 0, 30, states), 100, 100)
+    try:
+        for job in (forest[::2], forest[1::2]):
+            for segment, vectors in zip(job, engine.submit(Variant(), job, list).result(60), strict=True):
+                with torch.no_grad():
+                    torch.testing.assert_close(vectors, tiny.plain_vectors(stock, segment), atol=1e-3, rtol=0)
+    finally:
+        engine.close()
+    assert engine.counters.cached_tokens > 0
+
+
+@pytest.mark.parametrize("kind", ["part_sliding", "hybrid_moe"])
+def test_the_portable_path_serves_cached_and_uncached(kind):
+    serve(kind)
+
+
+def test_a_pass_that_is_left_on_the_host_is_caught(monkeypatch):
+    monkeypatch.setattr(Pass, "to", lambda batch, device: batch)
+    with pytest.raises(RuntimeError, match="same device"):
+        serve("dense")
+
+
+def train_and_serve(base: Path, output: Path, **options):
+    rng, cases = random.Random(0), []
+    for number in range(60):
+        index = rng.randrange(3)
+        labels = {"team": TEAMS[index], "billing": index == 0, "rank": index}
+        state = f"{number} {tiny.words(3, number)} {TEAMS[index]}"
+        cases.append(parse(Case, {"id": number, "state": state, "questions": QUESTIONS, "labels": labels}))
+    train(cases, output, recipe.Recipe(base=str(base), dtype="float32", epochs=1, **options))
+    answers = []
+    for device in ("auto", "cpu"):
+        with Decider(output, device=device, dtype="float32") as decider:
+            answers.append(decider.decide("the order billing", QUESTIONS)["answers"]["team"]["probabilities"])
+    assert answers[0] == pytest.approx(answers[1], abs=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "head"), [("hybrid", "labels"), ("dense", "set")])
+def test_a_decider_trains_and_then_answers_as_on_the_cpu(folder_of, tmp_path, kind, head):
+    train_and_serve(folder_of(kind), tmp_path / "decider", head=head)
