@@ -58,17 +58,19 @@ def swap_modules(backbone: Backbone, variants: list[Variant], quantize: str) -> 
     if backbone.device.type != "cpu" and quantize == "none":
         return
 
-    segment = Segment(backbone.ordinary_tokens(33), None, [(row, row + 1) for row in range(0, 33, 2)])
+    tokens, every_other_row = backbone.ordinary_tokens(33), [(row, row + 1) for row in range(0, 11, 2)]
+    segments = [Segment(tokens[start : start + 11], None, every_other_row) for start in (0, 11, 22)]
 
     def trial(variant: Variant) -> Tensor:
         backbone.select(variant)
-        return backbone.vectors([segment])[0]
+        return torch.cat(backbone.vectors(segments))
 
     before = {variant: trial(variant) for variant in variants}
     if quantize == "fp8":
         fp8.quantise(backbone)
     tune(backbone, int8=quantize == "int8")
-    # By the median row. A faulty module spoils them all, while rounding may send any one token to other experts.
+    # By the median row, since a faulty module spoils them all. Rounding may spoil some: it can send a token to other
+    # experts, and an unlucky first token magnifies it for a whole sequence.
     error = max(float(differences(trial(variant), before[variant]).median()) for variant in variants)
     differ = f"on a test input its results differ from the stock modules' by {error:.1%}"
     if quantize != "none" and error > QUANTISED_TOLERANCE:

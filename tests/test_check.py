@@ -95,7 +95,7 @@ def test_its_passes_include_those_with_one_row_in_the_last_block_cached_and_unca
             return start(variant, batch)
 
         decider.engine.runner.start = note
-        run._run_trials(decider.default, PromptReader(decider.default).vocabulary)
+        run._run_trials(decider.default, PromptReader(decider.default))
     assert passes >= {(rows, cached) for rows in (1, 33, 65, 97) for cached in (False, True)}
 
 
@@ -231,6 +231,17 @@ def test_the_report_holds_no_secret_and_no_path(monkeypatch):
     text = " ".join(Report({"Model": error}, [Finding("Loading", Status.FAILED, error, error)]).text().split())
     assert not [private for private in ("ada", "lovelace", "second-one", "aB3", "mirror") if private in text]
     assert all(kept in text for kept in ("config.json", "x.bin", "org/model", "100000 errors"))
+
+
+@pytest.mark.triton
+def test_a_gpu_that_has_lost_its_graphs_fails(dense):
+    with Decider(dense, **SETTINGS) as decider:
+        engine = decider.engine
+        engine.backbone.device, found = torch.device("cuda", 0), []
+        for description in ("Triton kernels in 20 CUDA graphs", "Triton kernels without CUDA graphs (they differ)"):
+            engine.runner.description = description
+            found.append(run._judge_kernels(decider.default).status)
+    assert found == [Status.PASSED, Status.FAILED]
 
 
 @pytest.mark.pretrained

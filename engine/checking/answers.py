@@ -91,8 +91,8 @@ def judge_small_model(marks: Marks, plain: PlainModel | None, prompts: list[Labe
 
 def judge_set_head(served: Served) -> Finding:
     """It knows only its own questions, and its folder holds no states with known answers."""
-    questions = [plain.question for plain in PLAIN_QUESTIONS[::4]]
-    for question in questions:
+    questions = list(served.known_questions().values())[: len(PLAIN_QUESTIONS)]
+    for question in questions or [PLAIN_QUESTIONS[0].question]:  # An older folder does not hold its questions.
         answers = [probabilities(served, Request(state=state, questions={NAME: question})) for state in SENTENCES[::6]]
         if len(question.outcomes) > 1 and all(answer == answers[0] for answer in answers):
             return Finding(FINDING, Status.FAILED, "It gives the very same answer to different states.", WRONG_MODEL)

@@ -31,20 +31,24 @@ class Limits:
     gradient: float
 
 
+# However much a model magnifies rounding, results that differ by more than these are of no use.
+WIDEST = Limits(median_row=0.3, any_row=0.7, gradient=0.5)
+
+
 @torch.no_grad()
 def measure_limits(plain: PlainModel, writer: TrialWriter, quantised: bool) -> Limits:
     median = worst = 0.0
     if plain.dtype != torch.float32:
-        segment = Segment(writer.tokens(ROUNDING_TOKENS))
+        segment = Segment(writer.start(ROUNDING_TOKENS))
         with plain.in_float32():
             exact = plain.hidden(segment)
         rounding = differences(plain.hidden(segment), exact)
         median, worst = float(rounding.median()), float(rounding.max())
     median_row = max(4 * median, QUANTISED_TOLERANCE if quantised else 1e-3)
-    # The least rounding may send one token to other experts.
-    any_row = max(3 * worst, 4 * median_row, 0.3 if plain.has_experts else 0)
-    # However much a model magnifies rounding, results that differ by more than these are of no use.
-    return Limits(min(median_row, 0.3), min(any_row, 0.7), min(max(10 * median, 0.01), 0.5))
+    # With experts, the least rounding may send any one token to others.
+    any_row = WIDEST.any_row if plain.has_experts else max(3 * worst, 4 * median_row)
+    gradient = max(10 * median, 0.01)
+    return Limits(min(median_row, WIDEST.median_row), min(any_row, WIDEST.any_row), min(gradient, WIDEST.gradient))
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ from turnout.heads.vocabulary import Vocabulary
 
 REQUESTS = [request for plain in PLAIN_QUESTIONS for request in plain.requests()]
 SLOT = "\ue000"  # Stands for the user's message in a chat template.
+FIRST_TOKENS = 4
 MOST_PROBABILITY_ERROR = 1e-3  # Both sides start from the same cached vector.
 
 
@@ -42,6 +43,10 @@ class PromptReader:
         else:
             proven = "hold the state, the question and every option"
         return Finding("Prompt", Status.PASSED, f"{len(REQUESTS)} prompts {proven}.")
+
+    def first_tokens(self) -> Sequence[int]:
+        """How its prompts begin."""
+        return self._readout(REQUESTS[0]).segments[0].path()[:FIRST_TOKENS]
 
     def yes_or_no_prompts(self) -> list[LabelledPrompt]:
         """Empty unless it has the labels head."""

@@ -27,7 +27,6 @@ from turnout.engine.sizes import check_fits, count_parameters
 from turnout.engine.torch_engine import TorchEngine
 from turnout.heads.checkpoint import Checkpoint
 from turnout.heads.errors import LoadError, TurnoutError
-from turnout.heads.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 MOST_ERROR_CHARACTERS = 1000
@@ -38,7 +37,7 @@ class EngineResults:
     """What the later steps need, none of which keeps the engine's weights alive."""
 
     checkpoint: Checkpoint
-    vocabulary: Vocabulary
+    trial_writer: TrialWriter
     dtype: torch.dtype
     prequantised: bool  # Whether the checkpoint itself is quantised, which only vLLM can run.
     reads: list[tuple[Trial, Tensor]] = field(default_factory=list)
@@ -74,9 +73,10 @@ def _check_engine(report: Report, model: str | None, settings: dict[str, Any]) -
 
         reader = PromptReader(served)
         prequantised = "quantisation" in facts and not quantised
-        results = EngineResults(served.checkpoint, reader.vocabulary, weights.DTYPES[facts["dtype"]], prequantised)
+        writer = TrialWriter(reader.vocabulary, reader.first_tokens())
+        results = EngineResults(served.checkpoint, writer, weights.DTYPES[facts["dtype"]], prequantised)
         with _step(report, "Forward pass", "Running the engine on many shapes of request"):
-            results.reads = _run_trials(served, reader.vocabulary)
+            results.reads = _run_trials(served, reader)
         with _step(report, "Prompt", "Reading the prompts back"):
             report.findings.append(reader.judge())
         with _step(report, answers.FINDING, "Asking plain questions"):
@@ -98,21 +98,27 @@ def _judge_kernels(served: Served) -> Finding | None:
     engine = served.engine
     if not isinstance(engine, TorchEngine) or engine.backbone.device.type != "cuda":
         return None
-    if not isinstance(engine.runner, PortableRunner):
-        return Finding("Tuned path", Status.PASSED, engine.runner.description)
-    if torch.cuda.get_device_capability(engine.backbone.device) < (8, 0) or engine.backbone.dtype == torch.float32:
-        return None  # There is no tuned path for these.
-    advice = (
-        "The GPU's tuned kernels are off, so a server would be much slower than it should be. "
-        "Install turnout[gpu] and a C compiler. If you have both, please report it."
-    )
-    return Finding("Tuned path", Status.FAILED, f"It would serve on {engine.runner.description}.", advice)
+    runner, backbone = engine.runner, engine.backbone
+    if isinstance(runner, PortableRunner):
+        if torch.cuda.get_device_capability(backbone.device) < (8, 0) or backbone.dtype == torch.float32:
+            return None  # There is no tuned path for these.
+        advice = "A server would be much slower than it should be. Install turnout[gpu] and a C compiler."
+    else:
+        from turnout.engine.cuda.modules import has_other_experts  # It needs Triton.
+
+        # Some kinds of experts cannot run in a graph on most cards.
+        if "without CUDA graphs" not in runner.description or has_other_experts(backbone):
+            return Finding("Tuned path", Status.PASSED, runner.description)
+        advice = "Short requests would be much slower than they should be. A lower --cache-gib leaves room for graphs."
+    advice += " If that is not the cause, please report it."
+    return Finding("Tuned path", Status.FAILED, f"It would serve on {runner.description}.", advice)
 
 
-def _run_trials(served: Served, vocabulary: Vocabulary) -> list[tuple[Trial, Tensor]]:
+def _run_trials(served: Served, reader: PromptReader) -> list[tuple[Trial, Tensor]]:
     engine = served.engine
     # vLLM returns no other rows than the last if the format needs none.
-    writer = TrialWriter(vocabulary, engine.facts["engine"] == "vllm" and served.format.reads_last_only)
+    reads_last_only = engine.facts["engine"] == "vllm" and served.format.reads_last_only
+    writer = TrialWriter(reader.vocabulary, reader.first_tokens(), reads_last_only)
     on_gpu = torch.cuda.is_available() and engine.facts.get("device") != "cpu"
     trials = writer.trials("cuda" if on_gpu else "cpu", served.format.two_way)
     shown = tqdm(trials, unit="shape", leave=False, disable=None)
@@ -129,7 +135,7 @@ def _check_against_plain(report: Report, results: EngineResults, settings: Setti
             report.findings.append(answers.judge_small_model(results.unjudged_marks, None, []))
         return
 
-    plain, writer = PlainModel(checkpoint, device, results.dtype), TrialWriter(results.vocabulary)
+    plain, writer = PlainModel(checkpoint, device, results.dtype), results.trial_writer
     if results.unjudged_marks:
         report.findings.append(answers.judge_small_model(results.unjudged_marks, plain, results.yes_or_no_prompts))
     limits = measure_limits(plain, writer, settings.quantize != "none")

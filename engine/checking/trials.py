@@ -25,12 +25,20 @@ class Trial:
 
 
 class TrialWriter:
-    """Its tokens are ordinary sentences in a fixed random order. Random tokens would magnify rounding."""
+    """Its tokens are ordinary sentences in a fixed random order, after the `first_tokens` of a real prompt.
 
-    def __init__(self, vocabulary: Vocabulary, reads_last_only: bool = False) -> None:
+    Other tokens would magnify rounding, above all in first place: when " It" comes first, granite-3.3-2b's results
+    in bfloat16 may move by a quarter.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, first_tokens: Sequence[int], reads_last_only: bool = False) -> None:
         self._sentences = [vocabulary.text(f" {sentence}") for sentence in SENTENCES]
-        self._random = random.Random(0)
+        self._first_tokens, self._random = first_tokens, random.Random(0)
         self._max_tokens, self._reads_last_only = vocabulary.max_tokens, reads_last_only
+
+    def start(self, count: int) -> list[int]:
+        """Tokens for a segment that has no parent."""
+        return [*self._first_tokens, *self.tokens(count)][:count]
 
     def tokens(self, count: int) -> list[int]:
         tokens: list[int] = []
@@ -47,13 +55,13 @@ class TrialWriter:
         return Segment(tokens, parent, [*((row, row + 1) for row in rows), (0, len(tokens))], two_way)
 
     def branches(self, state_tokens: int, question_tokens: Sequence[int], two_way: bool = False) -> list[Segment]:
-        state = Segment(self.tokens(state_tokens), two_way=two_way)
+        state = Segment(self.start(state_tokens), two_way=two_way)
         return [self.read(self.tokens(count), state, two_way) for count in question_tokens]
 
     def trials(self, device_type: str, two_way: bool) -> list[Trial]:
         """In the order in which they must run: a cached state is one that an earlier trial computed."""
         lengths = SHORT_LENGTHS + (GPU_LENGTHS if device_type == "cuda" else ())
-        trials = [Trial(f"a new state of length {length:,}", [self.read(self.tokens(length))]) for length in lengths]
+        trials = [Trial(f"a new state of length {length:,}", [self.read(self.start(length))]) for length in lengths]
 
         asked = self.branches(40, (7, 12, 9, 20, 16, 25, 1, 33, 65, 10, 23))
         trials += [
@@ -61,7 +69,7 @@ class TrialWriter:
             *(Trial(f"a question of length {len(each.tokens)} on a cached state", [each]) for each in asked[6:9]),
             Trial("two questions on a cached state", asked[9:]),
         ]
-        opening = Segment(self.tokens(20))
+        opening = Segment(self.start(20))
         states = [Segment(self.tokens(count), opening) for count in (3, 12, 30, 7, 45, 18)]
         trials.append(Trial("six requests with one opening", [self.read(self.tokens(9), state) for state in states]))
         if two_way:
@@ -70,7 +78,7 @@ class TrialWriter:
 
         # The second question starts as the first does, so that one plain sequence serves for both.
         question = self.tokens(97)
-        long = Segment(self.tokens(max(1, min(LONG_STATE[device_type], self._max_tokens - len(question)))))
+        long = Segment(self.start(max(1, min(LONG_STATE[device_type], self._max_tokens - len(question)))))
         trials += [
             Trial(f"a new state of length {long.end:,}", [self.read(question[:20], long)]),
             Trial(f"a cached state of length {long.end:,}", [self.read(question, long)]),
