@@ -4,15 +4,22 @@ import json
 from typing import Any
 
 from turnout.engine.loading import Served
+from turnout.heads.questions import Request, parse
 from turnout.server.dialects.typesafe import EXAMPLE
 
 # A decider's folder holds no user's text, so there is no real state to offer.
 STATE_TO_REPLACE = "Replace this with a state like those that the decider was trained on."
+STATE_AND_QUESTIONS_TO_REPLACE = "Fill in the state and the questions of a case that the decider was trained on."
 
 
 def example_request(served: Served, max_questions: int) -> dict[str, Any]:
-    """A trained decider may refuse all but its own questions, so it is asked those, the shortest first."""
+    """A trained decider may refuse all but its own questions, so it is asked those, the shortest first.
+
+    The request has no questions if it refuses the usual ones and its folder does not hold the wording of its own.
+    """
     known = {name: question.model_dump(exclude_unset=True) for name, question in served.known_questions().items()}
+    if not known and served.unknown_questions(parse(Request, EXAMPLE)):
+        return EXAMPLE | {"state": STATE_AND_QUESTIONS_TO_REPLACE, "questions": {}}
     if not known:
         return EXAMPLE
     shortest = sorted(known, key=lambda name: len(json.dumps(known[name])))[:max_questions]

@@ -46,11 +46,18 @@ def run(listener: socket.socket, settings: dict[str, Any], options: ServerOption
 
 def invitation(url: str, options: ServerOptions, example: dict[str, Any]) -> str:
     key = ' -H "Authorization: Bearer $TURNOUT_API_KEY"' if options.keys else ""
+    if example["questions"]:
+        advice, command = "Try:", f"curl {url}/v1/systemone{key} --json {shlex.quote(json.dumps(example))}"
+    else:
+        advice = (
+            "This decider answers only the questions that it was trained on, and its folder does not hold their "
+            "wording. Send them to /v1/systemone as they are in its cases. To see that it is up:"
+        )
+        command = f"curl {url}/v1/models{key}"
     return (
         (f"Upstream {options.upstream}, in {options.upstream_mode} mode\n" if options.upstream else "")
         + (f"Records  {options.record}, up to {options.record_gib:g} GiB\n" if options.record else "")
-        + f"Listening on {url} (a console at /, API docs at /docs). Try:\n\n"
-        + f"curl {url}/v1/systemone{key} --json {shlex.quote(json.dumps(example))}\n"
+        + f"Listening on {url} (a console at /, API docs at /docs). {advice}\n\n{command}\n"
     )
 
 

@@ -8,6 +8,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 from running import ENV, serving
+from test_stored import stored  # noqa: F401
 
 from turnout.engine import Decider
 from turnout.heads.cases import Case
@@ -39,16 +40,22 @@ def trained(dense, tmp_path_factory):
         yield loaded
 
 
-def answers_to_the_startup_curl(decider):
+def reply_to_the_startup_curl(decider):
     with serving(decider, "key") as url:
         text = invitation(url, ServerOptions(keys=("key",)), example_request(decider.default, max_questions=1))
         printed = subprocess.check_output(text.splitlines()[-1], shell=True, env=ENV | {"TURNOUT_API_KEY": "key"})
-    return json.loads(printed)["answers"]
+    return json.loads(printed)
 
 
 def test_the_startup_curl_is_answered(decider, trained):
-    assert list(answers_to_the_startup_curl(decider)) == list(EXAMPLE["questions"])
-    assert list(answers_to_the_startup_curl(trained)) == ["it's late"]
+    assert list(reply_to_the_startup_curl(decider)["answers"]) == list(EXAMPLE["questions"])
+    assert list(reply_to_the_startup_curl(trained)["answers"]) == ["it's late"]
+
+
+def test_an_earlier_releases_decider_is_not_offered_questions_that_it_would_refuse(stored):  # noqa: F811
+    with Decider(stored / "v2/trained", device="cpu") as old:
+        assert example_request(old.default, max_questions=1)["questions"] == {}
+        assert reply_to_the_startup_curl(old)["models"][0]["name"] == "trained"
 
 
 def test_a_deciders_own_questions_are_shown_only_with_the_key(trained):
