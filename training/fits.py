@@ -79,7 +79,8 @@ def _fit_stratum(stratum: Stratum, guard: FittedGuard | None, fallback: float, m
         fitted = temperature(some) if len(some) >= MIN_LABELS else fallback
         promise = Promise(some, [p for p in some if id(p) in eligible], fitted, max_error)
         parts[post_error] = promise.part
-        lines.append(f"{subject}{', after an error' * post_error}: {promise.describe()}")
+        if some:
+            lines.append(f"{subject}{', after an error' * post_error}: {promise.describe()}")
 
     def goes_wrong(some: list[Prediction]) -> bool:
         for post_error, alike in grouped(some, lambda p: is_post_error(p.case)).items():

@@ -11,7 +11,7 @@ from turnout.heads.scope import Scope
 from turnout.training.predictions import Prediction, grouped
 from turnout.training.titles import RECURRING_GROUPS, recurs
 
-# A list is judged alone if it has this many groups, or this share of them. So many also make a band of lengths.
+# A list is judged alone if it has this many groups, or this share of the labels. So many groups also make a band of lengths.
 STRATUM_GROUPS, STRATUM_SHARE = 200, 0.2
 # Lists or options that were never seen are covered only if this share of the groups had ones that were as new.
 NEW_LIST_SHARE, NEW_OPTION_SHARE = 0.2, 0.05
@@ -34,8 +34,8 @@ def strata_of(predictions: Sequence[Prediction]) -> list[Stratum]:
     strata, rest = [], []
     for key, alike in by_list.items():
         groups = _count_groups(alike)
-        is_common = groups >= min(STRATUM_GROUPS, STRATUM_SHARE * all_groups) and recurs(groups, all_groups)
-        if is_common or len(by_list) == 1:
+        is_common = len(alike) >= STRATUM_SHARE * len(predictions) and recurs(groups, all_groups)
+        if is_common or groups >= STRATUM_GROUPS or len(by_list) == 1:
             scope = Scope(lists=frozenset([key]), options=alike[0].listed.option_keys)
             strata.append(Stratum(alike, alike, scope, _describe_list(alike[0], by_list.values())))
         else:
