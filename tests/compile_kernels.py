@@ -24,7 +24,7 @@ from turnout.engine.interface import Variant
 from turnout.engine.pools import Footprint, Pools
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
-MOST_SPILLED_BYTES = 64  # For each thread. Registers that do not fit go to memory, which is slow.
+MOST_SPILLED_BYTES = 128  # For each thread. Registers that do not fit go to memory, which is slow.
 MOST_FOR_A_MODEL = 20  # A cold start compiles each of a model's kernels, at about a second apiece.
 CAPABILITIES = [int(capability) for capability in sys.argv[1:]] or [89, 90]
 compiled = set()
