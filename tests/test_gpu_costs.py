@@ -55,6 +55,18 @@ def test_a_cache_hit_never_costs_more_than_a_miss(state_tokens, requests, asked)
     assert sum(cost.states_moved for cost in hit) == count * asked < sum(cost.states_moved for cost in miss)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_state_that_is_partly_cached_costs_no_more_rows_and_at_most_three_more_states(seed):
+    """It reads the state that it resumes from. If the shared part goes further, it writes and reads one there."""
+    rng, warm, ids = random.Random(seed), counts.Planner(*counts.CACHES["80 GB card"]), []
+    for _ in range(12):
+        ids = ids[: rng.choice([len(ids), 45])] + rng.choices(range(2000), k=rng.randint(1, 300))
+        request = questions(rng, Segment(ids), rng.randint(1, 9))
+        (hit,), (miss,) = warm.run([request]), counts.Planner(*counts.CACHES["80 GB card"]).run([request])
+        assert hit.has_graph and hit.padded_tokens <= miss.padded_tokens
+        assert hit.states_moved <= miss.states_moved + 3
+
+
 def test_the_grid_is_small_and_pads_little():
     grid = layout.grid(8192)
     assert len(grid) <= 40
