@@ -46,7 +46,7 @@ def main() -> None:
             body = json.dumps({"model": "jev-latest", "state": state, "questions": questions}).encode()
             model_s, started = decider.engine.counters.model_s, time.perf_counter()
             client.sendall(
-                b"POST /v1/systemone HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+                b"POST /v1/systemone HTTP/1.1\r\nhost: [::1]\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
             )
             reply = b""
             while not reply.endswith(b"}"):

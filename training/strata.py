@@ -11,7 +11,7 @@ from turnout.heads.scope import Scope
 from turnout.training.predictions import Prediction, grouped
 from turnout.training.titles import RECURRING_GROUPS, recurs
 
-# A list is judged alone if it has this many groups, or this share of the labels. So many groups also make a band of lengths.
+# A list is judged alone with this many groups, or this share of the labels. So many groups also make a band.
 STRATUM_GROUPS, STRATUM_SHARE = 200, 0.2
 # Lists or options that were never seen are covered only if this share of the groups had ones that were as new.
 NEW_LIST_SHARE, NEW_OPTION_SHARE = 0.2, 0.05
