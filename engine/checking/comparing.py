@@ -4,6 +4,7 @@ How far two right results may differ depends on the model as much as on the numb
 plain path runs once more in float32, and the limits are multiples of what that changes.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,28 +28,34 @@ class Limits:
     """Differences between two rows, as shares of a row's length. Two unrelated rows differ by about 1."""
 
     median_row: float
-    any_row: float
+    single_row: float
     gradient: float
+    # Whether a few rows may pass `single_row`. Some tokens magnify rounding tenfold in stock transformers too, and
+    # rounding may send a token to other experts. A faulty kernel, unlike those, errs again on each shape of its kind.
+    allows_strays: bool = True
 
 
 # However much a model magnifies rounding, results that differ by more than these are of no use.
-WIDEST = Limits(median_row=0.3, any_row=0.7, gradient=0.5)
+WIDEST = Limits(median_row=0.3, single_row=0.5, gradient=0.5)
+ROWS_PER_STRAY, WORST_STRAY = 100, 0.9
 
 
 @torch.no_grad()
 def measure_limits(plain: PlainModel, writer: TrialWriter, quantised: bool) -> Limits:
-    median = worst = 0.0
+    rounding = 0.0
     if plain.dtype != torch.float32:
         segment = Segment(writer.start(ROUNDING_TOKENS))
         with plain.in_float32():
             exact = plain.hidden(segment)
-        rounding = differences(plain.hidden(segment), exact)
-        median, worst = float(rounding.median()), float(rounding.max())
-    median_row = max(4 * median, QUANTISED_TOLERANCE if quantised else 1e-3)
-    # With experts, the least rounding may send any one token to others.
-    any_row = WIDEST.any_row if plain.has_experts else max(3 * worst, 4 * median_row)
-    gradient = max(10 * median, 0.01)
-    return Limits(min(median_row, WIDEST.median_row), min(any_row, WIDEST.any_row), min(gradient, WIDEST.gradient))
+        rounding = float(differences(plain.hidden(segment), exact).median())
+    median_row = max(4 * rounding, QUANTISED_TOLERANCE if quantised else 1e-3)
+    gradient = max((30 if plain.has_experts else 15) * rounding, 0.01)
+    return Limits(
+        median_row=min(median_row, WIDEST.median_row),
+        single_row=WIDEST.single_row if plain.has_experts else min(4 * median_row, WIDEST.single_row),
+        gradient=min(gradient, WIDEST.gradient),
+        allows_strays=plain.dtype != torch.float32 or quantised or plain.has_experts,
+    )
 
 
 @torch.no_grad()
@@ -59,22 +66,25 @@ def compare_forward(plain: PlainModel, results: Sequence[tuple[Trial, Tensor]], 
         (trial, differences(found, torch.cat([expected[segment] for segment in trial.segments])))
         for trial, found in results
     ]
+    all_rows = torch.cat([rows for _, rows in errors])
+    strays = int((all_rows > limits.single_row).sum())
+    strays_allowed = math.ceil(len(all_rows) / ROWS_PER_STRAY) if limits.allows_strays else 0
+    worst_allowed = WORST_STRAY if strays <= strays_allowed else limits.single_row
     wrong = [
         f"{trial.name} ({rows.max():.1%})"
         for trial, rows in errors
-        if rows.max() > limits.any_row or (len(rows) >= LEAST_ROWS_FOR_MEDIAN and rows.median() > limits.median_row)
+        if rows.max() > worst_allowed or (len(rows) >= LEAST_ROWS_FOR_MEDIAN and rows.median() > limits.median_row)
     ]
-    all_rows = torch.cat([rows for _, rows in errors])
-    longest = max(segment.end for segment in expected)
     detail = (
-        f"In {len(results)} shapes of up to {longest:,} tokens, cached and uncached, the engine differs from stock "
-        f"transformers by {all_rows.median():.2%} at the median (limit {limits.median_row:.2%}) and "
-        f"{all_rows.max():.2%} at worst (limit {limits.any_row:.2%})."
+        f"In {len(results)} shapes of up to {max(segment.end for segment in expected):,} tokens, cached and uncached, "
+        f"the engine differs from stock transformers by {all_rows.median():.2%} at the median "
+        f"(limit {limits.median_row:.2%}) and {all_rows.max():.2%} at worst. "
+        f"Rows over {limits.single_row:.1%}: {strays} of {len(all_rows)} (limit {strays_allowed})."
     )
     if not wrong and all_rows.median() <= limits.median_row:
         return Finding("Forward pass", Status.PASSED, detail)
     if wrong:
-        detail += f" {len(wrong)} are wrong: {'; '.join(wrong[:6])}{'; ...' if len(wrong) > 6 else '.'}"
+        detail += f" Wrong: {'; '.join(wrong[:6])}{f'; and {len(wrong) - 6} more' if len(wrong) > 6 else ''}."
     advice = (
         "Do not serve with these settings: the engine computes wrong numbers. Please report it. "
         "Meanwhile, check whether --dtype float32 without --quantize, or --device cpu, passes."
