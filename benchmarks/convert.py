@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from turnout.heads.cases import Case
-from turnout.training.importing import Import
-from turnout.training.truth import read_labelled
+from turnout.training.cases.truth import read_labelled
+from turnout.training.importing.job import Import
 
 Log = dict[str, Any]
 

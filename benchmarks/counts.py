@@ -16,16 +16,16 @@ import torch
 from shapes import CONFIGS, LONG, SHORT, SHORT_SINGLE, SINGLE, build, request
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from turnout.engine.backbone import Backbone
-from turnout.engine.cache import Block, PrefixCache, last_block
-from turnout.engine.cuda import layout
-from turnout.engine.cuda.scan_order import NOTHING
+from turnout.engine.batching.cache import Block, PrefixCache, last_block
+from turnout.engine.batching.passes import Pass
+from turnout.engine.batching.plan import Target, whole_pass
+from turnout.engine.batching.scheduler import Job, Scheduler
 from turnout.engine.interface import Variant
-from turnout.engine.passes import Pass
-from turnout.engine.plan import Target, whole_pass
-from turnout.engine.pools import Pools
-from turnout.engine.scheduler import Job, Scheduler
-from turnout.engine.tree import TILE_ROWS
+from turnout.engine.tree.backbone import Backbone
+from turnout.engine.tree.cuda import layout
+from turnout.engine.tree.cuda.scan_order import NOTHING
+from turnout.engine.tree.layer_inputs import TILE_ROWS
+from turnout.engine.tree.pools import Pools
 from turnout.heads.segments import Segment
 
 BATCH_TOKENS = 8192
@@ -66,7 +66,7 @@ def meta_runner(name: str, adapter: bool = False) -> Any:
     """The fast path's runner for a shape in `CONFIGS`. It needs Triton."""
     from peft import LoraConfig, get_peft_model
 
-    from turnout.engine.cuda.runner import FastRunner
+    from turnout.engine.tree.cuda.runner import FastRunner
 
     model = build(CONFIGS[name](), torch.device("meta"))
     adapters = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear")).eval() if adapter else None
@@ -74,7 +74,7 @@ def meta_runner(name: str, adapter: bool = False) -> Any:
         model.set_experts_implementation("batched_mm")  # The others' shapes depend on values.
     with (
         _ReadsAsZeros(),
-        patch("turnout.engine.backbone.check_close"),  # There are no values to compare.
+        patch("turnout.engine.tree.backbone.check_close"),  # There are no values to compare.
         patch.dict(TILE_ROWS, meta=TILE_ROWS["cuda"]),
     ):
         backbone = Backbone(model, adapters)
@@ -84,7 +84,7 @@ def meta_runner(name: str, adapter: bool = False) -> Any:
 @contextmanager
 def instead_of_launching(launch: Callable[..., None]) -> Iterator[None]:
     """Each Triton launch becomes `launch(kernel, *args, **options)`, compiled or interpreted."""
-    from turnout.engine.cuda.kernels import _rms_norm
+    from turnout.engine.tree.cuda.kernels import _rms_norm
 
     with patch.object(
         type(_rms_norm), "run", lambda kernel, *args, grid, warmup, **named: launch(kernel, *args, **named)
@@ -98,7 +98,7 @@ def launches(runner: Any, batch: Pass, variant: Variant) -> Counter[str]:
     counted: Counter[str] = Counter()
     buffer = layout.lay_out(batch, layout.needed(batch), runner.taps).to("meta")
     with (
-        patch("turnout.engine.cuda.runner.lay_out", return_value=buffer),
+        patch("turnout.engine.tree.cuda.runner.lay_out", return_value=buffer),
         patch.object(runner, "_upload", lambda tensor: tensor.to("meta")),
         instead_of_launching(lambda kernel, *_, **__: counted.update([kernel.__name__])),
         _ReadsAsZeros(),

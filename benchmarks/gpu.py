@@ -24,17 +24,18 @@ from shapes import CONFIGS, LONG, SHORT, SHORT_SINGLE, SINGLE, THREE_LONG, Workl
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from turnout.engine import fp8, weights
-from turnout.engine.backbone import Backbone, check_close
+from turnout.engine.batching.plan import whole_pass
 from turnout.engine.interface import Counters, Variant
-from turnout.engine.plan import whole_pass
-from turnout.engine.recurrent import without_kernel
+from turnout.engine.models import weights
 from turnout.engine.settings import Settings
-from turnout.engine.torch_engine import TorchEngine
-from turnout.engine.torch_setup import assemble
-from turnout.heads.files import Source
+from turnout.engine.tree import fp8
+from turnout.engine.tree.backbone import Backbone, check_close
+from turnout.engine.tree.engine import TorchEngine
+from turnout.engine.tree.recurrent import without_kernel
+from turnout.engine.tree.setup import assemble
+from turnout.heads.bases.files import Source
 from turnout.heads.segments import Segment
-from turnout.training import lora
+from turnout.training.fitting import lora
 
 RESULTS = Path(__file__).parent / "results/gpu.json"
 CLIENTS = 64

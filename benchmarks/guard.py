@@ -13,13 +13,13 @@ from timing import median_ms
 from workloads import SMALL_MODEL
 
 from turnout.engine import Decider
+from turnout.heads.calibration.guard import Guard, words_by_field
 from turnout.heads.cases import Case
-from turnout.heads.guard import Guard, words_by_field
 from turnout.heads.questions import as_text, parse
 from turnout.training.calibrate import calibrate
-from turnout.training.guards import Guards
-from turnout.training.recipe import Recipe
-from turnout.training.titles import Titles
+from turnout.training.calibrating.guards import Guards
+from turnout.training.cases.titles import Titles
+from turnout.training.fitting.recipe import Recipe
 from turnout.training.train import train
 
 WORDS_OF_INTENTS = {

@@ -22,12 +22,12 @@ from workloads import MIXED, SMALL_MODEL, text
 
 from turnout.engine import Decider
 from turnout.heads.cases import Case
-from turnout.training.calibrate import fit
-from turnout.training.evaluate import evaluate
-from turnout.training.predictions import predict
-from turnout.training.report import as_html
-from turnout.training.splits import unseen
-from turnout.training.truth import read_labelled
+from turnout.training.calibrating.fits import fit
+from turnout.training.cases.seen import unseen
+from turnout.training.cases.truth import read_labelled
+from turnout.training.judging.evaluate import evaluate
+from turnout.training.judging.predictions import predict
+from turnout.training.judging.report import as_html
 
 TEAMS = list(MIXED["team"]["criteria"])
 

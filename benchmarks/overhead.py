@@ -13,7 +13,7 @@ from workloads import SMALL_MODEL, WORKLOADS
 
 from turnout.engine import Decider
 from turnout.server.app import create_app
-from turnout.server.listen import bind, http_server
+from turnout.server.listening.listen import bind, http_server
 from turnout.server.options import ServerOptions
 
 

@@ -15,8 +15,8 @@ from timing import median_ms
 from workloads import MIXED, text
 
 from turnout.engine import Decider
-from turnout.engine.cpu.linear import PackedLinear
-from turnout.engine.cpu.process import in_passing_thread
+from turnout.engine.machine.process import in_passing_thread
+from turnout.engine.tree.cpu.linear import PackedLinear
 from turnout.heads.answers import shares_of
 from turnout.heads.errors import TurnoutError
 

@@ -10,7 +10,7 @@ from labelled import accuracy, label_of, sample
 
 from turnout.engine import Decider
 from turnout.heads.cases import Case
-from turnout.heads.labels import LabelsFormat, Wording
+from turnout.heads.formats.labels import LabelsFormat, Wording
 
 BRACKETS = {"option": "\n({label}) {text}", "reply": "("}
 TRIALS: dict[str, dict[str, dict[str, Any]]] = {

@@ -9,15 +9,15 @@ from peft import get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 from workloads import MIXED, SMALL_MODEL, text
 
-from turnout.engine import weights
-from turnout.engine.backbone import Backbone
-from turnout.engine.cpu.process import tune_memory
+from turnout.engine.machine.process import tune_memory
+from turnout.engine.models import weights
+from turnout.engine.tree.backbone import Backbone
 from turnout.heads.cases import Case
-from turnout.heads.checkpoint import recognise
+from turnout.heads.checkpoint.recognise import recognise
+from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.questions import parse
-from turnout.heads.vocabulary import Vocabulary
-from turnout.training import lora
-from turnout.training.labels_learner import LabelsLearner
+from turnout.training.fitting import lora
+from turnout.training.fitting.labels_learner import LabelsLearner
 
 QUESTIONS = dict(list(MIXED.items())[:5])
 LABELS = {"team": "billing", "refund": True, "urgency": 1, "repeat": False, "tone": "calm"}

@@ -19,13 +19,13 @@ from workloads import SMALL_MODEL
 from turnout.engine import Decider
 from turnout.heads.cases import Case
 from turnout.heads.questions import as_text
-from turnout.training.evaluate import evaluate
-from turnout.training.predictions import Answers, Local
-from turnout.training.recipe import Recipe
-from turnout.training.report import as_lines
-from turnout.training.splits import split
+from turnout.training.cases.truth import is_post_error, read_labelled, truths
+from turnout.training.fitting.recipe import Recipe
+from turnout.training.fitting.splits import split
+from turnout.training.judging.evaluate import evaluate
+from turnout.training.judging.predictions import Answers, Local
+from turnout.training.judging.report import as_lines
 from turnout.training.train import train
-from turnout.training.truth import is_post_error, read_labelled, truths
 
 
 class TfIdf:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Context, Option
 
 from turnout.cli.options import CacheGib, Device, Dtype, Engine, MaxTokens, Quantize, TensorParallel, engine_settings
-from turnout.server.access import check_exposure
+from turnout.server.intake.access import check_exposure
 from turnout.server.options import ServerOptions, keys_of
 
 
@@ -83,7 +83,7 @@ def serve(
         "background": bool(upstream) and upstream_mode == "shadow",
     }
 
-    from turnout.server.listen import bind
+    from turnout.server.listening.listen import bind
 
     listener = bind(host, port)
     print("Starting Turnout...", flush=True)

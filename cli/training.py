@@ -28,8 +28,8 @@ def import_(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn agent traces, or a table of text and label, into cases."""
-    from turnout.training.importing import Import
-    from turnout.training.readers.table import Columns
+    from turnout.training.importing.job import Import
+    from turnout.training.importing.readers.table import Columns
     from turnout.training.state import StateOptions
 
     state = StateOptions(mask_secrets=mask, **_given(state_tokens=state_tokens, error_pattern=error_pattern))
@@ -64,13 +64,13 @@ def train(
     dtype: Dtype = "auto",
 ) -> None:
     """Train, calibrate and test a decider. After an interruption, run it again and it goes on."""
-    from turnout.training.truth import read_labelled
+    from turnout.training.cases.truth import read_labelled
 
     labelled, held_out = read_labelled(cases), read_labelled([test]) if test else None
 
     from turnout.training import train as trainer
-    from turnout.training.recipe import Recipe
-    from turnout.training.report import as_lines
+    from turnout.training.fitting.recipe import Recipe
+    from turnout.training.judging.report import as_lines
 
     recipe = Recipe(
         base=base,
@@ -102,7 +102,7 @@ def calibrate(
     max_tokens: MaxTokens = None,
 ) -> None:
     """Fit each question's temperature, and the threshold behind x_accept."""
-    from turnout.training.truth import read_labelled
+    from turnout.training.cases.truth import read_labelled
 
     labelled = read_labelled([cases])
 
@@ -129,7 +129,7 @@ def eval_(
     max_tokens: MaxTokens = None,
 ) -> None:
     """Measure deciders side by side, on this machine or behind any compatible URL."""
-    from turnout.training.truth import read_labelled
+    from turnout.training.cases.truth import read_labelled
 
     keys = {url: os.environ.get(variable) for url, _, variable in (pair.rpartition("=") for pair in key or ())}
     if not all(url in models and value for url, value in keys.items()):
@@ -141,8 +141,8 @@ def eval_(
             raise BadParameter(f"{path} is the file of cases, or its folder does not exist.")
     labelled = read_labelled([cases])
 
-    from turnout.training.evaluate import compare
-    from turnout.training.report import as_html, as_lines
+    from turnout.training.judging.evaluate import compare
+    from turnout.training.judging.report import as_html, as_lines
 
     results = compare(models, labelled, keys, **engine_settings(context))
     print(*as_lines(results), sep="\n")

@@ -12,10 +12,10 @@ from torch import Tensor
 from turnout.engine.interface import fail, settle
 from turnout.engine.loading import Served
 from turnout.heads.answers import Decision
-from turnout.heads.calibration import StateFacts
+from turnout.heads.calibration.calibrator import StateFacts
 from turnout.heads.errors import NotFinite, TurnoutError
-from turnout.heads.format import Options, Readout, check_length, render
-from turnout.heads.masking import MaskedRequest
+from turnout.heads.formats.format import Options, Readout, check_length, render
+from turnout.heads.masking.requests import MaskedRequest
 from turnout.heads.questions import Request
 
 

@@ -15,12 +15,12 @@ from typing import Any, Self
 import torch
 
 from turnout.engine import answering
-from turnout.engine.cpu.process import in_passing_thread, use_threads
 from turnout.engine.interface import Counters, Engine
 from turnout.engine.loading import Served, load
+from turnout.engine.machine.process import in_passing_thread, use_threads
 from turnout.engine.settings import Settings
 from turnout.heads.answers import Decision
-from turnout.heads.calibration import Calibrator
+from turnout.heads.calibration.calibrator import Calibrator
 from turnout.heads.errors import BadRequest, Overloaded, TurnoutError
 from turnout.heads.questions import Request, parse
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from turnout.engine.results import ResultCache
 from turnout.heads.errors import Overloaded, TurnoutError
-from turnout.heads.format import OutputRows
+from turnout.heads.formats.format import OutputRows
 from turnout.heads.segments import Segment
 
 T = TypeVar("T")

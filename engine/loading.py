@@ -7,21 +7,21 @@ from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 
-from turnout.engine import weights
 from turnout.engine.interface import Counters, Engine, Variant
+from turnout.engine.models import weights
+from turnout.engine.models.room import check_fits, default_model, token_limit
 from turnout.engine.settings import Settings
-from turnout.engine.sizes import check_fits, default_model, token_limit
-from turnout.engine.torch_setup import start_torch
+from turnout.engine.tree.setup import start_torch
 from turnout.engine.vllm.setup import start_vllm
-from turnout.heads.base import Base
-from turnout.heads.calibration import Calibrator
-from turnout.heads.checkpoint import Checkpoint, recognise
+from turnout.heads.bases.base import BaseCheckpoint
+from turnout.heads.bases.files import content_digest
+from turnout.heads.calibration.calibrator import Calibrator
+from turnout.heads.checkpoint.recognise import Checkpoint, recognise
 from turnout.heads.errors import LoadError
-from turnout.heads.files import content_digest
-from turnout.heads.format import Format
-from turnout.heads.masking import MaskedRequest, mask_request
+from turnout.heads.formats.format import Format
+from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.masking.requests import MaskedRequest, mask_request
 from turnout.heads.questions import Question, Request
-from turnout.heads.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +140,9 @@ def load(
     return deciders
 
 
-def _start(base: Base, checkpoints: dict[Variant, Checkpoint], settings: Settings, counters: Counters) -> Engine:
+def _start(
+    base: BaseCheckpoint, checkpoints: dict[Variant, Checkpoint], settings: Settings, counters: Counters
+) -> Engine:
     if _needs_vllm(base, settings):
         return start_vllm(base, checkpoints, settings, counters)
     device = weights.choose_device(settings.device)
@@ -153,7 +155,7 @@ def _start(base: Base, checkpoints: dict[Variant, Checkpoint], settings: Setting
     return start_torch(base, adapters, device, dtype, settings, counters)
 
 
-def _needs_vllm(base: Base, settings: Settings) -> bool:
+def _needs_vllm(base: BaseCheckpoint, settings: Settings) -> bool:
     if settings.engine == "torch" and settings.tensor_parallel > 1:
         raise LoadError("--tensor-parallel needs the vLLM engine. Leave --engine out.")
     if settings.engine != "auto":
@@ -161,7 +163,7 @@ def _needs_vllm(base: Base, settings: Settings) -> bool:
     return settings.tensor_parallel > 1 or _is_quantised(base)
 
 
-def _is_quantised(base: Base) -> bool:
+def _is_quantised(base: BaseCheckpoint) -> bool:
     stated = getattr(weights.load_config(base), "quantization_config", None)
     return bool(stated) or (base.weights.path / "hf_quant_config.json").exists()
 

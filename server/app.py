@@ -18,16 +18,17 @@ from turnout.engine import Decider
 from turnout.heads.cases import Label
 from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import FIRST_BAD_ITEM_ONLY, parse
-from turnout.server import body, console
-from turnout.server.access import ForeignHost, check_host, check_key
-from turnout.server.capacity import Intake
+from turnout.server.console.example import example_request
+from turnout.server.console.page import HEADERS, MAX_EXAMPLE_QUESTIONS, PAGE
 from turnout.server.dialects import ROUTES, Call, typesafe
 from turnout.server.errors import Disconnected, NotFound
-from turnout.server.example import example_request
 from turnout.server.exchange import Exchange, Reply, new_id
+from turnout.server.intake import body
+from turnout.server.intake.access import ForeignHost, check_host, check_key
+from turnout.server.listening.capacity import Intake
 from turnout.server.openapi import document_requests
 from turnout.server.options import ServerOptions
-from turnout.server.recorder import Feedback
+from turnout.server.recording.recorder import Feedback
 from turnout.server.replies import json_response, refusal, response
 from turnout.server.service import Service
 
@@ -106,7 +107,7 @@ def create_app(decider: Decider, options: ServerOptions) -> FastAPI:
     async def example(request: Request) -> Response:
         """A body for /v1/systemone. It needs the key, since it may hold a trained decider's own questions."""
         check_key(request.headers, options.keys)
-        return json_response(example_request(decider.default, max_questions=console.MAX_EXAMPLE_QUESTIONS))
+        return json_response(example_request(decider.default, max_questions=MAX_EXAMPLE_QUESTIONS))
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
@@ -124,7 +125,7 @@ def create_app(decider: Decider, options: ServerOptions) -> FastAPI:
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
-        return Response(console.PAGE, headers=console.HEADERS, media_type="text/html")
+        return Response(PAGE, headers=HEADERS, media_type="text/html")
 
     @app.exception_handler(TurnoutError)
     async def refuse(request: Request, error: TurnoutError) -> Response:

@@ -9,8 +9,8 @@ from pydantic_core import to_json
 
 from turnout.heads.answers import Decision
 from turnout.heads.errors import TooManyTokens, TurnoutError
-from turnout.server import body
 from turnout.server.dialects import Call
+from turnout.server.intake import body
 
 # 128 bytes for each token that a request may have. Building a prompt copies its text several times, at up to four
 # bytes a character, before the tokens are counted.

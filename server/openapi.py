@@ -4,7 +4,7 @@ from fastapi import FastAPI
 
 from turnout.server.dialects import ROUTES
 from turnout.server.dialects.typesafe import EXAMPLE, SystemOneRequest
-from turnout.server.recorder import Feedback
+from turnout.server.recording.recorder import Feedback
 
 
 def document_requests(app: FastAPI) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 from turnout.engine import Decider
 from turnout.heads.errors import TurnoutError
 from turnout.server.app import create_app
-from turnout.server.capacity import allow_more_open_files
-from turnout.server.example import example_request
-from turnout.server.listen import http_server, local_url
+from turnout.server.console.example import example_request
+from turnout.server.listening.capacity import allow_more_open_files
+from turnout.server.listening.listen import http_server, local_url
 from turnout.server.options import ServerOptions
 
 log = logging.getLogger(__name__)

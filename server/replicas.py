@@ -12,9 +12,9 @@ from typing import Any
 from unittest.mock import patch
 
 from turnout.heads.errors import TurnoutError
-from turnout.server.access import check_exposure
-from turnout.server.capacity import allow_more_open_files
-from turnout.server.listen import local_url
+from turnout.server.intake.access import check_exposure
+from turnout.server.listening.capacity import allow_more_open_files
+from turnout.server.listening.listen import local_url
 from turnout.server.options import ServerOptions, keys_of
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # Or Ray reports its use to its makers.
@@ -49,7 +49,7 @@ class Replica:
         return self.decider.summary()
 
     def example(self) -> dict[str, Any]:
-        from turnout.server.example import example_request
+        from turnout.server.console.example import example_request
 
         return example_request(self.decider.default, max_questions=1)
 

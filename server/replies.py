@@ -6,11 +6,11 @@ from fastapi import Response
 from pydantic_core import to_json
 
 from turnout.heads.errors import InvalidRequest, Problem, TurnoutError
-from turnout.server.access import ForeignHost
-from turnout.server.body import BodyTooSlow
 from turnout.server.dialects import Call
 from turnout.server.errors import classify
 from turnout.server.exchange import Reply, new_id
+from turnout.server.intake.access import ForeignHost
+from turnout.server.intake.body import BodyTooSlow
 
 MAX_NAME_CHARS = 200
 # Refusals of a request that never got as far as the service: their status, error type and headers.

@@ -20,9 +20,9 @@ from turnout.server.errors import UpstreamFailed, classify
 from turnout.server.exchange import Exchange, Reply
 from turnout.server.metrics import Metrics
 from turnout.server.options import ServerOptions
-from turnout.server.recorder import Recorder
-from turnout.server.upstream import Upstream
-from turnout.server.upstream_answers import UpstreamAnswers, read_answers, relay_unread, well_formed
+from turnout.server.recording.recorder import Recorder
+from turnout.server.upstream.answers import UpstreamAnswers, read_answers, relay_unread, well_formed
+from turnout.server.upstream.client import Upstream
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from turnout.heads.rows import CODES
+from turnout.heads.formats.rows import CODES
 
 VOCAB, WIDTH = 1024, tiny.SHAPE["hidden_size"]
 # Words, single digits, and punctuation with the line breaks after it, as Qwen's tokenizers split text.

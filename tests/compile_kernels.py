@@ -19,9 +19,9 @@ from triton.runtime.jit import mangle_type
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 import counts
 
-from turnout.engine.cuda import attention, kernels, layout
 from turnout.engine.interface import Variant
-from turnout.engine.pools import Footprint, Pools
+from turnout.engine.tree.cuda import attention, kernels, layout
+from turnout.engine.tree.pools import Footprint, Pools
 
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 MOST_SPILLED_BYTES = 128  # For each thread. Registers that do not fit go to memory, which is slow.

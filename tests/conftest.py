@@ -2,6 +2,7 @@ import functools
 
 import dialects
 import pytest
+import releases
 import tiny
 import torch
 
@@ -35,3 +36,8 @@ def decider(dense):
 def calibrated(dense, tmp_path_factory):
     """A folder whose decider always accepts the question `sure` of `dialects.QUESTIONS`, and never another."""
     return dialects.with_threshold(dense, tmp_path_factory.mktemp("deciders") / "local")
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    return releases.unpack(tmp_path_factory.mktemp("releases"))

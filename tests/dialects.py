@@ -2,13 +2,13 @@
 
 import httpx
 
-from turnout.heads import folder
-from turnout.heads.calibration import Calibration, Part, QuestionFit
-from turnout.heads.checkpoint import Checkpoint, recognise
-from turnout.heads.keys import question_key
-from turnout.heads.labels import Wording
+from turnout.heads.calibration.calibrator import Calibration, QuestionFit, ThresholdFit
+from turnout.heads.calibration.keys import question_key
+from turnout.heads.calibration.scope import OptionList, Scope
+from turnout.heads.checkpoint import folder
+from turnout.heads.checkpoint.recognise import Checkpoint, recognise
+from turnout.heads.formats.labels import Wording
 from turnout.heads.questions import Noul
-from turnout.heads.scope import OptionList, Scope
 
 QUESTIONS = {
     "team": {"type": "choice", "instructions": "which team", "criteria": {"shipping": "late", "billing": None}},
@@ -53,7 +53,7 @@ def first_share(answer):
 def with_threshold(base, path, temperature=1.0):
     found, sure = recognise(base), Noul(**QUESTIONS["sure"])
     manifest = folder.Manifest.on(found.base, head="labels", wording=Wording(), files=[])
-    part = Part(temperature=temperature, threshold=0.0, labels=100)
+    part = ThresholdFit(temperature=temperature, threshold=0.0, labels=100)
     listed = OptionList.of(sure)
     scope = Scope(lists=frozenset([listed.key]), options=listed.option_keys)
     fit = QuestionFit(name="sure", key=question_key(sure), scope=scope, ordinary=part, post_error=None)

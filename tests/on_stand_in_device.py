@@ -8,17 +8,19 @@ import tiny
 import torch
 from stand_in_device import DEVICE, NAME, DeviceTensor
 
-from turnout.engine import Decider, tree, weights
-from turnout.engine.backbone import Backbone
-from turnout.engine.budget import Budget
+from turnout.engine import Decider
+from turnout.engine.batching.passes import Pass
 from turnout.engine.interface import Variant
-from turnout.engine.passes import Pass
-from turnout.engine.pools import Pools
-from turnout.engine.runner import PortableRunner
-from turnout.engine.torch_engine import TorchEngine
+from turnout.engine.models import weights
+from turnout.engine.tree import layer_inputs
+from turnout.engine.tree.backbone import Backbone
+from turnout.engine.tree.budget import Budget
+from turnout.engine.tree.engine import TorchEngine
+from turnout.engine.tree.pools import Pools
+from turnout.engine.tree.runner import PortableRunner
 from turnout.heads.cases import Case
 from turnout.heads.questions import parse
-from turnout.training import recipe
+from turnout.training.fitting import recipe
 from turnout.training.train import train
 
 TEAMS = ["billing", "shipping", "sales"]
@@ -33,13 +35,13 @@ QUESTIONS = {
 def as_the_gpu(monkeypatch):
     """The stand-in gets what a GPU gets by name. safetensors cannot load straight onto it."""
     load_base = weights.load_base
-    monkeypatch.setitem(tree.TILE_ROWS, NAME, tree.TILE_ROWS["cuda"])
+    monkeypatch.setitem(layer_inputs.TILE_ROWS, NAME, layer_inputs.TILE_ROWS["cuda"])
     monkeypatch.setitem(recipe.WORK_BUDGET, NAME, recipe.WORK_BUDGET["cuda"])
     monkeypatch.setattr(weights, "choose_device", lambda name: torch.device("cpu") if name == "cpu" else DEVICE)
     monkeypatch.setattr(
         weights, "load_base", lambda base, device, dtype: load_base(base, torch.device("cpu"), dtype).to(device)
     )
-    monkeypatch.setattr("turnout.engine.torch_setup.CpuRunner", PortableRunner)
+    monkeypatch.setattr("turnout.engine.tree.setup.CpuRunner", PortableRunner)
 
 
 def test_it_refuses_what_cuda_refuses():

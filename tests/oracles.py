@@ -11,7 +11,7 @@ import tiny
 import torch
 import torch.nn.functional as F
 
-from turnout.heads.rows import CODES
+from turnout.heads.formats.rows import CODES
 
 TOKENIZER = checkpoints.tokenizer_once
 CHAT = (

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from turnout.server.app import create_app
-from turnout.server.listen import bind, http_server, local_url
+from turnout.server.listening.listen import bind, http_server, local_url
 from turnout.server.options import ServerOptions
 
 BIN = Path(sys.executable).parent

@@ -5,13 +5,13 @@ import random
 import numpy as np
 
 from turnout.heads.answers import softmax
-from turnout.heads.calibration import Calibration, Calibrator, StateFacts
+from turnout.heads.calibration.calibrator import Calibration, Calibrator, StateFacts
 from turnout.heads.cases import Case
 from turnout.heads.questions import parse
-from turnout.training.fits import fit
-from turnout.training.predictions import prediction
-from turnout.training.titles import Titles
-from turnout.training.truth import truths
+from turnout.training.calibrating.fits import fit
+from turnout.training.cases.titles import Titles
+from turnout.training.cases.truth import truths
+from turnout.training.judging.predictions import prediction
 
 CHOICE = {"type": "choice", "instructions": "Which?", "criteria": {"a": None, "b": "Bee", "c": None}}
 NOUL = {"type": "noul", "instructions": "So?"}

@@ -18,9 +18,9 @@ from turnout.heads.errors import TurnoutError
 from turnout.heads.opinions import MalformedAnswer
 from turnout.server.dialects import ROUTES
 from turnout.server.exchange import Exchange, Reply
-from turnout.server.upstream_answers import read_answers
-from turnout.training.importing import Import
-from turnout.training.truth import read_labelled
+from turnout.server.upstream.answers import read_answers
+from turnout.training.cases.truth import read_labelled
+from turnout.training.importing.job import Import
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 300))
 ROOT = Path(__file__).parents[1]

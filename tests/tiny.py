@@ -6,8 +6,8 @@ import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from turnout.engine.recurrent import without_kernel
-from turnout.heads.rows import CODES
+from turnout.engine.tree.recurrent import without_kernel
+from turnout.heads.formats.rows import CODES
 from turnout.heads.segments import Segment
 
 VOCAB = 720

@@ -1,27 +1,27 @@
 """`turnout calibrate`: a decider's folder with new temperatures, thresholds and guards."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from shutil import copyfile
 from typing import Any
 
 from turnout.engine import Decider
-from turnout.heads import folder
-from turnout.heads.calibration import Calibration
+from turnout.heads.calibration.calibrator import Calibration
+from turnout.heads.calibration.repertoire import Repertoire
 from turnout.heads.cases import Case
-from turnout.heads.checkpoint import Checkpoint
+from turnout.heads.checkpoint import folder
 from turnout.heads.errors import TurnoutError
-from turnout.heads.repertoire import Repertoire
-from turnout.training.card import write_card
-from turnout.training.fits import fit
-from turnout.training.guards import Guards
-from turnout.training.learned import repertoire_of
-from turnout.training.masked_cases import masked, were_masked
-from turnout.training.predictions import Local, predict
-from turnout.training.splits import MADE, unseen
-from turnout.training.titles import Titles
-from turnout.training.workspace import Workspace, building, check_output
+from turnout.training.calibrating.fits import fit
+from turnout.training.calibrating.guards import Guards
+from turnout.training.cases.masking import masked, were_masked
+from turnout.training.cases.seen import read_seen, unseen
+from turnout.training.cases.titles import Titles
+from turnout.training.cases.truth import MADE
+from turnout.training.fitting.learned import repertoire_of
+from turnout.training.judging.bounds import check_max_error
+from turnout.training.judging.predictions import Local, predict
+from turnout.training.output.card import write_card
+from turnout.training.output.workspace import Workspace, building, check_output
 
 
 def calibrate(
@@ -63,16 +63,6 @@ def calibrate(
             lines += _never_learned(manifest.repertoire, usable)
             write_card(work.staged, manifest, {"Calibration": lines})
     return lines
-
-
-def check_max_error(max_error: float) -> None:
-    if not 0 < max_error < 1:
-        raise TurnoutError(f"--max-error is {max_error}; it is a share between 0 and 1, such as 0.05.")
-
-
-def read_seen(found: Checkpoint) -> set[str]:
-    path = found.source.path / folder.SEEN
-    return set(json.loads(path.read_text())) if found.manifest and path.exists() else set()
 
 
 def write_calibration(

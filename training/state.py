@@ -10,9 +10,9 @@ import re2
 from pydantic_core import to_json
 
 from turnout.heads.errors import TurnoutError
-from turnout.heads.secret_text import mask_text
-from turnout.training.episodes import Call, Message
-from turnout.training.readers import chat
+from turnout.heads.masking.text import mask_text
+from turnout.training.episodes import chat
+from turnout.training.episodes.episode import Call, Message
 
 # Stored cases and deciders depend on these words and on the state's layout.
 NEXT_TOOL, CALL_WORKS, REPLY = "next_tool", "call_works", "reply_to_user"

@@ -14,29 +14,28 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 from safetensors.torch import save_file
 
-from turnout.engine import Decider, weights
-from turnout.engine.backbone import Backbone
-from turnout.engine.cpu.process import tune_memory
-from turnout.engine.sizes import check_fits, default_model, token_limit
-from turnout.heads import folder
-from turnout.heads.base import Base
+from turnout.engine import Decider
+from turnout.engine.machine.process import tune_memory
+from turnout.engine.models import weights
+from turnout.engine.models.room import check_fits, default_model, token_limit
+from turnout.engine.tree.backbone import Backbone
+from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.cases import Case
-from turnout.heads.checkpoint import recognise
+from turnout.heads.checkpoint import folder
+from turnout.heads.checkpoint.recognise import recognise
 from turnout.heads.errors import TurnoutError
-from turnout.heads.labels import LabelsFormat
-from turnout.heads.vocabulary import Vocabulary
-from turnout.training import lora
-from turnout.training.batches import oversampled, schedule
+from turnout.heads.formats.labels import LabelsFormat
+from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.training.calibrate import write_calibration
-from turnout.training.card import write_card
-from turnout.training.evaluate import evaluate
-from turnout.training.labels_learner import LabelsLearner
-from turnout.training.learned import repertoire_of
-from turnout.training.made_errors import made_errors
-from turnout.training.masked_cases import masked, were_masked
-from turnout.training.new_options import with_new_options
-from turnout.training.predictions import Local
-from turnout.training.recipe import (
+from turnout.training.cases.masking import masked, were_masked
+from turnout.training.cases.truth import MADE, seen_keys
+from turnout.training.fitting import lora
+from turnout.training.fitting.batches import oversampled, schedule
+from turnout.training.fitting.labels_learner import LabelsLearner
+from turnout.training.fitting.learned import repertoire_of
+from turnout.training.fitting.made_errors import made_errors
+from turnout.training.fitting.new_options import with_new_options
+from turnout.training.fitting.recipe import (
     BATCH_CASES,
     CPU_BASE,
     TRAINING_ROOM,
@@ -45,12 +44,14 @@ from turnout.training.recipe import (
     choose_epochs,
     choose_head,
 )
-from turnout.training.rendered import render_case
-from turnout.training.report import as_html, as_lines
-from turnout.training.set_learner import SetLearner
-from turnout.training.splits import MADE, Splits, split
-from turnout.training.truth import seen_keys
-from turnout.training.workspace import Workspace, building, check_output
+from turnout.training.fitting.rendered import render_case
+from turnout.training.fitting.set_learner import SetLearner
+from turnout.training.fitting.splits import Splits, split
+from turnout.training.judging.evaluate import evaluate
+from turnout.training.judging.predictions import Local
+from turnout.training.judging.report import as_html, as_lines
+from turnout.training.output.card import write_card
+from turnout.training.output.workspace import Workspace, building, check_output
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +119,7 @@ def _training_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
 def _fit(
     splits: Splits,
     made: list[Case],
-    base: Base,
+    base: BaseCheckpoint,
     recipe: Recipe,
     device: torch.device,
     work: Workspace,
@@ -166,7 +167,7 @@ def _fit(
 
 
 def _fit_adapter(
-    learner: SetLearner | LabelsLearner, base: Base, recipe: Recipe, work: Workspace, accelerator: Accelerator
+    learner: SetLearner | LabelsLearner, base: BaseCheckpoint, recipe: Recipe, work: Workspace, accelerator: Accelerator
 ) -> Any:
     backbone, data = learner.backbone, learner.training
     layers, packs = backbone.decoder.layers, oversampled(data.cases, data.packs)

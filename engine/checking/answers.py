@@ -8,7 +8,7 @@ from turnout.engine.checking.plain import PlainModel
 from turnout.engine.checking.questions import NAME, PLAIN_QUESTIONS, SENTENCES, probabilities
 from turnout.engine.checking.report import Finding, Status
 from turnout.engine.loading import Served
-from turnout.heads.checkpoint import Checkpoint
+from turnout.heads.checkpoint.recognise import Checkpoint
 from turnout.heads.questions import Request, as_text
 
 FINDING = "Answers"

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from turnout.engine.backbone import Backbone, differences
 from turnout.engine.checking.plain import PlainModel, reads_of
 from turnout.engine.checking.report import Finding, Status
 from turnout.engine.checking.trials import Trial, TrialWriter
-from turnout.engine.torch_setup import QUANTISED_TOLERANCE
+from turnout.engine.tree.backbone import Backbone, differences
+from turnout.engine.tree.setup import QUANTISED_TOLERANCE
 from turnout.heads.segments import Segment
 
 ROUNDING_TOKENS = 200

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import sdpa_kernel
 
-from turnout.engine import weights
-from turnout.engine.adapters import attach_adapters, merge
-from turnout.engine.attention import KERNELS
-from turnout.engine.recurrent import without_kernel
-from turnout.heads.checkpoint import Checkpoint
+from turnout.engine.models import weights
+from turnout.engine.models.adapters import attach_adapters, merge
+from turnout.engine.tree.attention import KERNELS
+from turnout.engine.tree.recurrent import without_kernel
+from turnout.heads.checkpoint.recognise import Checkpoint
 from turnout.heads.segments import Segment
 
 

@@ -9,15 +9,15 @@ from string import ascii_uppercase
 
 import torch
 
-from turnout.engine import weights
 from turnout.engine.checking.answers import LabelledPrompt
 from turnout.engine.checking.questions import NAME, PLAIN_QUESTIONS, probabilities
 from turnout.engine.checking.report import Finding, Status
 from turnout.engine.loading import Served
-from turnout.heads.format import Readout, render
-from turnout.heads.labels import Wording
+from turnout.engine.models import weights
+from turnout.heads.formats.format import Readout, render
+from turnout.heads.formats.labels import Wording
+from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.questions import Choice, Noul, Question, Request, Score, as_text
-from turnout.heads.vocabulary import Vocabulary
 
 REQUESTS = [request for plain in PLAIN_QUESTIONS for request in plain.requests()]
 SLOT = "\ue000"  # Stands for the user's message in a chat template.

@@ -6,7 +6,7 @@ from typing import Any
 from turnout.engine import answering
 from turnout.engine.loading import Served
 from turnout.heads.answers import shares_of
-from turnout.heads.calibration import Calibrator
+from turnout.heads.calibration.calibrator import Calibrator
 from turnout.heads.questions import Choice, Noul, Question, Request, Score
 
 NAME = "question"

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 
-from turnout.heads.masking import mask_value
+from turnout.heads.masking.requests import mask_value
 
 WIDTH, NAME_WIDTH, STATUS_WIDTH = 110, 15, 9
 SECRET_VARIABLE = re.compile(r"KEY|TOKEN(?!S|IZER)|SECRET|PASSW|CREDENTIAL", re.IGNORECASE)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from turnout.engine import Decider, weights
+from turnout.engine import Decider
 from turnout.engine.checking import answers
 from turnout.engine.checking.comparing import compare_backward, compare_forward, measure_limits
 from turnout.engine.checking.machine import machine_facts
@@ -21,11 +21,12 @@ from turnout.engine.checking.report import Finding, Report, Status
 from turnout.engine.checking.speed import time_workloads
 from turnout.engine.checking.trials import Trial, TrialWriter
 from turnout.engine.loading import Served
-from turnout.engine.runner import PortableRunner
+from turnout.engine.models import weights
+from turnout.engine.models.room import check_fits, count_parameters
 from turnout.engine.settings import Settings
-from turnout.engine.sizes import check_fits, count_parameters
-from turnout.engine.torch_engine import TorchEngine
-from turnout.heads.checkpoint import Checkpoint
+from turnout.engine.tree.engine import TorchEngine
+from turnout.engine.tree.runner import PortableRunner
+from turnout.heads.checkpoint.recognise import Checkpoint
 from turnout.heads.errors import LoadError, TurnoutError
 
 log = logging.getLogger(__name__)
@@ -104,7 +105,7 @@ def _judge_kernels(served: Served) -> Finding | None:
             return None  # There is no tuned path for these.
         advice = "A server would be much slower than it should be. Install turnout[gpu] and a C compiler."
     else:
-        from turnout.engine.cuda.modules import has_other_experts  # It needs Triton.
+        from turnout.engine.tree.cuda.modules import has_other_experts  # It needs Triton.
 
         # Some kinds of experts cannot run in a graph on most cards.
         if "without CUDA graphs" not in runner.description or has_other_experts(backbone):

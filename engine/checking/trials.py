@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from turnout.engine.checking.questions import SENTENCES
+from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.segments import Segment
-from turnout.heads.vocabulary import Vocabulary
 
 # Kernels work in blocks of 32 or 64 rows, and go wrong at their edges: above all when the last block has one row.
 SHORT_LENGTHS = (1, 2, 31, 32, 33, 64, 65, 97, 129, 193, 257)

@@ -16,11 +16,11 @@ from vllm import AsyncEngineArgs, PoolingParams
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from turnout.engine.batching.progress import Progress
 from turnout.engine.interface import CLOSED, NOT_FINITE, Admissions, Counters, Variant, fail, settle
-from turnout.engine.progress import Progress
 from turnout.engine.results import ResultCache, result_key
 from turnout.heads.errors import NotFinite, TurnoutError
-from turnout.heads.format import OutputRows
+from turnout.heads.formats.format import OutputRows
 from turnout.heads.segments import Segment
 
 T = TypeVar("T")

@@ -12,10 +12,10 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from turnout.engine import weights
-from turnout.engine.adapters import PEFT_PREFIX, attach_adapters, read_adapter
-from turnout.engine.backbone import logit_scale
-from turnout.heads.base import Base
+from turnout.engine.models import weights
+from turnout.engine.models.adapters import PEFT_PREFIX, attach_adapters, read_adapter
+from turnout.engine.tree.backbone import logit_scale
+from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.errors import LoadError
 
 LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
@@ -25,7 +25,7 @@ HEAD = f"{PEFT_PREFIX}lm_head."
 class LabelRows:
     """Rows of the vocabulary matrix, read from the files. vLLM's own log-probabilities are capped, and rounded."""
 
-    def __init__(self, base: Base) -> None:
+    def __init__(self, base: BaseCheckpoint) -> None:
         config = weights.load_config(base).get_text_config()
         self._scale, self._places = logit_scale(config), _places(base)
         wanted = "embed_tokens." if config.tie_word_embeddings else "lm_head."
@@ -50,7 +50,7 @@ class LabelRows:
             return torch.cat([whole[id_ : id_ + 1] for id_ in ids]).float()
 
 
-def write_shallow(base: Base, depth: int, folder: Path) -> Path:
+def write_shallow(base: BaseCheckpoint, depth: int, folder: Path) -> Path:
     """vLLM refuses tensors of layers that it does not run."""
     folder.mkdir()
     config = json.loads((base.weights.path / "config.json").read_bytes())
@@ -68,7 +68,7 @@ def write_shallow(base: Base, depth: int, folder: Path) -> Path:
 
 
 def write_adapter(
-    source: Path, base: Base, depth: int | None, folder: Path
+    source: Path, base: BaseCheckpoint, depth: int | None, folder: Path
 ) -> tuple[int, tuple[Tensor, Tensor] | None]:
     """Returns its rank, and its change to lm_head, which vLLM's pooling runner does not have."""
     model = weights.skeleton(base)
@@ -115,7 +115,7 @@ def _within(name: str, depth: int | None) -> bool:
     return not (depth and found and int(found[1]) >= depth)
 
 
-def _places(base: Base) -> dict[str, Path]:
+def _places(base: BaseCheckpoint) -> dict[str, Path]:
     """The file that holds each of the backbone's tensors."""
     places: dict[str, Path] = {}
     for path in base.weights.weight_files:

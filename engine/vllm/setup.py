@@ -12,21 +12,23 @@ from typing import Any
 
 import torch
 
-from turnout.engine import weights
-from turnout.engine.budget import GIB
 from turnout.engine.interface import Counters, Engine, Variant
+from turnout.engine.models import weights
+from turnout.engine.models.room import check_room, token_limit
 from turnout.engine.settings import Settings
-from turnout.engine.sizes import check_room, token_limit
+from turnout.engine.tree.budget import GIB
 from turnout.engine.vllm.files import LabelRows, write_adapter, write_shallow
-from turnout.heads.base import Base
-from turnout.heads.checkpoint import Checkpoint
+from turnout.heads.bases.base import BaseCheckpoint
+from turnout.heads.checkpoint.recognise import Checkpoint
 from turnout.heads.errors import LoadError
-from turnout.heads.vocabulary import Vocabulary
+from turnout.heads.formats.vocabulary import Vocabulary
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
-def start_vllm(base: Base, checkpoints: Mapping[Variant, Checkpoint], settings: Settings, counters: Counters) -> Engine:
+def start_vllm(
+    base: BaseCheckpoint, checkpoints: Mapping[Variant, Checkpoint], settings: Settings, counters: Counters
+) -> Engine:
     _check(base, checkpoints, settings)
     config, depth = weights.load_config(base).get_text_config(), next(iter(checkpoints)).depth
     max_tokens = token_limit(base, config.max_position_embeddings, settings.max_tokens)
@@ -88,7 +90,7 @@ def start_vllm(base: Base, checkpoints: Mapping[Variant, Checkpoint], settings: 
         raise LoadError(f"vLLM cannot load {base.source.name}: {str(error)[:1000]}") from None
 
 
-def _check(base: Base, checkpoints: Mapping[Variant, Checkpoint], settings: Settings) -> None:
+def _check(base: BaseCheckpoint, checkpoints: Mapping[Variant, Checkpoint], settings: Settings) -> None:
     if find_spec("vllm") is None:
         raise LoadError(f"{base.source.name} with these options needs the vLLM engine. Install turnout[vllm].")
     device = weights.choose_device(settings.device)

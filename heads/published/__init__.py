@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Protocol
 
-from turnout.heads.base import Base
+from turnout.heads.bases.base import BaseCheckpoint
+from turnout.heads.bases.files import HEAD_FILES, Source
+from turnout.heads.bases.releases import SETTINGS_KNOWN
 from turnout.heads.errors import LoadError
-from turnout.heads.files import HEAD_FILES, Source
 from turnout.heads.published import agent_decision, decider, decision_json, jev, jeva, readout, strands
-from turnout.heads.releases import SETTINGS_KNOWN
 
 
 class Reader(Protocol):
@@ -16,14 +16,14 @@ class Reader(Protocol):
     def claim(self, source: Source) -> str | None:
         """The name of the file that marks `source` as being in this format, if it is."""
 
-    def read(self, source: Source) -> Base: ...
+    def read(self, source: Source) -> BaseCheckpoint: ...
 
 
 # Under the first base rules, a folder that several formats claim goes to the earliest, so the order must stay.
 READERS: tuple[Reader, ...] = (jev, jeva, agent_decision, decider, strands, readout, decision_json)
 
 
-def recognise_published(source: Source) -> Base | None:
+def recognise_published(source: Source) -> BaseCheckpoint | None:
     claims = {marker: reader for reader in READERS if (marker := reader.claim(source))}
     if not claims:
         _refuse_unknown_head(source)

@@ -12,17 +12,17 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from turnout.heads.base import Base, BaseRules
+from turnout.heads.bases.base import BaseCheckpoint, BaseRules
+from turnout.heads.bases.files import Source
+from turnout.heads.bases.temperatures import ShippedTemperature
 from turnout.heads.errors import LoadError
-from turnout.heads.files import Source
-from turnout.heads.format import OutputRows, Readout
+from turnout.heads.formats.format import OutputRows, Readout
+from turnout.heads.formats.rows import MAX_OPTIONS, RowsFormat, row_scores
+from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.reading import base_of_adapter, first_present
 from turnout.heads.published.settings import MakersSettings, Temperature, read_settings
 from turnout.heads.questions import Choice, Noul, Question, Request, as_text
-from turnout.heads.rows import MAX_OPTIONS, RowsFormat, row_scores
 from turnout.heads.segments import Segment, last
-from turnout.heads.temperatures import ShippedTemperature
-from turnout.heads.vocabulary import Vocabulary
 
 SYSTEM = (
     "You are a fast decision module inside an AI agent. "
@@ -71,12 +71,12 @@ def claim(source: Source) -> str | None:
     return has_thresholds if says_so else None
 
 
-def read(source: Source) -> Base:
+def read(source: Source) -> BaseCheckpoint:
     path = source.path / "calibration.json"
     settings = read_settings(path, Temperatures)
     temperatures = settings.by_key()
     weights = base_of_adapter(source)
-    return Base(
+    return BaseCheckpoint(
         source=source,
         weights=weights,
         tokenizer=source.path if (source.path / "tokenizer_config.json").exists() else weights.path,

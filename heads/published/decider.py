@@ -11,17 +11,17 @@ import torch
 from pydantic import BaseModel, ConfigDict, FiniteFloat
 from torch import Tensor
 
-from turnout.heads.base import Base, BaseRules
+from turnout.heads.bases.base import BaseCheckpoint, BaseRules
+from turnout.heads.bases.files import Source
+from turnout.heads.bases.temperatures import Kind, ShippedTemperature, for_each_kind
 from turnout.heads.errors import LoadError
-from turnout.heads.files import Source
-from turnout.heads.format import OutputRows, Readout
+from turnout.heads.formats.format import OutputRows, Readout
+from turnout.heads.formats.rows import CODES, MAX_OPTIONS, RowsFormat, option_count, row_scores
+from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.reading import first_present
 from turnout.heads.published.settings import MakersSettings, Temperature, objections_to_two_way, read_settings
 from turnout.heads.questions import Choice, Noul, Question, Request, Score, as_text
-from turnout.heads.rows import CODES, MAX_OPTIONS, RowsFormat, option_count, row_scores
 from turnout.heads.segments import Segment, last
-from turnout.heads.temperatures import Kind, ShippedTemperature, for_each_kind
-from turnout.heads.vocabulary import Vocabulary
 
 NARROW = 10  # Up to here a list is tokenised as one text. Past it, each label is put in as its own token.
 LONG_ARRAY = 8
@@ -76,7 +76,7 @@ def claim(source: Source) -> str | None:
     return first_present(source, "decider_config.json")
 
 
-def read(source: Source) -> Base:
+def read(source: Source) -> BaseCheckpoint:
     path = source.path / "decider_config.json"
     settings = read_settings(path, Settings)
     if settings.temperature_by_options and settings.temperature_by_type:
@@ -84,7 +84,7 @@ def read(source: Source) -> Base:
     if settings.layout == "plain" and settings.chat_template:
         raise LoadError(f"{path} sets both the plain layout and chat_template.")
     curve = settings.temperature_by_options  # It rises or falls throughout, so it is lowest at one of its ends.
-    return Base(
+    return BaseCheckpoint(
         source=source,
         weights=source,
         tokenizer=source.path,

@@ -13,17 +13,17 @@ from jinja2 import TemplateError
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
-from turnout.heads.base import Base, BaseRules
+from turnout.heads.bases.base import BaseCheckpoint, BaseRules
+from turnout.heads.bases.files import Source
+from turnout.heads.bases.temperatures import Kind, ShippedTemperature, for_each_kind
 from turnout.heads.errors import BadRequest, LoadError
-from turnout.heads.files import Source
-from turnout.heads.format import OutputRows, Readout
+from turnout.heads.formats.format import OutputRows, Readout
+from turnout.heads.formats.rows import RowsFormat, option_count, row_scores
+from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.reading import adapter_in, base_of_adapter, first_present
 from turnout.heads.published.settings import Attention, Temperature, read_settings
 from turnout.heads.questions import Choice, Noul, Question, Request, as_text
-from turnout.heads.rows import RowsFormat, option_count, row_scores
 from turnout.heads.segments import Segment
-from turnout.heads.temperatures import Kind, ShippedTemperature, for_each_kind
-from turnout.heads.vocabulary import Vocabulary
 
 NAMES = ("decision.json", "decision_template.jinja")
 USUAL_LABELS: dict[Kind, Sequence[str]] = {"noul": ("Yes", "No"), "choice": ascii_uppercase, "score": ascii_uppercase}
@@ -46,7 +46,7 @@ def claim(source: Source) -> str | None:
     return first_present(source, *NAMES)
 
 
-def read(source: Source) -> Base:
+def read(source: Source) -> BaseCheckpoint:
     files = tuple(source.path / name for name in NAMES if (source.path / name).exists())
     if find_spec("transformers.decision") is None:
         raise LoadError(f"{source.name} has a {files[0].name}, which needs a newer transformers, such as 5.27.")
@@ -58,7 +58,7 @@ def read(source: Source) -> Base:
         weights, adapter = source if (source.path / "config.json").exists() else base_of_adapter(source), source.path
     two_way = read_settings(weights.path / "config.json", Attention).is_two_way
     temperatures = for_each_kind(settings.temperature)
-    return Base(
+    return BaseCheckpoint(
         source=source,
         weights=weights,
         tokenizer=source.path if (source.path / "tokenizer_config.json").exists() else weights.path,

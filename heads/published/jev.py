@@ -9,17 +9,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from turnout.heads.base import Base, BaseRules
+from turnout.heads.bases.base import BaseCheckpoint, BaseRules
+from turnout.heads.bases.files import Source
+from turnout.heads.bases.temperatures import Kind, ShippedTemperature, for_each_kind
 from turnout.heads.errors import BadRequest, LoadError
-from turnout.heads.files import Source
-from turnout.heads.format import OutputRows, Readout
+from turnout.heads.formats.format import OutputRows, Readout
+from turnout.heads.formats.rows import CODES, RowsFormat, option_count, row_scores
+from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.reading import adapter_in, checked, first_present, makers_vocabulary, read_tensors
 from turnout.heads.published.settings import MakersSettings, Temperature, objections_to_two_way, read_settings
 from turnout.heads.questions import Choice, Noul, Question, Request, as_text, option_text
-from turnout.heads.rows import CODES, RowsFormat, option_count, row_scores
 from turnout.heads.segments import Segment, last
-from turnout.heads.temperatures import Kind, ShippedTemperature, for_each_kind
-from turnout.heads.vocabulary import Vocabulary
 
 MAX_OPTIONS = 256
 FIXED = {"noul": ["false", "true"], "score": list("012345")}
@@ -71,7 +71,7 @@ def claim(source: Source) -> str | None:
     return first_present(source, "judge_config.json", JSON_HEAD)
 
 
-def read(source: Source) -> Base:
+def read(source: Source) -> BaseCheckpoint:
     judge_file, calibration_file = source.path / "judge_config.json", source.path / "calibration.json"
     judge = read_settings(judge_file, Judge) if judge_file.exists() else Judge()
     calibration = read_settings(calibration_file, Temperatures)
@@ -87,7 +87,7 @@ def read(source: Source) -> Base:
         head, subfolder = read_settings(head_file, DecisionHead), "adapter_vllm"
         objections += head.objections(head_file)
         is_merged = is_merged or head.merged
-    return Base(
+    return BaseCheckpoint(
         source=source,
         weights=source,
         tokenizer=source.path,

@@ -12,16 +12,16 @@ import torch.nn.functional as F
 from pydantic import BaseModel, PositiveInt
 from torch import Tensor
 
-from turnout.heads.base import Base, BaseRules
+from turnout.heads.bases.base import BaseCheckpoint, BaseRules
+from turnout.heads.bases.files import Source, locate
 from turnout.heads.errors import LoadError
-from turnout.heads.files import Source, locate
-from turnout.heads.format import Format, OutputRows, Readout
-from turnout.heads.options import MAX_OPTIONS, OptionLists
+from turnout.heads.formats.format import Format, OutputRows, Readout
+from turnout.heads.formats.options import MAX_OPTIONS, OptionLists
+from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.reading import adapter_in, checked, read_tensors
 from turnout.heads.published.settings import MakersSettings, read_settings
 from turnout.heads.questions import Choice, Noul, Question, Request, as_text
 from turnout.heads.segments import Segment, last
-from turnout.heads.vocabulary import Vocabulary
 
 
 class Model(MakersSettings):
@@ -72,7 +72,7 @@ def claim(source: Source) -> str | None:
     return None
 
 
-def read(source: Source) -> Base:
+def read(source: Source) -> BaseCheckpoint:
     settings_file, head_file = source.path / "config.yaml", source.path / "head.pt"
     settings = read_settings(settings_file, Settings)
     model, adapter = settings.model, None
@@ -89,7 +89,7 @@ def read(source: Source) -> Base:
     tokenizer = source.inner("tokenizer").path
     if not tokenizer.is_dir():
         tokenizer = source.inner(model.tokenizer_path).path if model.tokenizer_path else weights.path
-    return Base(
+    return BaseCheckpoint(
         source=source,
         weights=weights,
         tokenizer=tokenizer,

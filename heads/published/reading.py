@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import Qwen2Tokenizer
 
-from turnout.heads.base import BaseRules
+from turnout.heads.bases.base import BaseRules
+from turnout.heads.bases.files import Source, locate
 from turnout.heads.errors import LoadError
-from turnout.heads.files import Source, locate
+from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.settings import read_settings
-from turnout.heads.vocabulary import Vocabulary
 
 
 class AdapterConfig(BaseModel):

@@ -12,17 +12,17 @@ import torch
 from pydantic import BaseModel, PositiveInt
 from torch import Tensor
 
-from turnout.heads.base import Base, BaseRules
+from turnout.heads.bases.base import BaseCheckpoint, BaseRules
+from turnout.heads.bases.files import Source
+from turnout.heads.bases.temperatures import ShippedTemperature
 from turnout.heads.errors import LoadError
-from turnout.heads.files import Source
-from turnout.heads.format import OutputRows, Readout
+from turnout.heads.formats.format import OutputRows, Readout
+from turnout.heads.formats.rows import RowsFormat, option_count, row_scores
+from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.reading import checked, first_present, makers_vocabulary, read_tensors
 from turnout.heads.published.settings import MakersSettings, Temperature, read_settings
 from turnout.heads.questions import Choice, Noul, Question, Request, as_text
-from turnout.heads.rows import RowsFormat, option_count, row_scores
 from turnout.heads.segments import Segment
-from turnout.heads.temperatures import ShippedTemperature
-from turnout.heads.vocabulary import Vocabulary
 
 MARKER = "<|fim_suffix|>"
 REPLY = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
@@ -98,7 +98,7 @@ def claim(source: Source) -> str | None:
     return first_present(source, "decision_config.json")
 
 
-def read(source: Source) -> Base:
+def read(source: Source) -> BaseCheckpoint:
     path, joint_file = source.path / "decision_config.json", source.path / "joint_config.json"
     settings, head_file = read_settings(path, Settings), source.path / "readout.safetensors"
     read_settings(source.path / "config.json", Backbone)
@@ -110,7 +110,7 @@ def read(source: Source) -> Base:
         prompt, window = "joint", window or joint.max_length
     elif joint_file.exists():
         objections += (f"{path} has format_version 1, but the {joint_file.name} beside it belongs to version 2.",)
-    return Base(
+    return BaseCheckpoint(
         source=source,
         weights=source,
         tokenizer=source.path,

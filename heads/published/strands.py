@@ -11,17 +11,17 @@ import torch.nn.functional as F
 from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor
 
-from turnout.heads.base import Base, BaseRules
+from turnout.heads.bases.base import BaseCheckpoint, BaseRules
+from turnout.heads.bases.files import Source, locate
+from turnout.heads.bases.temperatures import Kind, ShippedTemperature, for_each_kind
 from turnout.heads.errors import LoadError
-from turnout.heads.files import Source, locate
-from turnout.heads.format import Format, OutputRows, Readout
+from turnout.heads.formats.format import Format, OutputRows, Readout
+from turnout.heads.formats.rows import MAX_OPTIONS
+from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.reading import adapter_in, checked, first_present, read_tensors
 from turnout.heads.published.settings import MakersSettings, Temperature, read_settings
 from turnout.heads.questions import Choice, Noul, Question, Request
-from turnout.heads.rows import MAX_OPTIONS
 from turnout.heads.segments import Segment, last
-from turnout.heads.temperatures import Kind, ShippedTemperature, for_each_kind
-from turnout.heads.vocabulary import Vocabulary
 
 HEADERS = {
     "noul": "Decide whether the statement is true of the state.",
@@ -62,7 +62,7 @@ def claim(source: Source) -> str | None:
     return first_present(source, *SETTINGS_FILES)
 
 
-def read(source: Source) -> Base:
+def read(source: Source) -> BaseCheckpoint:
     def present(*names: str) -> list[Path]:
         return [source.path / name for name in names if (source.path / name).exists()]
 
@@ -76,7 +76,7 @@ def read(source: Source) -> Base:
     revision = next(
         (origin.base_model_revision for origin in origins if origin.base_model == settings.base_model), None
     )
-    return Base(
+    return BaseCheckpoint(
         source=source,
         weights=locate(settings.base_model, settings.base_revision or revision),
         tokenizer=source.path,

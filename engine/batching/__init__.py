@@ -1,0 +1,1 @@
+"""Which work shares a pass, and what is kept between passes."""

@@ -1,0 +1,1 @@
+"""Loading weights and adapters onto a device, and whether they fit."""

@@ -1,0 +1,64 @@
+"""What fits: the default model for a device, and a refusal before a download that would be of no use."""
+
+import psutil
+import torch
+
+from turnout.engine.machine import container
+from turnout.engine.models import weights
+from turnout.heads.bases.base import BaseCheckpoint
+from turnout.heads.errors import LoadError
+from turnout.heads.formats.format import MAX_QUESTION_TOKENS
+
+CPU_MODEL = "ibm-granite/granite-3.3-2b-instruct"
+# Best first, with their parameters. Only those that were checked against their makers' own code are defaults.
+GPU_DEFAULTS = {"Mapika/decider-4b": 4.2e9, "Mapika/decider-2b": 1.9e9}
+SUGGESTIONS = {
+    "vllm-sr/d3": 26e9,
+    "autotrust/JEV-9B": 9e9,
+    **GPU_DEFAULTS,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": 135e6,
+}
+SERVING_ROOM = 1.6  # The weights, the caches and a pass, in multiples of the weights.
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return int(min(psutil.virtual_memory().available, container.free_memory_bytes()))
+
+
+def default_model(device: torch.device, room: float = SERVING_ROOM) -> str:
+    # By the card's size, not by what is free: the same command must give the same model tomorrow.
+    return gpu_default(torch.cuda.mem_get_info(device)[1], room) if device.type == "cuda" else CPU_MODEL
+
+
+def gpu_default(card_bytes: float, room: float) -> str:
+    return best_within(GPU_DEFAULTS, card_bytes / room / torch.bfloat16.itemsize) or list(GPU_DEFAULTS)[-1]
+
+
+def best_within(models: dict[str, float], parameters: float) -> str | None:
+    return next((name for name, size in models.items() if size <= parameters), None)
+
+
+def count_parameters(base: BaseCheckpoint) -> int:
+    """Needs only config.json."""
+    return sum(weight.numel() for weight in weights.skeleton(base).parameters())
+
+
+def check_fits(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) -> None:
+    check_room(base, count_parameters(base) * dtype.itemsize, device, dtype.itemsize)
+
+
+def check_room(base: BaseCheckpoint, needed_bytes: float, device: torch.device, bytes_per_weight: int) -> None:
+    if needed_bytes > (free := free_bytes(device)):
+        other = best_within(SUGGESTIONS, free / SERVING_ROOM / bytes_per_weight)
+        raise LoadError(
+            f"{base.source.name} needs room for {needed_bytes / 1e9:,.1f} GB of weights, and {device} has "
+            f"{free / 1e9:,.1f} GB free. {f'{other} would fit.' if other else 'Free some memory.'} "
+            "A quantised checkpoint or --tensor-parallel, on the vLLM engine, fits more."
+        )
+
+
+def token_limit(base: BaseCheckpoint, positions: int, asked: int | None = None) -> int:
+    """For a state and one question. A user may ask for more than the makers read, but never gets it unasked."""
+    return min(MAX_QUESTION_TOKENS, positions, asked or base.window or MAX_QUESTION_TOKENS)

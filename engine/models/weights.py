@@ -1,0 +1,121 @@
+"""Choosing a device, and loading a base onto it. Anything missing or misshapen stops the load."""
+
+import re
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+
+from turnout.engine.machine import nvidia
+from turnout.engine.machine.process import keep_within_cpu_quota
+from turnout.engine.models.adapters import attach_adapters, merge, refuse_tensors
+from turnout.heads.bases.base import BaseCheckpoint
+from turnout.heads.errors import LoadError
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+BARE_DECODER_KEYS = {r"^language_model\.": "model."}
+UNUSED = re.compile(r"(^|\.)(visual|mtp|lm_head)\.")  # The vision tower and the heads for generating text.
+
+
+def choose_device(name: str) -> torch.device:
+    """`auto` is the CPU only where there is no card, since the CPU has another default model and is far slower."""
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available() and not nvidia.has_card()):
+        return torch.device("cpu")
+    if not (named := re.fullmatch(r"auto|cuda(?::?([0-9]+))?", name)):
+        raise LoadError(f"Unknown device {name!r}: use auto, cpu, cuda or cuda:N.")
+    if not torch.cuda.is_available() and nvidia.has_card():
+        raise _unusable_card(nvidia.why_unusable())
+    index, count = int(named[1] or 0), torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if index >= count:
+        raise LoadError(f"Device {name} was asked for, but torch {torch.__version__} sees {count} GPUs.")
+    device = torch.device("cuda", index)
+    if reason := nvidia.why_no_kernels(device):
+        raise _unusable_card(reason)
+    return device
+
+
+def _unusable_card(reason: str) -> LoadError:
+    return LoadError(
+        f"This machine has an NVIDIA card that torch cannot use: {reason} To run on the CPU, pass --device cpu."
+    )
+
+
+def use_device(device: torch.device) -> None:
+    """Prepares the calling thread. Triton launches on the thread's current GPU, whichever one the tensors are on."""
+    keep_within_cpu_quota()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """`auto` is the narrowest type that the hardware multiplies natively."""
+    if name in DTYPES:
+        return DTYPES[name]
+    if name != "auto":
+        raise LoadError(f"Unknown dtype {name!r}: use auto, {', '.join(DTYPES)}.")
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
+def load_tokenizer(base: BaseCheckpoint) -> PreTrainedTokenizerBase:
+    try:
+        return AutoTokenizer.from_pretrained(base.tokenizer, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise LoadError(f"Cannot load the tokenizer of {base.source.name}: {error}") from None
+
+
+def load_config(base: BaseCheckpoint) -> Any:
+    """The text model's, without any vision tower."""
+    try:
+        config = AutoConfig.from_pretrained(base.weights.path, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise LoadError(f"Cannot load {base.weights.name}: {error}") from None
+    if config.model_type.startswith("qwen3_5"):
+        quantised, config = getattr(config, "quantization_config", None), config.get_text_config()
+        if quantised:
+            config.quantization_config = quantised
+    if base.kind:
+        config.is_causal = True  # Its format says which segments attend both ways.
+    if not base.has_lm_head:
+        config.tie_word_embeddings = True  # So that none is allocated.
+    return config
+
+
+def skeleton(base: BaseCheckpoint) -> Any:
+    """The model with no memory behind it, from its config alone."""
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(load_config(base), trust_remote_code=False)
+    except ValueError as error:
+        raise LoadError(f"Cannot load {base.weights.name}: {str(error)[:300]}") from None
+
+
+def load_base(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) -> Any:
+    """Straight onto the device, with its makers' adapter merged in."""
+    use_device(device)
+    name = base.weights.name
+    if not base.weights.weight_files:
+        raise LoadError(f"{name} has no .safetensors weights. Pickled weights can run code, so they are not read.")
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            base.weights.path,
+            config=load_config(base),
+            dtype=dtype,
+            device_map=device,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # So that they are reported by name.
+            key_mapping=None if base.has_lm_head else BARE_DECODER_KEYS,
+        )
+    except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
+        raise LoadError(f"Cannot load {name}: {error}") from None
+    model, report = loaded
+    refuse_tensors(name, "lacks", report["missing_keys"])
+    refuse_tensors(name, "has the wrong shape for", (key for key, *_ in report["mismatched_keys"]))
+    if base.kind:
+        refuse_tensors(name, "has no place for", (key for key in report["unexpected_keys"] if not UNUSED.search(key)))
+    model.eval().requires_grad_(False)
+    return merge(attach_adapters(model, {"published": base.adapter})) if base.adapter else model

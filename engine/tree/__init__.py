@@ -1,0 +1,1 @@
+"""Our own engine, which runs a transformers model over a tree of tokens."""

@@ -1,0 +1,146 @@
+"""Choosing the fast path, and trusting it only once it has matched the portable one on this very machine."""
+
+import logging
+import random
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from turnout.engine.batching.cache import BLOCK_TOKENS, PrefixCache, last_block
+from turnout.engine.batching.plan import Plan, Target
+from turnout.engine.interface import Variant
+from turnout.engine.tree.backbone import Backbone, check_close, span_lengths
+from turnout.engine.tree.cuda.layout import TILE_ROWS, grid
+from turnout.engine.tree.pools import Pools
+from turnout.engine.tree.runner import PortableRunner, Runner
+from turnout.heads.errors import LoadError
+from turnout.heads.segments import Segment
+
+if TYPE_CHECKING:  # Importing it needs Triton, which a machine with no GPU lacks.
+    from turnout.engine.tree.cuda.runner import FastRunner
+
+log = logging.getLogger(__name__)
+
+# The shape on which other servers' kernels have gone wrong: a long cached state, then a long question.
+STATE_TOKENS, QUESTION_TOKENS = 4000, 256
+
+
+def choose_runner(backbone: Backbone, pools: Pools, variants: Sequence[Variant], max_rows: int) -> Runner:
+    if torch.cuda.get_device_capability(backbone.device) < (8, 0):
+        return _portable(backbone, pools, "the GPU is older than Ampere")
+    if backbone.dtype == torch.float32:
+        return _portable(backbone, pools, "the fast path does not run in float32")
+    return checked_runner(backbone, pools, variants, max_rows)
+
+
+@torch.inference_mode()
+def checked_runner(backbone: Backbone, pools: Pools, variants: Sequence[Variant], max_rows: int) -> Runner:
+    requests = check_requests(
+        backbone, min(STATE_TOKENS, max_rows // 2, pools.token_slots // 2, backbone.max_positions // 2)
+    )
+    expected = {}
+    for variant in variants:
+        backbone.select(variant)
+        # The plain way: each question alone, as one sequence, with no cache.
+        alone = [Segment(s.path(), None, [(s.start + a, s.start + b) for a, b in s.reads]) for r in requests for s in r]
+        expected[variant] = torch.cat([backbone.vectors([segment])[0] for segment in alone]).cpu()
+
+    def check(runner: Runner) -> None:
+        for variant, vectors in expected.items():
+            check_close(
+                _run(runner, variant, requests, backbone.recurrent), vectors, backbone.dtype, "the portable path's"
+            )
+
+    try:
+        with ExitStack() as undo:
+            from turnout.engine.tree.cuda.runner import FastRunner
+
+            fast = FastRunner(backbone, pools, undo)
+            check(fast)
+            _add_graphs(fast, variants, max_rows, check)
+            undo.pop_all()
+            return fast
+    except ImportError as error:
+        return _portable(backbone, pools, f"{error.name} is missing; install turnout[gpu]")
+    except Exception as error:  # A kernel may fail to build or to launch in any number of ways.
+        log.debug("The fast path failed", exc_info=True)
+        return _portable(backbone, pools, _reason(error))
+
+
+def _reason(error: Exception) -> str:
+    return (str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}").splitlines()[0][:200]
+
+
+def _add_graphs(
+    fast: "FastRunner", variants: Sequence[Variant], max_rows: int, check: Callable[[Runner], None]
+) -> None:
+    """Without graphs the kernels alone are still a gain, so a failure here does not give up the fast path."""
+    from turnout.engine.tree.cuda.modules import has_other_experts
+    from turnout.engine.tree.cuda.runner import graph_recorder
+
+    backbone = fast.backbone
+    if has_other_experts(backbone) and not _has_grouped_kernel(backbone):
+        fast.drop_graphs("experts of this kind need bfloat16 on Hopper or data-centre Blackwell")
+    else:
+        log.info("Capturing CUDA graphs")
+        try:
+            fast.capture(variants, grid(max_rows), graph_recorder(backbone.device))
+            check(fast)
+            return
+        except (RuntimeError, LoadError) as error:  # Out of memory, most likely.
+            fast.drop_graphs(_reason(error))
+    log.warning("Serving on %s.", fast.description)
+    torch.cuda.empty_cache()
+    check(fast)
+
+
+def _has_grouped_kernel(backbone: Backbone) -> bool:
+    """Only on Hopper and data-centre Blackwell does torch multiply grouped matrices without asking the host."""
+    if backbone.device.type != "cuda" or backbone.dtype != torch.bfloat16:
+        return False
+    major, _ = torch.cuda.get_device_capability(backbone.device)
+    return major in (9, 10)
+
+
+def _portable(backbone: Backbone, pools: Pools, reason: str) -> Runner:
+    log.warning("Serving on the portable path, which is slower: %s.", reason)
+    return PortableRunner(backbone, pools, f"portable kernels ({reason})")
+
+
+def check_requests(backbone: Backbone, most_state_tokens: int) -> list[list[Segment]]:
+    """A new state with two questions, then that state from the cache with two more, then a short request.
+
+    Kernels work in tiles of 32 or 64 rows, and have gone wrong where the last tile holds a single row. So states,
+    questions, whole prompts and whole passes all come in lengths that are one more than a multiple of those.
+    """
+    rng, size = random.Random(0), backbone.decoder.config.vocab_size
+
+    def tokens(count: int) -> list[int]:
+        return rng.choices(range(size // 32, size // 8), k=count)  # Ordinary tokens, which are well trained.
+
+    def question(state: Segment, ids: list[int]) -> Segment:
+        return Segment(ids, state, [(0, 4), (len(ids) - 1, len(ids))])
+
+    long = Segment(tokens(max(TILE_ROWS, (most_state_tokens - 1) // TILE_ROWS * TILE_ROWS) + 1))
+    question_tokens = QUESTION_TOKENS if long.end > 2 * QUESTION_TOKENS else TILE_ROWS
+    opening = tokens(BLOCK_TOKENS)  # Questions that share it fork at a recurrent state that the cache does not keep.
+    return [
+        [question(long, tokens(count)) for count in (question_tokens, TILE_ROWS)],
+        [question(long, opening + tokens(count - len(opening))) for count in (question_tokens + 1, TILE_ROWS)],
+        [question(Segment(tokens(BLOCK_TOKENS // 2)), tokens(BLOCK_TOKENS // 2 + 1))],
+    ]
+
+
+def _run(runner: Runner, variant: Variant, requests: list[list[Segment]], recurrent: bool) -> Tensor:
+    cache, vectors = PrefixCache(runner.pools.token_slots // BLOCK_TOKENS, 2 * recurrent, recurrent), []
+    for segments in requests:
+        cache.begin([])
+        plan = Plan(cache)
+        for target in (Target.of(segment, last_block(segment, {})) for segment in segments):
+            plan.add(target, plan.missing(target))
+        vectors.append(runner.start(variant, plan.build())() / span_lengths(segments))
+        plan.commit()
+    return torch.cat(vectors)

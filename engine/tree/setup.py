@@ -1,0 +1,102 @@
+"""Putting the torch engine together for a device."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from turnout.engine.interface import Counters, Variant
+from turnout.engine.machine.process import tune_memory
+from turnout.engine.models import weights
+from turnout.engine.models.adapters import attach_adapters, check_switchable, merge
+from turnout.engine.models.room import token_limit
+from turnout.engine.settings import Settings
+from turnout.engine.tree import fp8
+from turnout.engine.tree.backbone import Backbone, differences, tolerance
+from turnout.engine.tree.budget import divide
+from turnout.engine.tree.cpu.modules import tune
+from turnout.engine.tree.cpu.runner import CpuRunner
+from turnout.engine.tree.cuda.setup import choose_runner
+from turnout.engine.tree.engine import TorchEngine
+from turnout.engine.tree.pools import Pools
+from turnout.heads.bases.base import BaseCheckpoint
+from turnout.heads.errors import LoadError
+from turnout.heads.segments import Segment
+
+QUANTISED_TOLERANCE = 0.2  # SmolLM2-135M and granite-3.3-2b differ by under 0.08 in int8.
+
+
+def start_torch(
+    base: BaseCheckpoint,
+    adapters: Mapping[Variant, Path | None],
+    device: torch.device,
+    dtype: torch.dtype,
+    settings: Settings,
+    counters: Counters,
+) -> TorchEngine:
+    if device.type == "cpu":
+        tune_memory()
+    network, switch = weights.load_base(base, device, dtype), None
+    if all(depths := [variant.depth for variant in adapters]):
+        network.get_decoder().layers = network.get_decoder().layers[: max(filter(None, depths))]
+    if folders := {variant.adapter: path for variant, path in adapters.items() if variant.adapter and path}:
+        switch = attach_adapters(network, folders)
+        if len(adapters) == 1:
+            network, switch = merge(switch), None
+        else:
+            check_switchable(network)
+    backbone = Backbone(network, switch)
+    batch_tokens = settings.max_batch_tokens or _batch_tokens(backbone)
+    swap_modules(backbone, list(adapters), settings.quantize)
+    max_tokens = token_limit(base, backbone.max_positions, settings.max_tokens)
+    return assemble(backbone, list(adapters), max_tokens, batch_tokens, settings, counters)
+
+
+@torch.no_grad()
+def swap_modules(backbone: Backbone, variants: list[Variant], quantize: str) -> None:
+    """Puts in the quantised layers and the CPU's own modules, and refuses to go on if they change the results."""
+    if backbone.device.type != "cpu" and quantize == "none":
+        return
+
+    tokens, every_other_row = backbone.ordinary_tokens(33), [(row, row + 1) for row in range(0, 11, 2)]
+    segments = [Segment(tokens[start : start + 11], None, every_other_row) for start in (0, 11, 22)]
+
+    def trial(variant: Variant) -> Tensor:
+        backbone.select(variant)
+        return torch.cat(backbone.vectors(segments))
+
+    before = {variant: trial(variant) for variant in variants}
+    if quantize == "fp8":
+        fp8.quantise(backbone)
+    tune(backbone, int8=quantize == "int8")
+    # By the median row, since a faulty module spoils them all. Rounding may spoil some: it can send a token to other
+    # experts, and an unlucky first token magnifies it for a whole sequence.
+    error = max(float(differences(trial(variant), before[variant]).median()) for variant in variants)
+    differ = f"on a test input its results differ from the stock modules' by {error:.1%}"
+    if quantize != "none" and error > QUANTISED_TOLERANCE:
+        raise LoadError(f"Cannot serve this model with --quantize {quantize}: {differ}. Leave that option out.")
+    if quantize == "none" and error > tolerance(backbone.dtype):
+        raise LoadError(f"Cannot serve this model exactly on this CPU: {differ}. Try another --dtype.")
+
+
+def assemble(
+    backbone: Backbone,
+    variants: list[Variant],
+    max_tokens: int,
+    batch_tokens: int,
+    settings: Settings,
+    counters: Counters,
+) -> TorchEngine:
+    budget = divide(settings.cache_gib, backbone.footprint, max_tokens, backbone.device)
+    pools = Pools(backbone.footprint, budget.pages, budget.states)
+    on_gpu = backbone.device.type == "cuda"
+    runner = choose_runner(backbone, pools, variants, batch_tokens) if on_gpu else CpuRunner(backbone, pools)
+    return TorchEngine(runner, budget, batch_tokens, settings.max_queue, counters)
+
+
+def _batch_tokens(backbone: Backbone) -> int:
+    """Enough to keep the device busy, and no more: a new request waits for the pass that is running."""
+    if backbone.device.type == "cuda":
+        return 8192
+    return min(max(int(2.5e11 / sum(weight.numel() for weight in backbone.layers.parameters())), 512), 4096)

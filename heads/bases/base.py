@@ -1,0 +1,52 @@
+"""A base: a whole model, which may be served as it is, and on which adapters and our own folders are built."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from turnout.heads.bases.files import Source, joint_digest
+from turnout.heads.bases.temperatures import ShippedTemperature
+from turnout.heads.formats.format import Format, OutputRows
+from turnout.heads.formats.vocabulary import Vocabulary
+
+# The rules by which a published decider's files become logits. What was trained or calibrated under one set holds
+# under no other, so a folder of ours records its own.
+# 1: Turnout 0.1 and 0.2. Every temperature applies as it was shipped, and `BaseCheckpoint.objections` are passed over.
+# 2: a temperature under 0.5 is replaced, JEV's list states are joined, and a Qwen tokenizer is the one that its folder
+#    names.
+BaseRules = Literal[1, 2]
+CURRENT_RULES: BaseRules = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseCheckpoint:
+    """With the defaults it is a stock chat model. A published decider sets `kind` and `format`."""
+
+    source: Source  # What the user named.
+    weights: Source  # The backbone's config.json and tensors.
+    tokenizer: Path
+    kind: str | None = None
+    format: Callable[[BaseRules, Vocabulary, OutputRows], Format] | None = None
+    adapter: Path | None = None  # The makers' own LoRA, which counts as part of the weights.
+    files: tuple[Path, ...] = ()  # The settings and heads that `format` rests on.
+    has_lm_head: bool = True
+    window: int | None = None  # The most tokens that its makers read.
+    known_licence: str | None = None  # For a copy that has lost its card.
+    temperatures: tuple[ShippedTemperature, ...] = ()  # Those that `format` divides by.
+    objections: tuple[str, ...] = ()  # Why its answers might not be its makers'. Each is a message for the user.
+
+    @classmethod
+    def stock(cls, source: Source) -> "BaseCheckpoint":
+        return cls(source=source, weights=source, tokenizer=source.path)
+
+    @cached_property
+    def digest(self) -> str:
+        adapter = sorted(self.adapter.glob("adapter_*")) if self.adapter else []
+        return joint_digest([*self.weights.weight_files, *adapter, *self.files])
+
+    @property
+    def licences(self) -> list[str | None]:
+        own = self.source.licence or self.known_licence
+        return [own] if self.weights.name == self.source.name else [own, self.weights.licence]

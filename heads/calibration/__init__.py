@@ -1,0 +1,1 @@
+"""From logits to probabilities and `x_accept`: temperatures, thresholds, and what each holds for."""

@@ -1,0 +1,190 @@
+"""Fitted temperatures and thresholds, and how they turn logits into an answer."""
+
+import logging
+from collections import defaultdict
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from turnout.heads.answers import Floats, Outcome, answer
+from turnout.heads.calibration.guard import Guard, words_by_field
+from turnout.heads.calibration.keys import question_key
+from turnout.heads.calibration.repertoire import Repertoire
+from turnout.heads.calibration.scope import OptionList, Scope
+from turnout.heads.questions import Question, Schema
+
+log = logging.getLogger(__name__)
+MAX_LOGGED_REASONS = 100
+
+
+class Reason(StrEnum):
+    """Why an answer is not accepted. Callers branch on these, as `x_reason`."""
+
+    STALE_CALIBRATION = "stale_calibration"
+    UNKNOWN_QUESTION = "unknown_question"
+    UNKNOWN_OPTION = "unknown_option"
+    UNKNOWN_OPTION_LIST = "unknown_option_list"
+    UNFAMILIAR_STATE = "unfamiliar_state"
+    TOO_FEW_LABELS = "too_few_labels"
+    BELOW_THRESHOLD = "below_threshold"
+
+
+# These come from how a program words its requests, so they will come again, and the log says so once.
+LOGGED_REASONS = {
+    Reason.UNKNOWN_QUESTION: "no threshold was fitted for its type and instructions",
+    Reason.UNKNOWN_OPTION: "it has options or criteria that its threshold was not fitted on",
+    Reason.UNKNOWN_OPTION_LIST: "its threshold was fitted on other lists of options, and does not hold for this one",
+}
+
+
+class ThresholdFit(Schema):
+    """The fit for ordinary states, or for those after an error."""
+
+    temperature: float = Field(gt=0)
+    threshold: float | None  # None accepts nothing.
+    labels: int
+    # What an error is in the promise: an answer other than the true one, or other than the upstream's.
+    judged_by: Literal["outcomes", "opinions"] = "outcomes"
+
+    def accepts(self, outcome: Outcome) -> bool:
+        return self.threshold is not None and outcome.certainty(self.temperature) >= self.threshold
+
+
+class QuestionFit(Schema):
+    """One wording has several fits if it was asked with lists that must be judged apart."""
+
+    name: str
+    key: str  # See `question_key`.
+    scope: Scope
+    guard: int | None = None  # An index into the calibration's guards. Format 1 had none.
+    ordinary: ThresholdFit
+    post_error: ThresholdFit | None
+
+    def parts(self, post_error: bool | None) -> list[ThresholdFit]:
+        """The parts that must all accept. `post_error` is None if the state does not say."""
+        if post_error:
+            return [self.post_error or ThresholdFit(temperature=self.ordinary.temperature, threshold=None, labels=0)]
+        return [self.ordinary, self.post_error] if post_error is None and self.post_error else [self.ordinary]
+
+
+class Calibration(Schema):
+    format_version: Literal[1, 2] = 2  # Format 1 is brought into this shape as it is read, and keeps its number.
+    weights: str  # The checkpoint's digest.
+    quantisation: str = "none"
+    max_error: float
+    temperatures: dict[str, float]  # By type, for questions with no fit of their own.
+    questions: list[QuestionFit]
+    guards: list[Guard] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _has_each_guard(self) -> Self:
+        if any(fit.guard not in (None, *range(len(self.guards))) for fit in self.questions):
+            raise ValueError("a question names a guard that is not in the file")
+        return self
+
+
+def after_error(state: Any) -> bool | None:
+    """None if the state does not say."""
+    said = state.get("after_error") if isinstance(state, dict) else None
+    return said if isinstance(said, bool) else None
+
+
+class StateFacts:
+    """What calibration needs to know of one request's state. It is worked out once for all the questions."""
+
+    def __init__(self, state: Any) -> None:
+        self.state = state
+        self.after_error = after_error(state)
+        self._verdicts: dict[int, bool] = {}
+
+    @cached_property
+    def _words(self) -> dict[int, list[int]]:
+        return words_by_field(self.state)
+
+    def is_familiar_to(self, guard: Guard) -> bool:
+        if id(guard) not in self._verdicts:
+            self._verdicts[id(guard)] = guard.is_familiar(self._words)
+        return self._verdicts[id(guard)]
+
+
+class Calibrator:
+    """Answers for one decider. Without a calibration, the answers are the head's own and have no `x_accept`.
+
+    `repertoire` is what the head can answer at all, or None if it reads any question.
+    """
+
+    def __init__(
+        self,
+        calibration: Calibration | None = None,
+        weights: str = "",
+        quantisation: str = "none",
+        repertoire: Repertoire | None = None,
+    ) -> None:
+        self.calibration, self.repertoire = calibration, repertoire
+        self.names = {fit.name for fit in calibration.questions} if calibration else set()
+        self._logged: set[str] = set()
+        self._fits: dict[str, list[QuestionFit]] = defaultdict(list)
+        fitted_to = calibration and (calibration.weights, calibration.quantisation)
+        self.applies = fitted_to == (weights, quantisation)
+        if calibration and self.applies:
+            for fit in calibration.questions:
+                self._fits[fit.key].append(fit)
+        elif calibration:
+            log.warning("The calibration was fitted to other weights or another quantisation, so nothing is accepted.")
+
+    def answer(self, name: str, question: Question, state: StateFacts, logits: Floats) -> dict[str, Any]:
+        outcome = Outcome.of(question, logits)
+        if self.calibration is None:
+            return answer(question, outcome.probabilities(), outcome.none)
+        temperature, reason = self.judge(name, question, state, outcome)
+        if reason in LOGGED_REASONS:
+            self._log_once(name, LOGGED_REASONS[reason])
+        verdict = {"x_accept": False, "x_reason": reason.value} if reason else {"x_accept": True}
+        return answer(question, outcome.probabilities(temperature), outcome.none) | verdict
+
+    def judge(self, name: str, question: Question, state: StateFacts, outcome: Outcome) -> tuple[float, Reason | None]:
+        """The temperature to answer with, and why the answer is not accepted, if it is not."""
+        if self.calibration is None or not self.applies:
+            return 1.0, Reason.STALE_CALIBRATION
+        fit, reason = self._find_fit(name, question)
+        if fit is None:
+            return self.calibration.temperatures.get(question.type, 1.0), reason
+        parts = fit.parts(state.after_error)
+        strictest = max(parts, key=lambda part: 2 if part.threshold is None else part.threshold)
+        if reason is None:
+            if strictest.threshold is None:
+                reason = Reason.TOO_FEW_LABELS
+            elif fit.guard is not None and not state.is_familiar_to(self.calibration.guards[fit.guard]):
+                reason = Reason.UNFAMILIAR_STATE
+            elif not all(part.accepts(outcome) for part in parts):
+                reason = Reason.BELOW_THRESHOLD
+        return strictest.temperature, reason
+
+    def _find_fit(self, name: str, question: Question) -> tuple[QuestionFit | None, Reason | None]:
+        """With both a fit and a reason, the fit's temperature applies and its threshold does not."""
+        # The name only settles which fit is meant when several would do.
+        candidates = sorted(self._fits.get(question_key(question), ()), key=lambda fit: fit.name != name)
+        if not candidates:
+            return None, Reason.UNKNOWN_QUESTION
+        listed = OptionList.of(question)
+        # A list that has a fit of its own must never be let in by another fit, as one of many.
+        for fit in candidates:
+            if listed.key in fit.scope.lists:
+                return fit, None
+        for fit in candidates:
+            if fit.scope.covers(listed):
+                return fit, None
+        for fit in candidates:
+            if fit.scope.knows_options(listed):
+                return fit, Reason.UNKNOWN_OPTION_LIST
+        return None, Reason.UNKNOWN_OPTION
+
+    def _log_once(self, name: str, reason: str) -> None:
+        # Only a name from the calibration is logged. Any other is a caller's text.
+        subject = f"The question {name[:80]!r}" if name in self.names else "A question"
+        message = f"{subject} was not accepted: {reason}."
+        if message not in self._logged and len(self._logged) < MAX_LOGGED_REASONS:
+            self._logged.add(message)
+            log.warning(message)

@@ -1,0 +1,49 @@
+"""The option lists for which a threshold was shown to hold.
+
+A probability is relative to the other options. With the right option left out, a model is sure of a wrong one, so a
+threshold that was fitted on one list says nothing about a part of that list.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+from pydantic import Field
+
+from turnout.heads.calibration.keys import Keys, digest, list_key, listed_texts
+from turnout.heads.questions import Question, Schema
+
+
+class OptionList:
+    """One question's list, with its digests worked out only when they are needed."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        self.texts = texts
+        self.key = list_key(texts)
+
+    @classmethod
+    def of(cls, question: Question) -> "OptionList":
+        return cls(listed_texts(question))
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    @cached_property
+    def option_keys(self) -> frozenset[str]:
+        return frozenset(map(digest, self.texts))
+
+
+class Scope(Schema):
+    lists: Keys  # Those that came often enough to be judged by name.
+    options: Keys  # Every option of the calibration cases.
+    # Where the lists changed from case to case, any other list is covered too if it is like those:
+    other_sizes: list[int] = Field(default_factory=list)  # it has one of these lengths,
+    max_new_share: float = 0.0  # at most this share of its options is new,
+    excluded_lists: Keys = frozenset()  # and it is not one on which the calibration cases went wrong.
+
+    def covers(self, listed: OptionList) -> bool:
+        if listed.key in self.lists:
+            return True
+        return len(listed) in self.other_sizes and listed.key not in self.excluded_lists and self.knows_options(listed)
+
+    def knows_options(self, listed: OptionList) -> bool:
+        return len(listed.option_keys - self.options) <= self.max_new_share * len(listed)

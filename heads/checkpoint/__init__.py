@@ -1,0 +1,1 @@
+"""Recognising and reading a decider's folder."""

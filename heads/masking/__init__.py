@@ -1,0 +1,1 @@
+"""Keeping keys, tokens and passwords out of cases, recordings and prompts."""

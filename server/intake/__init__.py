@@ -1,0 +1,1 @@
+"""Letting a request in: who may send it, and reading its body."""

@@ -1,0 +1,122 @@
+"""Reading a request's body: the wait for it, its size, and its JSON."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from turnout.heads.errors import BadRequest, InvalidRequest, Problem, TooManyTokens, TurnoutError
+from turnout.heads.questions import MAX_NESTING
+from turnout.server.errors import BodyTooLarge, Disconnected
+from turnout.server.intake.compression import decompress
+
+MAX_BODY_BYTES = 32 << 20
+LARGE_BODY_BYTES = 512 << 10  # About twice the text that the limit on tokens allows.
+MIN_BYTES_PER_S = 1024
+# Parsing holds the interpreter's lock, and so the event loop, for a time that grows with the number of values.
+# This allows 16 bytes for each token that a request may have; the wordiest dialect needs about half of that.
+MAX_STRUCTURE_BYTES = 1 << 20
+SLICE_BYTES = 128 << 10  # Other threads can run between slices.
+
+
+class BodyTooSlow(TurnoutError):
+    """The body stopped arriving, or only trickles in."""
+
+
+async def receive(request: Request, timeout_s: float, keep: Callable[[bytes], None]) -> None:
+    """Pass each chunk to `keep`. The caller may fall `timeout_s` behind the least pace, and cannot save time up."""
+    _check_size(int(request.headers.get("content-length", 0)))
+    now = asyncio.get_running_loop().time
+    size, deadline, more = 0, now() + timeout_s, True
+    while more:
+        try:
+            async with asyncio.timeout_at(deadline):
+                message = await request.receive()
+        except TimeoutError:
+            raise BodyTooSlow(
+                f"The body stalled after {size:,} bytes. It must arrive at {MIN_BYTES_PER_S:,} bytes a second or more, "
+                f"with no pause of {timeout_s:g} seconds."
+            ) from None
+        if message["type"] == "http.disconnect":
+            raise Disconnected("The caller left before it had sent the body.")
+        chunk, more = message.get("body", b""), message.get("more_body", False)
+        size += len(chunk)
+        _check_size(size)
+        keep(chunk)
+        deadline = min(deadline + len(chunk) / MIN_BYTES_PER_S, now() + timeout_s)
+
+
+def is_large(body: bytes, headers: Mapping[str, str]) -> bool:
+    """Before or after decompression. It is quick enough for the event loop."""
+    if len(body) > LARGE_BODY_BYTES:
+        return True
+    try:
+        return len(decompress(body, _encoding(headers), LARGE_BODY_BYTES)) > LARGE_BODY_BYTES
+    except TurnoutError:  # Reading it in earnest will say why.
+        return False
+
+
+def decode(body: bytes, headers: Mapping[str, str]) -> Any:
+    return read_json(unpack(body, headers))
+
+
+def unpack(body: bytes, headers: Mapping[str, str]) -> bytes:
+    if headers.get("content-type", "").lower().startswith("multipart/"):
+        raise BadRequest("Multipart bodies carry images, and images are not supported. Send JSON.")
+    body = decompress(body, _encoding(headers), MAX_BODY_BYTES)
+    _check_size(len(body))
+    return body
+
+
+def read_json(body: bytes) -> Any:
+    if len(body) > MAX_STRUCTURE_BYTES and structure_exceeds(body, MAX_STRUCTURE_BYTES):
+        # The state is all but always the cause, and applications shorten theirs when they see this kind of error.
+        raise TooManyTokens(
+            f"The body holds too many values: its JSON is over {MAX_STRUCTURE_BYTES:,} bytes without its spaces "
+            "and the text inside its strings. Send a smaller state, or fewer questions or options."
+        )
+    try:
+        return from_json(body)
+    except ValueError as error:
+        raise _why_unreadable(body, error) from None
+
+
+def structure_exceeds(json: bytes, max_bytes: int) -> bool:
+    """Whether it is longer than that with every string emptied and no whitespace. Nothing is parsed."""
+    size, in_string, open_escape = 0, False, b""
+    for start in range(0, len(json), SLICE_BYTES):
+        piece = (open_escape + json[start : start + SLICE_BYTES]).replace(b"\\\\", b"")
+        open_escape = b"\\" if piece.endswith(b"\\") else b""
+        # With the escaped ones gone, every quotation mark opens or closes a string.
+        runs = piece.replace(b'\\"', b"").split(b'"')
+        quotation_marks = len(runs) - 1
+        outside = runs[1::2] if in_string else runs[::2]
+        size += quotation_marks + len(b"".join(outside).translate(None, delete=b" \t\r\n"))
+        if size > max_bytes:
+            return True
+        if quotation_marks % 2:
+            in_string = not in_string
+    return False
+
+
+def _why_unreadable(body: bytes, parser_error: ValueError) -> TurnoutError:
+    try:
+        text = body.decode()
+    except UnicodeDecodeError as error:
+        return BadRequest(f"The body is not UTF-8: {error.reason} at byte {error.start}.")
+    if text.startswith("\ufeff"):
+        return BadRequest("The body starts with a byte order mark. Send UTF-8 without one.")
+    if "recursion limit" in str(parser_error):
+        return BadRequest(f"The request is nested more than {MAX_NESTING} levels deep.")
+    return InvalidRequest([Problem((), f"The body is not JSON: {parser_error}", "json_invalid")])
+
+
+def _encoding(headers: Mapping[str, str]) -> str:
+    return headers.get("content-encoding", "").strip().lower()
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise BodyTooLarge(f"The body is at least {size:,} bytes; the limit is {MAX_BODY_BYTES:,}, compressed or not.")

@@ -1,0 +1,1 @@
+"""The socket and its connections, and how many of them the process takes on."""

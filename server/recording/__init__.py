@@ -1,0 +1,1 @@
+"""Writing requests, answers and outcomes to a recording."""

@@ -1,0 +1,85 @@
+"""What is recorded of a request. It is taken down on the event loop, and masked on the recorder's thread."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any, Self
+
+from pydantic_core import from_json, to_json
+
+from turnout.heads.masking.requests import MaskedRequest, mask_request
+from turnout.heads.masking.text import mask_text
+from turnout.heads.questions import Request
+from turnout.server.dialects import Call
+from turnout.server.exchange import Exchange
+
+Columns = dict[str, Any]  # Of the `requests` table.
+
+
+@dataclass(frozen=True)
+class Record:
+    """A new row, or answers for a row that is already there. It is held as JSON, so that its size is known."""
+
+    is_new: bool
+    unmasked: Columns
+
+    @classmethod
+    def of_request(cls, exchange: Exchange, call: Call, chances: Mapping[str, float]) -> Self:
+        """With whichever answers there are so far."""
+        session = call.data.get("session_id")
+        columns = {
+            "time": time.time(),
+            "dialect": call.name,
+            "session": session if isinstance(session, str) else None,
+            "request": _as_json(call.request),
+            "chances": to_json(chances).decode(),
+        }
+        return cls(True, columns | _answer_columns(exchange))
+
+    @classmethod
+    def of_late_answers(cls, exchange: Exchange, call: Call) -> Self:
+        """The questions come along only because masking the answers needs them."""
+        questions = _as_json(call.request.model_copy(update={"state": ""}))
+        return cls(False, {"request": questions} | _answer_columns(exchange))
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(len(value.encode()) for value in self.unmasked.values() if isinstance(value, str))
+
+    def masked(self) -> Columns:
+        """The columns as they may go to the disk."""
+        request = mask_request(Request.model_validate_json(self.unmasked["request"]))
+        columns = dict(self.unmasked)
+        if request.request is not request.original:
+            columns |= _masked_json_columns(request, columns)
+        if session := columns.get("session"):  # Sessions must stay apart, so one named by a secret goes by a digest.
+            columns["session"] = session if mask_text(session) == session else sha256(session.encode()).hexdigest()[:16]
+        return columns
+
+
+def _answer_columns(exchange: Exchange) -> Columns:
+    ours, theirs = exchange.decision, exchange.opinions
+    return {
+        "id": exchange.id,
+        "model": ours.model if ours else None,
+        "answers": to_json(ours.answers).decode() if ours else None,
+        "upstream_id": exchange.upstream_id,
+        "upstream_model": exchange.upstream_model if theirs else None,
+        "upstream_answers": to_json(theirs).decode() if theirs else None,
+    }
+
+
+def _masked_json_columns(request: MaskedRequest, unmasked: Columns) -> Columns:
+    columns = {"request": _as_json(request.request)}
+    for column in ("answers", "upstream_answers"):
+        if answers := unmasked[column]:
+            columns[column] = to_json(request.mask_answers(from_json(answers))).decode()
+    if chances := unmasked.get("chances"):
+        names = request.question_names()
+        columns["chances"] = to_json({names[name]: chance for name, chance in from_json(chances).items()}).decode()
+    return columns
+
+
+def _as_json(request: Request) -> str:
+    return request.model_dump_json(include={"state", "questions"}, exclude_unset=True)

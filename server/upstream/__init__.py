@@ -1,0 +1,1 @@
+"""The hosted API behind this server."""

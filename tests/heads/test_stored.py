@@ -1,0 +1,56 @@
+"""What a released Turnout wrote still opens, and gives the answers that it gave then.
+
+stored/v1 was written by 0.1.0 and stored/v2 by 0.2.0. Each `answers.json` has that release's own answers to the
+cases beside it.
+"""
+
+import json
+
+import pytest
+from releases import STORED
+
+from turnout.engine import Decider
+from turnout.heads.cases import read_cases
+from turnout.heads.checkpoint.recognise import recognise
+
+ON_CPU = {"dtype": "float32", "device": "cpu"}
+
+
+def assert_same_answers(decider, model, cases, answers_then):
+    assert decider.served[model].calibrator.applies
+    answers_now = [decision.answers for decision in decider.outcomes(read_cases(cases), model)]
+    for now, then in zip(answers_now, answers_then, strict=True):
+        for name, answer in then.items():
+            for field in answer.keys() & {"probabilities", "noul", "x_none", "x_accept"}:
+                assert now[name][field] == pytest.approx(answer[field], abs=1e-4), (name, field)
+
+
+def test_a_version_1_decider_and_its_cases():
+    folder = STORED / "v1"
+    with Decider(folder / "base", adapters={"old": folder / "decider"}, **ON_CPU) as decider:
+        assert_same_answers(decider, "old", folder / "cases.jsonl", json.loads((folder / "answers.json").read_text()))
+
+
+@pytest.mark.parametrize("name", ["trained", "calibrated", "continued"])
+def test_the_deciders_of_0_2_0(stored, name):
+    """`trained` has a set head on a stock model. The others are on `published`, which ships a temperature of 0.05."""
+    answers = json.loads((stored / "v2/answers.json").read_text())[name]
+    with Decider(stored / "v2" / name, **ON_CPU) as decider:
+        assert_same_answers(decider, name, stored / "v2/cases.jsonl", answers)
+
+
+def test_an_old_decider_says_that_it_keeps_a_low_temperature(stored, caplog):
+    recognise(stored / "v2/continued")
+    assert "0.05 for noul" in caplog.text and "keeps that temperature" in caplog.text
+
+
+def test_deciders_of_0_2_0_keep_their_answers_as_adapters_on_their_base(stored):
+    folder = stored / "v2"
+    answers = json.loads((folder / "answers.json").read_text())
+    adapters = {name: folder / name for name in ("calibrated", "continued")}
+    with Decider(folder / "published", adapters=adapters, **ON_CPU) as decider:
+        for name in adapters:
+            assert_same_answers(decider, name, folder / "cases.jsonl", answers[name])
+        # The base itself is read under today's rules. At a temperature of 0.05, these are all above 0.9.
+        for decision in decider.outcomes(read_cases(folder / "cases.jsonl")):
+            assert 0.4 < decision.answers["billing"]["noul"] < 0.7

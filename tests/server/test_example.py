@@ -1,0 +1,81 @@
+"""The first request that a user is offered is one that the decider answers."""
+
+import json
+import shutil
+import subprocess
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from running import ENV, serving
+
+from turnout.engine import Decider
+from turnout.heads.cases import Case
+from turnout.heads.questions import parse
+from turnout.server.console.example import example_request
+from turnout.server.dialects.typesafe import EXAMPLE
+from turnout.server.options import ServerOptions
+from turnout.server.process import invitation
+from turnout.training.fitting.recipe import Recipe
+from turnout.training.train import train
+
+TEAMS = ["billing", "shipping"]
+QUESTIONS = {
+    "team": {"type": "choice", "instructions": {"ask": "which team"}, "criteria": dict.fromkeys(TEAMS)},
+    "it's late": {"type": "noul", "instructions": "$(late) `é`"},
+}
+
+
+@pytest.fixture(scope="module")
+def trained(dense, tmp_path_factory):
+    def case(number):
+        team = TEAMS[number % 2]
+        labels = {"team": team, "it's late": team == "shipping"}
+        return parse(Case, {"id": number, "state": f"{number} {team}", "questions": QUESTIONS, "labels": labels})
+
+    folder = tmp_path_factory.mktemp("example") / "mine"
+    train([case(number) for number in range(100)], folder, Recipe(base=str(dense), frozen=True, device="cpu"))
+    with Decider(folder, device="cpu") as loaded:
+        yield loaded
+
+
+def reply_to_the_startup_curl(decider):
+    with serving(decider, "key") as url:
+        text = invitation(url, ServerOptions(keys=("key",)), example_request(decider.default, max_questions=1))
+        printed = subprocess.check_output(text.splitlines()[-1], shell=True, env=ENV | {"TURNOUT_API_KEY": "key"})
+    return json.loads(printed)
+
+
+def test_the_startup_curl_is_answered(decider, trained):
+    assert list(reply_to_the_startup_curl(decider)["answers"]) == list(EXAMPLE["questions"])
+    assert list(reply_to_the_startup_curl(trained)["answers"]) == ["it's late"]
+
+
+def test_an_earlier_releases_decider_is_not_offered_questions_that_it_would_refuse(stored):
+    with Decider(stored / "v2/trained", device="cpu") as old:
+        assert example_request(old.default, max_questions=1)["questions"] == {}
+        assert reply_to_the_startup_curl(old)["models"][0]["name"] == "trained"
+
+
+def test_a_deciders_own_questions_are_shown_only_with_the_key(trained):
+    with serving(trained, "key") as url, httpx.Client(base_url=url, trust_env=False) as client:
+        assert client.get("/v1/example").status_code == 401
+        assert not any("which team" in client.get(path).text for path in ("/", "/openapi.json"))
+        client.headers["authorization"] = "Bearer key"
+        example = client.get("/v1/example").json()
+        assert client.post("/v1/systemone", json=example).json()["answers"].keys() == QUESTIONS.keys()
+        assert client.post("/v1/systemone", json=EXAMPLE).status_code == 400
+
+
+@pytest.mark.browser
+def test_the_console_starts_from_them_and_says_why_an_answer_is_not_accepted(trained):
+    with serving(trained, "key") as url, sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto(url)
+        page.fill("#state", "7 shipping")
+        page.fill("#key", "key")
+        page.get_by_role("button").click()
+        expect(page.locator("#answers h3")).to_have_count(len(QUESTIONS))
+        expect(page.locator("#state")).to_have_value("7 shipping")
+        reason = trained.decide("7 shipping", QUESTIONS)["answers"]["team"]["x_reason"]
+        expect(page.locator("#answers h3").last).to_contain_text(f"not accepted, {reason.replace('_', ' ')}")

@@ -1,0 +1,434 @@
+"""One run of an agent, written in every format, must give the same cases."""
+
+import gzip
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from running import turnout
+
+from turnout.heads.errors import TurnoutError
+from turnout.heads.masking.requests import mask_request, mask_value
+from turnout.training import state
+from turnout.training.cases.truth import read_labelled
+from turnout.training.episodes.episode import Message
+from turnout.training.fitting.made_errors import made_errors
+from turnout.training.importing.job import Import
+from turnout.training.importing.readers.table import Columns
+from turnout.training.state import StateOptions, agent_state, call_works_question, next_tool_question
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TASK, REPLY = "Where is order 7?", "It is at the depot."
+# The failure does not look like one, so only a flag can find it.
+CALLS = [("c1", "find", {"order": 7}, "Nothing there", True), ("c2", "track", {"order": 77}, "At the depot", False)]
+TOOLS = [{"name": "find", "description": "Find an order"}, {"name": "track", "description": "Track a parcel"}]
+WRAPPED = [{"type": "function", "function": tool} for tool in TOOLS]
+
+
+def history(user, call, result, reply):
+    return [user, *(item for step in CALLS for item in (call(*step[:3]), result(step[0], *step[3:]))), reply]
+
+
+USER = {"role": "user", "content": TASK}
+OPENAI = history(
+    USER,
+    lambda id_, name, args: {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [
+            {"id": id_, "type": "function", "function": {"name": name, "arguments": json.dumps(args, indent=1)}}
+        ],
+    },
+    lambda id_, text, failed: {"role": "tool", "tool_call_id": id_, "content": text},
+    {"role": "assistant", "content": REPLY},
+)
+ANTHROPIC = history(
+    USER,
+    lambda id_, name, args: {
+        "role": "assistant",
+        "content": [
+            {"type": "thinking", "thinking": "Hm"},
+            {"type": "tool_use", "id": id_, "name": name, "input": args},
+        ],
+    },
+    lambda id_, text, failed: {
+        "role": "user",
+        "content": [
+            {"type": "tool_result", "tool_use_id": id_, "content": text} | ({"is_error": True} if failed else {})
+        ],
+    },
+    {"role": "assistant", "content": [{"type": "text", "text": REPLY}]},
+)
+RESPONSES = history(
+    USER,
+    lambda id_, name, args: {"type": "function_call", "call_id": id_, "name": name, "arguments": json.dumps(args)},
+    lambda id_, text, failed: {"type": "function_call_output", "call_id": id_, "output": text},
+    {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": REPLY}]},
+)
+GENAI = history(
+    {"role": "user", "parts": [{"type": "text", "content": TASK}]},
+    lambda id_, name, args: {
+        "role": "assistant",
+        "parts": [{"type": "tool_call", "id": id_, "name": name, "arguments": args}],
+    },
+    lambda id_, text, failed: {"role": "tool", "parts": [{"type": "tool_call_response", "id": id_, "response": text}]},
+    {"role": "assistant", "parts": [{"type": "text", "content": REPLY}]},
+)
+
+
+def views(messages):
+    return [(messages[:n], messages[n]) for n in (1, 3, 5)]
+
+
+def flat(prefix, value):
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        return {key: leaf for name, inner in items for key, leaf in flat(f"{prefix}.{name}", inner).items()}
+    return {} if value is None else {prefix: value}
+
+
+def otlp(model_calls, tool_attributes):
+    def span(n, attributes, status=0):
+        pairs = [{"key": key, "value": {"stringValue": value}} for key, value in attributes.items()]
+        return {
+            "traceId": "t",
+            "spanId": str(n),
+            "startTimeUnixNano": str(n),
+            "attributes": pairs,
+            "status": {"code": status},
+        }
+
+    spans = [span(n, attributes) for n, attributes in enumerate(model_calls)]
+    spans += [span(10 + n, tool_attributes(*call[:2]), 2 * call[4]) for n, call in enumerate(CALLS)]
+    return [{"resourceSpans": [{"scopeSpans": [{"spans": spans[::-1]}]}]}]
+
+
+def indexed(message):
+    return message | {"tool_calls": [{"id": call["id"], **call["function"]} for call in message.get("tool_calls", [])]}
+
+
+def openinference(message):
+    return {"message": message | {"tool_calls": [{"tool_call": call} for call in message.get("tool_calls", [])]}}
+
+
+def genai_tool(id_, name):
+    return {"gen_ai.tool.name": name, "gen_ai.tool.call.id": id_}
+
+
+def observation(n, **fields):
+    return {"traceId": "t", "startTime": f"2026-01-01T00:00:0{n}Z", **fields}
+
+
+FLAGGED = {
+    "anthropic": [{"system": "Be brief.", "messages": ANTHROPIC, "tools": TOOLS}],
+    "anthropic pairs": [{"request": {"messages": a, "tools": TOOLS}, "response": r} for a, r in views(ANTHROPIC)],
+    "claude code": [
+        {"type": "summary"},
+        *({"type": m["role"], "sessionId": "s", "message": m} for m in ANTHROPIC[:2]),
+        {
+            "type": "user",
+            "sessionId": "s",
+            "isSidechain": True,
+            "uuid": "u",
+            "message": {"role": "user", "content": "aside"},
+        },
+        *({"type": m["role"], "sessionId": "s", "message": m} for m in ANTHROPIC[2:]),
+    ],
+    "genai": otlp(
+        [{"gen_ai.input.messages": json.dumps(a), "gen_ai.output.messages": json.dumps([r])} for a, r in views(GENAI)],
+        genai_tool,
+    ),
+    "genai indexed": otlp(
+        [flat("gen_ai.prompt", [*map(indexed, a)]) | flat("gen_ai.completion", [indexed(r)]) for a, r in views(OPENAI)],
+        genai_tool,
+    ),
+    "openinference": otlp(
+        [
+            flat("llm.input_messages", [*map(openinference, a)]) | flat("llm.output_messages", [openinference(r)])
+            for a, r in views(OPENAI)
+        ],
+        lambda id_, name: {"tool.name": name},
+    ),
+    "langfuse": [
+        {
+            "trace": {"id": "t"},
+            "observations": [
+                *(observation(0, type="GENERATION", input=json.dumps(a), output=r) for a, r in views(OPENAI)),
+                *(observation(1, type="TOOL", name=c[1], level="ERROR" if c[4] else "DEFAULT") for c in CALLS),
+            ],
+        }
+    ],
+}
+UNFLAGGED = {
+    "openai": [{"messages": OPENAI, "tools": WRAPPED}],
+    "bare messages": [OPENAI],
+    "openai pairs": [{"request": {"messages": a}, "response": {"choices": [{"message": r}]}} for a, r in views(OPENAI)],
+    "responses": [{"request": {"input": a, "tools": TOOLS}, "response": {"output": [r]}} for a, r in views(RESPONSES)],
+    "atif": [
+        {
+            "schema_version": "ATIF-v1.6",
+            "agent": {"tool_definitions": WRAPPED},
+            "steps": [
+                {"source": "user", "message": TASK},
+                *(
+                    {
+                        "source": "agent",
+                        "tool_calls": [{"tool_call_id": id_, "function_name": name, "arguments": args}],
+                        "observation": {"results": [{"content": text}]},
+                    }
+                    for id_, name, args, text, _ in CALLS
+                ),
+                {"source": "agent", "message": REPLY},
+            ],
+        }
+    ],
+}
+
+
+def imported(tmp_path, content, name="in.jsonl", **options):
+    text = content if isinstance(content, str) else "".join(json.dumps(record) + "\n" for record in content)
+    (tmp_path / name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
+    summary = Import(paths=[tmp_path / name], **options).write(tmp_path / "out.jsonl", overwrite=True)
+    return read_labelled([tmp_path / "out.jsonl"]), "\n".join(summary)
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.json", "in.json.gz"])
+@pytest.mark.parametrize("kind", FLAGGED | UNFLAGGED)
+def test_every_format_gives_the_cases_that_a_live_agent_would_ask(tmp_path, kind, name):
+    (tmp_path / "tools.json").write_text(json.dumps(WRAPPED))
+    records = (FLAGGED | UNFLAGGED)[kind]
+    state = StateOptions(error_pattern="^Nothing") if kind in UNFLAGGED else StateOptions()
+    content = records if name.endswith("l") else "\ufeff" + json.dumps(records, indent=2).replace("\n", "\r\n")
+    cases, _ = imported(tmp_path, content, name, tools=tmp_path / "tools.json", state=state)
+
+    assert [case.labels for case in cases] == [
+        {"call_works": False},
+        {"next_tool": "track", "call_works": True},
+        {"next_tool": "reply_to_user"},
+    ]
+    assert [case.tags for case in cases] == [[], ["post_error"], []]
+    assert cases[1].state == {
+        "task": TASK,
+        "steps": [{"call": "find", "arguments": '{"order": 7}'}, {"error": "Nothing there"}],
+        "last_call": "find",
+        "after_error": True,
+    }
+    assert [case.state for case in cases] == [agent_state(ANTHROPIC[:n]) for n in (1, 3, 5)]
+    assert cases[1].model_dump()["questions"] == {
+        "next_tool": next_tool_question(TOOLS),
+        "call_works": call_works_question("track", {"order": 77}),
+    }
+    assert len({case.group for case in cases}) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "failed"),
+    [
+        *(
+            (text, True)
+            for text in ["Error: no user", '{"error": "gone"}', "KeyError: 'a'", "sh: x: command not found"]
+        ),
+        *((text, False) for text in ['{"error": null}', "No errors found", "Error rate is 2%", "exit code 0", ""]),
+    ],
+)
+def test_the_default_text_rule(text, failed):
+    assert agent_state([*OPENAI[:2], OPENAI[2] | {"content": text}])["after_error"] is failed
+
+
+def test_groups_weights_and_missing_tools(tmp_path):
+    runs = [{"messages": OPENAI, "reward": n % 2, "metadata": {"task_id": n // 2, "team": "a"}} for n in range(4)]
+    cases, summary = imported(tmp_path, runs)
+    assert [(case.group, case.weight) for case in cases[::3]] == [("0", 0.5), ("0", 1), ("1", 0.5), ("1", 1)]
+    assert list(cases[0].questions["next_tool"].criteria) == ["find", "track", "reply_to_user"]
+    assert "the 2 that were called stand in" in summary
+    assert imported(tmp_path, runs, group_by="team,task_id")[0][-1].group == "a/1"
+    with pytest.raises(TurnoutError, match=r"in\.jsonl:1 has no field 'ticket'"):
+        imported(tmp_path, runs, group_by="ticket")
+
+
+def test_calls_made_together_are_matched_to_their_own_results(tmp_path):
+    together = {"role": "assistant", "tool_calls": OPENAI[1]["tool_calls"] + OPENAI[3]["tool_calls"]}
+    cases, _ = imported(tmp_path, [[USER, together, OPENAI[4], OPENAI[2] | {"content": "Error: no"}]])
+    assert [case.labels for case in cases] == [{"next_tool": "track", "call_works": False}, {"call_works": True}]
+    cases, _ = imported(tmp_path, [[USER, together]])
+    assert cases[0].soft_labels == {"next_tool": {"find": 0.5, "track": 0.5}} and "call_works" not in cases[0].questions
+
+
+def test_a_reply_logged_in_pieces_is_one_step(tmp_path):
+    pieces = [USER, ANTHROPIC[1] | {"id": "m"}, ANTHROPIC[2], ANTHROPIC[3] | {"id": "m"}, ANTHROPIC[4]]
+    cases, _ = imported(tmp_path, [{"type": message["role"], "message": message} for message in pieces])
+    assert [case.state["steps"] for case in cases] == [[], []]
+
+
+def test_bad_lines_are_named_and_the_rest_is_kept(tmp_path):
+    good = json.dumps(UNFLAGGED["openai"][0])
+    cases, summary = imported(tmp_path, "\n".join([good[:-9], good, "", "42", '{"messages": [{"role": "x"}]}', good]))
+    assert len(cases) == 6
+    assert all(f"in.jsonl:{number}" in summary for number in (1, 4, 5))
+    with pytest.raises(TurnoutError, match="has the fields: foo"):
+        imported(tmp_path, [{"foo": 1}])
+    with pytest.raises(TurnoutError, match="--overwrite"):
+        Import(paths=[EXAMPLES / "traces.jsonl"]).write(tmp_path / "out.jsonl")
+
+
+def test_a_second_import_to_one_output_is_refused_and_harms_nothing(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.csv").write_text(f"text,label\n{name},x\n{name},y\n")
+    output = tmp_path / "out.jsonl"
+
+    class Interrupted(Import):
+        def cases(self):
+            for case in super().cases():
+                second = turnout("import", tmp_path / "b.csv", "-o", output, "--overwrite")
+                assert second.returncode and "Another import is writing" in second.stderr
+                yield case
+
+    Interrupted(paths=[tmp_path / "a.csv"]).write(output)
+    assert [case.state for case in read_labelled([output])] == ["a", "a"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.csv", "b.csv", "out.jsonl"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_state_keeps_the_task_and_the_newest_step_within_its_budget(seed):
+    rng, tokens = random.Random(seed), [128, 200, 768, 768, 3000][seed]
+    messages = [{"role": "user", "content": "TASK " + 'é"' * rng.randrange(5000)}]
+    for n in range(40):
+        call = {"id": str(n), "function": {"name": f"tool_{rng.randrange(30)}", "arguments": "包" * rng.randrange(300)}}
+        result = {"role": "tool", "content": "\n" * rng.choice([1, 50, 9000]) + f"END{n}"}
+        messages += [{"role": "assistant", "tool_calls": [call]}, result]
+        state = agent_state(messages, state_tokens=tokens)
+        assert len(json.dumps(state, ensure_ascii=False).encode()) <= 3 * tokens
+        assert state["task"].startswith("TASK") and state["steps"][-1]["result"].endswith(f"END{n}")
+
+
+SECRET = "Zq8xT3vLw9Rk2mPd7HcY5nB4"
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        *(
+            f"use {prefix}@ now"
+            for prefix in ["sk-", "sk-ant-api03-", "ghp_", "hf_", "xoxb-", "eyJhbGciOiJI.eyJzdWIiOiIx."]
+        ),
+        *(
+            '{"password": "two @ words"}',
+            '{\\"api_key\\": \\"@\\"}',
+            "DB_PASSWORD=@",
+            "client_secret: @",
+            "?token=@&a=1",
+        ),
+        *("Authorization: Bearer @", "postgres://me:@\x40host/db", "curl -u me:@ x", "mysql -u me -p@", "--password @"),
+        *(
+            "my password is @",
+            "AWS_SECRET_ACCESS_KEY = '@'",
+            "-----BEGIN RSA PRIVATE KEY-----\n@\n-----END RSA PRIVATE KEY-----",
+        ),
+    ],
+)
+def test_secrets_are_masked_everywhere(tmp_path, template):
+    text = template.replace("@", SECRET, 1)
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "find", "arguments": {"command": text}}}]}
+    messages = [{"role": "user", "content": text}, call, {"role": "tool", "content": text}, OPENAI[-1]]
+    log = {"messages": messages, "task": text, "tools": [{"name": "find", "description": text}]}
+    for records in ([log], [{"text": text, "label": "a"}], [{"text": {"password": SECRET}, "label": "a"}]):
+        imported(tmp_path, records)
+        assert SECRET[:8] not in (tmp_path / "out.jsonl").read_text()
+    assert SECRET in str(imported(tmp_path, [log], state=StateOptions(mask_secrets=False))[0][0].state)
+
+
+def test_labels_follow_options_whose_names_hold_secrets(tmp_path):
+    labels = [f"use sk-{SECRET}", f"use sk-{SECRET[::-1]}", "other"]
+    rows = [{"text": {"n": n, "token": 12345678}, "label": label, "group": label} for n, label in enumerate(labels)]
+    cases, _ = imported(tmp_path, rows)
+    assert not re.search(f"{SECRET}|{SECRET[::-1]}|12345678", (tmp_path / "out.jsonl").read_text())
+    assert sorted(case.labels["label"] for case in cases) == cases[0].questions["label"].outcomes
+    assert len({case.group for case in cases}) == 3
+    unmasked, _ = imported(tmp_path, rows, state=StateOptions(mask_secrets=False))
+    assert [case.imported_with.mask_secrets for case in (cases[0], unmasked[0])] == [True, False]
+    live = mask_request(unmasked[0]).request
+    assert (live.state, live.questions) == (cases[0].state, cases[0].questions)
+
+
+@pytest.mark.parametrize("padding", range(60, 260, 7))
+def test_a_cut_state_is_not_changed_by_masking_it_again(padding):
+    text = "x" * padding + f' {{"password": "{SECRET}", "note": "Invalid token: expired"}} ' * 20
+    built = agent_state([USER, OPENAI[1], OPENAI[2] | {"content": text}])
+    assert "[...]" in built["steps"][-1]["result"] and mask_value(built) == built
+
+
+ROWS = [("My card, again", "card"), ('It says "no"\nevery time', "login"), ("Où est-il ?", "card")]
+
+
+def csv_text(separator=",", header=("text", "label"), rows=ROWS, newline="\n"):
+    return "".join(separator.join('"' + c.replace('"', '""') + '"' for c in row) + newline for row in [header, *rows])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(csv_text(separator) for separator in ",;\t|"),
+        "\ufeff" + csv_text(newline="\r\n"),
+        "Tickets, March\n\n" + csv_text(";") + ";\n\n",
+        "sep=;\n" + csv_text(";", (" Text ", "LABEL")),
+        csv_text(rows=[*ROWS[:2], (ROWS[2][0], " Card. ")]),
+        csv_text(header=("label", "id", "text"), rows=[(label, "1", text) for text, label in ROWS]),
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, text):
+    cases, _ = imported(tmp_path, text, "in.CSV")
+    assert [(case.state, case.labels["label"]) for case in cases] == ROWS
+    assert cases[0].questions["label"].outcomes == ["card", "login"]
+
+
+def test_table_faults_are_named(tmp_path):
+    cases, summary = imported(
+        tmp_path, "body,spam\nhi,No\nbuy,YES\na,b,no\nunlabelled,\n", "in.csv", columns=Columns(label="spam")
+    )
+    assert [case.labels["label"] for case in cases] == [False, True]
+    assert "more cells than the header: " in summary and "in.csv:4" in summary and "in.csv:5" in summary
+    with pytest.raises(TurnoutError, match="--label-column"):
+        imported(tmp_path, "a,b\n1,2\n", "in.csv")
+    with pytest.raises(TurnoutError, match=r"in\.csv:3: a quotation mark"):
+        imported(tmp_path, 'text,label\na,b\n"open,b\nc,d\n', "in.csv")
+
+
+def test_the_sample_imports_and_errors_can_be_made_from_it(tmp_path):
+    run = turnout(
+        "import", EXAMPLES / "traces.jsonl", "--tools", EXAMPLES / "tools.json", "-o", tmp_path / "cases.jsonl.gz"
+    )
+    assert "700 episodes" in run.stdout, run.stderr
+    cases = read_labelled([tmp_path / "cases.jsonl.gz"])
+    assert not made_errors(cases, 0)  # It has enough real ones.
+    calm = {case.id: case for case in cases if not case.tags}
+    made = made_errors(list(calm.values()), 0)
+    assert len(made) > 100
+    for case in made:
+        source = calm[case.id.removesuffix("-made")]
+        assert case.tags == ["post_error", "made"] and case.group == source.group and case.state["after_error"]
+        assert case.labels == {"next_tool": source.labels["next_tool"]} and list(case.questions) == ["next_tool"]
+        *before, wrong, error = case.state["steps"]
+        assert before == source.state["steps"] and wrong["call"] != case.labels["next_tool"] and "error" in error
+
+
+def test_the_quick_test_never_hides_an_error():
+    pieces = (
+        ". : = \" ' \\ é Error Exception: fatal failed to Traceback (most recent exit code 1 returncode permission "
+        "denied no such file or directory"
+    ).split()
+    rng, failed = random.Random(0), 0
+    for _ in range(10_000):
+        text = "".join(piece + rng.choice(["", "", " "]) for piece in rng.choices(pieces, k=rng.randint(2, 7)))
+        assert state.StateOptions().failed(Message("tool", text)) == bool(re.search(state.ERROR_PATTERN, text))
+        failed += bool(re.search(state.ERROR_PATTERN, text))
+    assert failed > 500
+
+
+@given(st.dictionaries(st.text(), st.text() | st.booleans() | st.lists(st.text()) | st.just([])))
+@settings(derandomize=True, max_examples=100)
+def test_a_states_size_is_that_of_its_json(value):
+    assert state._size(value) == len(json.dumps(value, ensure_ascii=False).encode())

@@ -1,0 +1,1 @@
+"""From a decider's answers on labelled cases to its temperatures, thresholds and guards."""

@@ -1,0 +1,174 @@
+"""From a decider's answers on labelled cases to its calibration."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from turnout.heads.calibration.calibrator import Calibration, Calibrator, QuestionFit, StateFacts, ThresholdFit
+from turnout.heads.calibration.guard import Guard
+from turnout.heads.calibration.keys import question_key
+from turnout.training.calibrating.guards import FittedGuard, Guards
+from turnout.training.calibrating.promises import Promise, labels_of
+from turnout.training.calibrating.strata import Stratum, narrowed, strata_of
+from turnout.training.calibrating.temperatures import temperature
+from turnout.training.cases.titles import Titles
+from turnout.training.cases.truth import is_post_error, state_key
+from turnout.training.judging.bounds import labels_needed
+from turnout.training.judging.predictions import Prediction, grouped, sample_of
+from turnout.training.judging.thresholds import contradicts
+
+MIN_LABELS = 10  # For a temperature of a question's own. Below it, that of all questions of its type is used.
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    fit: QuestionFit  # Its `guard` is not set yet.
+    guard: Guard | None
+    lines: list[str]
+
+
+def fit(
+    predictions: Sequence[Prediction],
+    max_error: float,
+    weights: str,
+    *,
+    quantisation: str = "none",
+    guards: Guards | None = None,
+    earlier: Calibration | None = None,
+) -> tuple[Calibration, list[str]]:
+    """The calibration and its report. `earlier` is the one that the decider has now, if any.
+
+    Without `guards`, they are fitted on the predictions' own states.
+    """
+    if guards is None:
+        cases = list({id(p.case): p.case for p in predictions}.values())
+        guards = Guards(cases, Titles(cases))
+    by_type: dict[str, float] = {
+        kind: temperature(alike) for kind, alike in grouped(predictions, lambda p: p.question.type).items()
+    }
+    blank = Calibration(
+        weights=weights, quantisation=quantisation, max_error=max_error, temperatures=by_type, questions=[]
+    )
+    fitted: list[_Fitted] = []
+    notes = []
+    for title, titled in grouped(predictions, lambda p: p.title).items():
+        wordings = grouped(titled, lambda p: question_key(p.question)).values()
+        common = [alike for alike in wordings if len(alike) >= MIN_LABELS or len(wordings) == 1]
+        for alike in common:
+            fallback = temperature(alike) if len(alike) >= MIN_LABELS else by_type[alike[0].question.type]
+            fitted += [_fit_stratum(stratum, guards.of(title), fallback, max_error) for stratum in strata_of(alike)]
+        if rare := len(wordings) - len(common):
+            notes.append(
+                f"{title}: {rare:,} of its wordings have under {MIN_LABELS} labels, and accept nothing. "
+                f"A threshold belongs to one wording, and needs at least {labels_needed(max_error)} labels for it."
+            )
+    if earlier and _can_stand_in(earlier, blank) and _is_from_fallback(predictions, earlier):
+        fitted = _keeping_earlier(fitted, earlier, blank, predictions, guards)
+    return _assembled(blank, fitted), [line for each in fitted for line in each.lines] + notes
+
+
+def _fit_stratum(stratum: Stratum, guard: FittedGuard | None, fallback: float, max_error: float) -> _Fitted:
+    first = stratum.predictions[0]
+    subject = f"{first.title}, {stratum.description}" if stratum.description else first.title
+    # The promise is tested on just those answers that could be accepted.
+    eligible = {id(p) for p in stratum.covered if guard and state_key(p.case) in guard.familiar}
+    kinds = grouped(stratum.predictions, lambda p: is_post_error(p.case))
+    parts: dict[bool, ThresholdFit] = {}
+    lines = []
+    for post_error in sorted({False, *kinds}):
+        some = kinds.get(post_error, [])
+        fitted = temperature(some) if len(some) >= MIN_LABELS else fallback
+        promise = Promise(some, [p for p in some if id(p) in eligible], fitted, max_error)
+        parts[post_error] = promise.part
+        if some:
+            lines.append(f"{subject}{', after an error' * post_error}: {promise.describe()}")
+
+    def goes_wrong(some: list[Prediction]) -> bool:
+        for post_error, alike in grouped(some, lambda p: is_post_error(p.case)).items():
+            part = parts[post_error]
+            labels = labels_of([p for p in alike if id(p) in eligible], part.temperature, part.judged_by)
+            if part.threshold is not None and contradicts(labels.above(part.threshold), max_error):
+                return True
+        return False
+
+    scope, left_out = narrowed(stratum, goes_wrong)
+    if left_out:
+        lines.append(f"{subject}: never accepted, since too many were wrong: {'; '.join(left_out)}.")
+    found = QuestionFit(
+        name=first.name,
+        key=question_key(first.question),
+        scope=scope,
+        ordinary=parts[False],
+        post_error=parts.get(True),
+    )
+    return _Fitted(found, guard.guard if guard else None, lines)
+
+
+def _assembled(blank: Calibration, fitted: Sequence[_Fitted]) -> Calibration:
+    """Each guard is stored once, and only if a threshold needs it."""
+    guards: list[Guard] = []
+    fits = []
+    for each in fitted:
+        guard = each.guard if _has_threshold(each.fit) else None
+        if guard and guard not in guards:
+            guards.append(guard)
+        fits.append(each.fit.model_copy(update={"guard": guards.index(guard) if guard else None}))
+    return blank.model_copy(update={"questions": fits, "guards": guards})
+
+
+def _has_threshold(found: QuestionFit) -> bool:
+    return any(part and part.threshold is not None for part in (found.ordinary, found.post_error))
+
+
+def _can_stand_in(earlier: Calibration, new: Calibration) -> bool:
+    same_decider = (earlier.weights, earlier.quantisation) == (new.weights, new.quantisation)
+    return same_decider and earlier.max_error <= new.max_error
+
+
+def _is_from_fallback(predictions: Sequence[Prediction], earlier: Calibration) -> bool:
+    """It has audits, or else opinions on next to nothing that was accepted, as when no request was drawn for one."""
+    if any(p.weight > 1 or p.opinion_weight > 1 for p in predictions):
+        return True
+    opinions = [p for p in predictions if p.is_opinion]
+    return len(_accepted(Calibrator(earlier, earlier.weights, earlier.quantisation), opinions)) < len(opinions) / 50
+
+
+def _keeping_earlier(
+    fitted: list[_Fitted], earlier: Calibration, blank: Calibration, predictions: Sequence[Prediction], guards: Guards
+) -> list[_Fitted]:
+    """For a recording made in fallback mode, which has labels for few of the requests that were accepted.
+
+    Those few can seldom prove a threshold anew, but they can refute one. So an earlier threshold stays unless they
+    do, or unless a new one accepts more.
+    """
+    before, after = (
+        Calibrator(each, blank.weights, blank.quantisation) for each in (earlier, _assembled(blank, fitted))
+    )
+    by_key = grouped(predictions, lambda p: question_key(p.question))
+    for key in dict.fromkeys(old.key for old in earlier.questions if _has_threshold(old)):
+        old_fits, alike = [old for old in earlier.questions if old.key == key], by_key.get(key, [])
+        accepted = _accepted(before, alike)
+        errors = sample_of(accepted, (p.top != p.truth.label for p in accepted))
+        found = (
+            f"Of the answers that its earlier threshold accepts, {errors.events.sum():,} of {len(errors):,} were wrong"
+        )
+        if contradicts(errors, blank.max_error):
+            index = next(n for n, each in enumerate(fitted) if each.fit.key == key)
+            line = f"{old_fits[0].name}: {found}, so that threshold is withdrawn."
+            fitted[index] = replace(fitted[index], lines=[line, *fitted[index].lines])
+        elif not (now := _accepted(after, alike)) or sum(p.weight for p in now) < errors.weights.sum():
+            refitted = guards.of(alike[0].title) if alike else None
+            new_guard = refitted.guard if refitted else None  # For a calibration of format 1, which had none.
+            line = (
+                f"{old_fits[0].name}: keeps its earlier threshold. {found}, which neither refutes nor improves on it."
+            )
+            fitted = [each for each in fitted if each.fit.key != key]
+            for old in old_fits:
+                guard = new_guard if old.guard is None else earlier.guards[old.guard]
+                fitted.append(_Fitted(old, guard, [line] * (old is old_fits[0])))
+    return fitted
+
+
+def _accepted(calibrator: Calibrator, predictions: Sequence[Prediction]) -> list[Prediction]:
+    return [
+        p for p in predictions if calibrator.judge(p.name, p.question, StateFacts(p.case.state), p.outcome)[1] is None
+    ]

@@ -1,0 +1,153 @@
+"""Dividing one wording's labels by their option lists, so that each threshold is about lists that are alike."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from turnout.heads.calibration.scope import Scope
+from turnout.heads.questions import Choice
+from turnout.training.cases.titles import RECURRING_GROUPS, recurs
+from turnout.training.judging.predictions import Prediction, grouped
+
+# A list is judged alone with this many groups, or this share of the labels. So many groups also make a band.
+STRATUM_GROUPS, STRATUM_SHARE = 200, 0.2
+# Lists or options that were never seen are covered only if this share of the groups had ones that were as new.
+NEW_LIST_SHARE, NEW_OPTION_SHARE = 0.2, 0.05
+SHOWN_OPTIONS = 4
+
+
+@dataclass(frozen=True)
+class Stratum:
+    predictions: list[Prediction]
+    covered: list[Prediction]  # Those that the scope would cover, had it been fitted without them.
+    scope: Scope
+    description: str  # Which lists these are. Empty if they are all of the wording's.
+    pooled: bool = False
+
+
+def strata_of(predictions: Sequence[Prediction]) -> list[Stratum]:
+    """It looks at the lists only, and never at the labels."""
+    by_list = grouped(predictions, lambda p: p.listed.key)
+    all_groups = _count_groups(predictions)
+    strata, rest = [], []
+    for key, alike in by_list.items():
+        groups = _count_groups(alike)
+        is_common = len(alike) >= STRATUM_SHARE * len(predictions) and recurs(groups, all_groups)
+        if is_common or groups >= STRATUM_GROUPS or len(by_list) == 1:
+            scope = Scope(lists=frozenset([key]), options=alike[0].listed.option_keys)
+            strata.append(Stratum(alike, alike, scope, _describe_list(alike[0], by_list.values())))
+        else:
+            rest += alike
+    options = _OptionCounts(predictions)
+    return strata + [_pool(band, options) for band in _bands(rest)]
+
+
+def narrowed(stratum: Stratum, goes_wrong: Callable[[list[Prediction]], bool]) -> tuple[Scope, list[str]]:
+    """The scope without the lists on which a pooled threshold is seen to fail, and a description of those."""
+    scope = stratum.scope
+    if not stratum.pooled:
+        return scope, []
+    by_list = grouped(stratum.covered, lambda p: p.listed.key)
+    bad_lists = {key for key in scope.lists if goes_wrong(by_list[key])}
+    unlisted = [p for p in stratum.covered if p.listed.key not in scope.lists]
+    by_size = grouped(unlisted, lambda p: len(p.listed))
+    bad_sizes = set(scope.other_sizes) if goes_wrong(unlisted) else {n for n in by_size if goes_wrong(by_size[n])}
+    options = _OptionCounts(stratum.predictions)
+    new_is_bad = scope.max_new_share > 0 and goes_wrong([p for p in unlisted if options.new_share(p)])
+    changes = {
+        "lists": scope.lists - bad_lists,
+        "excluded_lists": frozenset(bad_lists),
+        "other_sizes": [size for size in scope.other_sizes if size not in bad_sizes],
+        "max_new_share": 0.0 if new_is_bad else scope.max_new_share,
+    }
+    left_out = [f"the list {_some_of(by_list[key][0].listed.texts)}" for key in sorted(bad_lists)]
+    left_out += [f"rare lists of length {size}" for size in sorted(bad_sizes)]
+    return scope.model_copy(update=changes), left_out + ["lists with new options"] * new_is_bad
+
+
+class _OptionCounts:
+    def __init__(self, predictions: Iterable[Prediction]) -> None:
+        in_groups = (
+            set().union(*(p.listed.option_keys for p in alike))
+            for alike in grouped(predictions, lambda p: p.group).values()
+        )
+        self.groups_with = Counter(option for options in in_groups for option in options)
+
+    def new_share(self, prediction: Prediction) -> float:
+        """The share of its options that no other group had."""
+        return sum(self.groups_with[option] == 1 for option in prediction.listed.option_keys) / len(prediction.listed)
+
+
+def _bands(predictions: list[Prediction]) -> list[list[Prediction]]:
+    """By the lists' lengths. A list of one is always answered with certainty, so it never shares a band."""
+    by_size = grouped(predictions, lambda p: len(p.listed))
+    single = [by_size.pop(1)] if 1 in by_size else []
+    bands: list[list[Prediction]] = []
+    for size in sorted(by_size):
+        if not bands or _count_groups(bands[-1]) >= STRATUM_GROUPS:
+            bands.append([])
+        bands[-1] += by_size[size]
+    if len(bands) > 1 and _count_groups(bands[-1]) < STRATUM_GROUPS:
+        last = bands.pop()
+        bands[-1] += last
+    return single + bands
+
+
+def _pool(band: list[Prediction], options: _OptionCounts) -> Stratum:
+    by_list = grouped(band, lambda p: p.listed.key)
+    lists = frozenset(key for key, alike in by_list.items() if _count_groups(alike) >= RECURRING_GROUPS)
+    rare = [p for p in band if p.listed.key not in lists]
+    groups = _count_groups(band)
+    sizes = _supported_sizes(rare) if rare and _count_groups(rare) >= NEW_LIST_SHARE * groups else []
+    with_new = [p for p in rare if options.new_share(p)]
+    max_new_share = 0.0
+    if _count_groups(with_new) >= max(RECURRING_GROUPS, NEW_OPTION_SHARE * groups):
+        max_new_share = float(np.quantile([options.new_share(p) for p in with_new], 0.9, method="higher"))
+    scope = Scope(lists=lists, options=frozenset(options.groups_with), other_sizes=sizes, max_new_share=max_new_share)
+    covered = [
+        p for p in band if p.listed.key in lists or (len(p.listed) in sizes and options.new_share(p) <= max_new_share)
+    ]
+    return Stratum(band, covered, scope, _describe_band(band, len(by_list)), pooled=True)
+
+
+def _supported_sizes(predictions: list[Prediction]) -> list[int]:
+    """The lengths, from the least to the greatest, that enough groups came within a quarter of."""
+    groups_by_size = {
+        size: {p.group for p in alike} for size, alike in grouped(predictions, lambda p: len(p.listed)).items()
+    }
+
+    def groups_near(size: int) -> int:
+        return len(set().union(*(groups for other, groups in groups_by_size.items() if 4 * abs(other - size) <= size)))
+
+    sizes = range(min(groups_by_size), max(groups_by_size) + 1)
+    return [size for size in sizes if groups_near(size) >= RECURRING_GROUPS]
+
+
+def _count_groups(predictions: Iterable[Prediction]) -> int:
+    return len({p.group for p in predictions})
+
+
+def _describe_list(prediction: Prediction, all_lists: Iterable[list[Prediction]]) -> str:
+    question, examples = prediction.question, [alike[0].question for alike in all_lists]
+    if len(examples) == 1:
+        return ""
+    if not isinstance(question, Choice):
+        return "with criteria that recur"
+    own = sorted(set(question.outcomes) - set.intersection(*(set(other.outcomes) for other in examples)))
+    return f"with a list of {len(question.criteria)} options" + f" that has {_some_of(own)}" * bool(own)
+
+
+def _describe_band(band: list[Prediction], lists: int) -> str:
+    if not isinstance(band[0].question, Choice):
+        return "with criteria that vary"
+    least, most = min(len(p.listed) for p in band), max(len(p.listed) for p in band)
+    if lists == 1:
+        return f"with the list {_some_of(band[0].question.outcomes)}"
+    return f"with {lists:,} lists of {least}{f' to {most}' * (most > least)} options"
+
+
+def _some_of(options: Sequence[str]) -> str:
+    shown = [repr(option[:40]) for option in options[:SHOWN_OPTIONS]]
+    return ", ".join(shown) + f" and {len(options) - SHOWN_OPTIONS:,} more" * (len(options) > SHOWN_OPTIONS)

@@ -1,0 +1,1 @@
+"""What labelled cases say, for every stage of training."""

@@ -1,0 +1,101 @@
+"""What a case's labels say of each of its questions."""
+
+import reprlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from pathlib import Path
+
+from turnout.heads.calibration.calibrator import after_error
+from turnout.heads.cases import Case, Label, outcome_of, read_cases
+from turnout.heads.errors import TurnoutError
+from turnout.heads.questions import Choice, Question, as_text
+
+POST_ERROR = "post_error"
+MADE = "made"  # Tags a case that was made for training, and never happened.
+OPINION = "opinion"  # Tags a case whose labels are another model's answers, and not what happened.
+
+
+@dataclass(frozen=True)
+class Truth:
+    label: str | None  # An outcome of the question, or None if no option is right.
+    shares: dict[str, float]  # By outcome, summing to 1. Empty if no option is right.
+
+
+def truths(case: Case) -> dict[str, Truth]:
+    """For the labelled questions. A question may have a label, a soft label, both or neither."""
+    if stray := (case.labels.keys() | case.soft_labels.keys()) - case.questions.keys():
+        raise TurnoutError(f"Case {case.id!r} has a label for {min(stray)!r}, which is not one of its questions.")
+    found = {}
+    for name, question in case.questions.items():
+        soft = {_outcome(case, name, question, key): p for key, p in case.soft_labels.get(name, {}).items() if p}
+        shares = {outcome: share / sum(soft.values()) for outcome, share in soft.items()}
+        if name not in case.labels or (case.labels[name] is None and not isinstance(question, Choice)):
+            if shares:
+                found[name] = Truth(max(shares, key=shares.__getitem__), shares)
+        elif case.labels[name] is None:
+            found[name] = Truth(None, {})
+        else:
+            label = _outcome(case, name, question, case.labels[name])
+            found[name] = Truth(label, shares or {label: 1.0})
+    return found
+
+
+def labelled_part(case: Case) -> Case:
+    """The case without the questions that have no label."""
+    known = truths(case)
+    if len(known) == len(case.questions):
+        return case
+    return case.model_copy(update={"questions": {name: case.questions[name] for name in known}})
+
+
+def sampling_weight(case: Case, name: str) -> float:
+    """How many requests this label stands for. One from a 2% audit stands for 50."""
+    return 1 / case.chances.get(name, 1.0)
+
+
+def read_labelled(paths: Iterable[Path]) -> list[Case]:
+    cases = []
+    for path in paths:
+        for case in read_cases(path):
+            try:
+                if not truths(case):
+                    raise TurnoutError(f"Case {case.id!r} has no `labels`. Label it, or take it out.")
+            except TurnoutError as error:
+                raise TurnoutError(f"{path}: {error}") from None
+            cases.append(case)
+    if not cases:
+        raise TurnoutError("There are no cases in these files.")
+    return cases
+
+
+def is_post_error(case: Case) -> bool:
+    """What the state says counts first, since that is all that a server sees."""
+    said = after_error(case.state)
+    return POST_ERROR in case.tags if said is None else said
+
+
+def state_key(case: Case) -> str:
+    """Equal for states that differ only in letter case and spacing."""
+    return _digest("state " + " ".join(as_text(case.state).casefold().split()))
+
+
+def group_key(case: Case) -> str:
+    """Cases with no group are grouped by their state, so that copies stay together."""
+    return state_key(case) if case.group is None else _digest(f"group {case.group}")
+
+
+def seen_keys(cases: Sequence[Case]) -> set[str]:
+    return {key(case) for case in cases for key in (state_key, group_key)}
+
+
+def _digest(text: str) -> str:
+    return blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def _outcome(case: Case, name: str, question: Question, label: Label) -> str:
+    if (text := outcome_of(question, label)) is None:
+        raise TurnoutError(
+            f"Case {case.id!r} labels {name!r} as {label!r}, which is not one of {reprlib.repr(question.outcomes)}."
+        )
+    return text

@@ -1,0 +1,1 @@
+"""From cases to weights: splits, recipes, learners and losses."""

@@ -1,0 +1,1 @@
+"""From traces, tables and recordings to cases."""

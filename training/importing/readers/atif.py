@@ -1,0 +1,32 @@
+"""ATIF, the Agent Trajectory Interchange Format."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from turnout.training.episodes import chat
+from turnout.training.episodes.episode import Call, Episode, Message, Skips
+from turnout.training.importing.readers.records import Record, readable
+
+NAME = "ATIF"
+
+
+def recognises(record: dict[str, Any]) -> bool:
+    return str(record.get("schema_version", "")).upper().startswith("ATIF")
+
+
+def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode]:
+    for place, record in records:
+        with readable(place, skips):
+            messages = [message for step in record["steps"] for message in _messages(step)]
+            yield Episode(place, messages, chat.tools(record.get("agent", {}).get("tool_definitions")), record)
+
+
+def _messages(step: dict[str, Any]) -> Iterator[Message]:
+    calls = tuple(
+        Call(call.get("tool_call_id"), call["function_name"], chat.arguments_text(call.get("arguments")))
+        for call in step.get("tool_calls") or ()
+    )
+    yield Message(chat.ROLES[step["source"]], chat.text_of(step.get("message")), calls)
+    for result in (step.get("observation") or {}).get("results") or ():
+        if result.get("content") is not None:  # Without content, nothing shows whether the call worked.
+            yield Message("tool", chat.text_of(result["content"]), call_id=result.get("source_call_id"))

@@ -1,0 +1,198 @@
+"""Cases from a server's recording. True outcomes and the upstream's opinions are never labels of one case."""
+
+import json
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+from pydantic_core import from_json
+
+from turnout.heads.answers import shares_of, top_of
+from turnout.heads.cases import ImportSettings, Label
+from turnout.heads.errors import TurnoutError
+from turnout.heads.opinions import MalformedAnswer, read_opinion
+from turnout.heads.questions import Choice, Noul, Question
+from turnout.heads.recording import read_version
+from turnout.training.cases.truth import OPINION
+from turnout.training.episodes.episode import Skips
+from turnout.training.importing.steps import task_group
+
+NAME = "recording"
+QUESTIONS: TypeAdapter[dict[str, Question]] = TypeAdapter(dict[str, Question])
+# Importing never writes to a recording, so one of version 1 is read as it would be after its migration.
+SOURCES = {
+    1: "(SELECT rowid AS position, *, NULL AS chances, 0 AS masked FROM requests)",
+    2: "(SELECT rowid AS position, * FROM requests)",
+}
+ROWS = """
+    SELECT id, session, request, upstream_answers, chances, masked,
+           (SELECT json_group_object(question, label) FROM outcomes WHERE request_id = id)
+    FROM {source} ORDER BY position"""
+ROWS_WITHOUT_CHANCES = """
+    SELECT id, answers, upstream_answers FROM {source}
+    WHERE chances IS NULL AND answers IS NOT NULL ORDER BY position"""
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Row:
+    id: str
+    session: str | None
+    request: Json
+    upstream_answers: dict[str, Json]
+    chances: dict[str, float]  # By question, of going upstream.
+    masked: bool
+    outcomes: dict[str, str | None]
+
+    def chances_under_one(self, names: Iterable[str]) -> dict[str, float]:
+        return {name: self.chances[name] for name in names if self.chances.get(name, 1) < 1}
+
+
+@dataclass(kw_only=True)
+class Reader:
+    """It adds to `skips`, `counts` and `notes` as it goes. The recording may be read while a server writes to it."""
+
+    path: Path
+    group_by: str | None
+    keep_opinions: bool
+    skips: Skips
+    counts: Counter[str]
+    notes: dict[str, None]
+
+    def cases(self) -> Iterator[Json]:
+        has_opinions, never_audited = False, 0
+        for row in self._rows():
+            has_opinions |= bool(row.upstream_answers)
+            never_audited += sum(chance == 0 for chance in row.chances.values())
+            yield from self._cases_of(row)
+        if has_opinions and never_audited and self.keep_opinions:
+            self._note(
+                f"{never_audited:,} accepted questions in {self.path} were recorded while nothing was audited, so no "
+                "opinion stands for them. Thresholds fitted to its opinions will accept less than they could."
+            )
+
+    def _rows(self) -> Iterator[Row]:
+        try:
+            with closing(sqlite3.connect(f"{self.path.resolve().as_uri()}?mode=ro", uri=True)) as database:
+                database.execute("BEGIN")  # Every query sees the same rows.
+                source = SOURCES[read_version(database, self.path)]
+                for reason, count in database.execute("SELECT reason, count FROM lost"):
+                    self.skips.add(f"requests that the server could not record ({reason})", str(self.path), count)
+                inferred = self._infer_chances(database.execute(ROWS_WITHOUT_CHANCES.format(source=source)))
+                for id_, session, request, theirs, chances, masked, outcomes in database.execute(
+                    ROWS.format(source=source)
+                ):
+                    yield Row(
+                        id=id_,
+                        session=session,
+                        request=from_json(request),
+                        upstream_answers=from_json(theirs or "{}"),
+                        chances=from_json(chances) if chances else inferred.get(id_, {}),
+                        masked=bool(masked),
+                        outcomes=json.loads(outcomes),
+                    )
+        except sqlite3.Error as error:
+            raise TurnoutError(f"Cannot read the recording {self.path}: {error}.") from None
+
+    def _infer_chances(self, rows: Iterable[tuple[str, str, str | None]]) -> dict[str, dict[str, float]]:
+        """For the rows that version 1 wrote: the chances that are under 1, by request and question."""
+        questions, accepted, answered = [], [], []
+        for id_, ours, theirs in rows:
+            upstream_answers = from_json(theirs or "{}")
+            for name, answer in from_json(ours).items():
+                questions.append((id_, name))
+                accepted.append(bool(answer.get("x_accept")))
+                answered.append(name in upstream_answers)
+        if not any(accepted):
+            return {}
+        from turnout.training.importing.readers.audit_rates import (
+            infer_chances,  # It loads SciPy, which takes a moment.
+        )
+
+        chances: dict[str, dict[str, float]] = {}
+        for (id_, name), chance in zip(questions, infer_chances(accepted, answered), strict=True):
+            if chance < 1:
+                chances.setdefault(id_, {})[name] = chance
+            if 0 < chance < 1 and self.keep_opinions:
+                self._note(f"{self.path} has requests from before audit rates were recorded. Theirs was estimated.")
+        return chances
+
+    def _cases_of(self, row: Row) -> Iterator[Json]:
+        place, questions = f"{self.path}:{row.id}", QUESTIONS.validate_python(row.request["questions"])
+        opinions = self._sound_opinions(row, questions, place)
+        if unlabelled := questions.keys() - row.outcomes.keys() - row.upstream_answers.keys():
+            self.skips.add("questions with neither an outcome nor an upstream's answer", place, len(unlabelled))
+        shared = _group(row.request["state"], row.session, self.group_by, place)
+        if row.masked:
+            shared["imported_with"] = ImportSettings(mask_secrets=True).model_dump()
+        if row.outcomes:
+            yield self._case_of_outcomes(row, questions, opinions) | shared
+        if only_opinions := {name: opinion for name, opinion in opinions.items() if name not in row.outcomes}:
+            if self.keep_opinions:
+                yield _case_of_opinions(row, questions, only_opinions) | shared
+            else:
+                self.skips.add("cases of the upstream's opinions", str(self.path))
+
+    def _sound_opinions(self, row: Row, questions: dict[str, Question], place: str) -> dict[str, Json]:
+        """Version 1 let some malformed answers in."""
+        opinions = {}
+        for name, answer in row.upstream_answers.items():
+            try:
+                if opinion := read_opinion(questions[name], answer):
+                    opinions[name] = opinion
+            except MalformedAnswer as fault:
+                self.skips.add(f"malformed answers of the upstream's ({fault})", place)
+        return opinions
+
+    def _case_of_outcomes(self, row: Row, questions: dict[str, Question], opinions: dict[str, Json]) -> Json:
+        """Feedback is stored whether or not its question went upstream, so only the opinions have chances."""
+        case = _case(row.id, row, row.outcomes)
+        case["labels"] = {name: _as_label(questions[name], outcome) for name, outcome in row.outcomes.items()}
+        theirs = {name: top_of(questions[name], opinions[name]) for name in row.outcomes if name in opinions}
+        for name, outcome in theirs.items():
+            verdict = "right" if outcome == row.outcomes[name] else "wrong"
+            self.counts[f"outcomes on which the upstream was {verdict}"] += 1
+        if theirs and self.keep_opinions:
+            case["opinions"] = {name: _as_label(questions[name], outcome) for name, outcome in theirs.items()}
+            if chances := row.chances_under_one(theirs):
+                case["opinion_chances"] = chances
+        return case
+
+    def _note(self, line: str) -> None:
+        self.notes[line] = None
+
+
+def _case_of_opinions(row: Row, questions: dict[str, Question], opinions: dict[str, Json]) -> Json:
+    soft_labels = {
+        name: {outcome: share for outcome, share in shares_of(questions[name], opinion).items() if share}
+        for name, opinion in opinions.items()
+    }
+    case = _case(f"{row.id}.upstream", row, opinions) | {"soft_labels": soft_labels, "tags": [OPINION]}
+    if chances := row.chances_under_one(opinions):
+        case["chances"] = chances
+    return case
+
+
+def _case(id_: str, row: Row, names: Iterable[str]) -> Json:
+    questions = {name: row.request["questions"][name] for name in names}
+    return {"id": id_, "state": row.request["state"], "questions": questions}
+
+
+def _as_label(question: Question, outcome: str | None) -> Label:
+    """A recording has every outcome as a string. A case has `false` and `2`."""
+    if outcome is None or isinstance(question, Choice):
+        return outcome
+    return outcome == "true" if isinstance(question, Noul) else int(outcome)
+
+
+def _group(state: Any, session: str | None, group_by: str | None, place: str) -> Json:
+    """Steps of one task must not end up on both sides of a split."""
+    fields = (state if isinstance(state, dict) else {}) | {"session_id": session}
+    group = task_group(fields, group_by, place) or task_group({"task": session}, None, place)
+    return {"group": group} if group else {}

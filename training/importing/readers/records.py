@@ -1,0 +1,66 @@
+"""The JSON records of a trace file, whether it is JSON Lines or one document."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+
+from turnout.heads.errors import TurnoutError
+from turnout.heads.textfiles import lines, open_text
+from turnout.training.episodes.episode import Skips
+
+Record = tuple[str, Any]  # Its place, and its value.
+
+
+def records(path: Path, skips: Skips) -> Iterator[Record]:
+    if _is_one_document(path):
+        with open_text(path) as stream:
+            try:
+                yield from _spread(str(path), from_json(stream.read()))
+                return
+            except UnicodeDecodeError:
+                raise
+            except ValueError as error:
+                raise TurnoutError(
+                    f"{path} is not JSON: {error}. A table needs a name ending in .csv or .tsv."
+                ) from None
+    for place, line in lines(path):
+        try:
+            value = from_json(line)
+        except ValueError:
+            skips.add("lines that are not JSON", place)
+        else:
+            yield from _spread(place, value)
+
+
+@contextmanager
+def readable(place: str, skips: Skips) -> Iterator[None]:
+    """A record of the wrong shape is reported, and the rest of the file is still read."""
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
+        cause = f"no usable {str(error)[:30]}" if isinstance(error, KeyError) else "a field of the wrong kind"
+        skips.add(f"malformed records ({cause})", place)
+
+
+def _is_one_document(path: Path) -> bool:
+    first = next(lines(path), ("", "{}"))[1].strip()
+    if {".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes)):
+        return first in ("[", "{")  # Any other first line that is not JSON is just a bad line.
+    try:
+        from_json(first)
+    except ValueError:
+        return True
+    return False
+
+
+def _spread(place: str, value: Any) -> Iterator[Record]:
+    if not isinstance(value, list):
+        yield place, value
+    elif value and all(isinstance(item, dict) and ("role" in item or "call_id" in item) for item in value):
+        yield place, {"messages": value}
+    else:
+        for index, item in enumerate(value):
+            yield from _spread(f"{place}[{index}]", item)

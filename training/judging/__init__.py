@@ -1,0 +1,1 @@
+"""How good a decider's answers are: predictions, bounds, thresholds, metrics and the report."""

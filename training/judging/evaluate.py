@@ -1,0 +1,96 @@
+"""Measuring a decider on labelled cases, overall and by slice."""
+
+import gc
+import random
+import time
+from bisect import bisect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from turnout.engine import Decider
+from turnout.heads.cases import Case
+from turnout.heads.questions import as_text
+from turnout.training.cases.seen import read_seen, unseen
+from turnout.training.cases.truth import is_post_error, labelled_part
+from turnout.training.judging.flips import flip_rate
+from turnout.training.judging.metrics import measure
+from turnout.training.judging.predictions import Answerer, Local, Prediction, grouped, predict
+from turnout.training.judging.remote import Remote
+
+TIMED_CASES, REORDERED_CASES = 20, 200
+MAX_QUESTION_SLICES = 30
+LENGTH_EDGES = (1_000, 4_000, 16_000, 64_000)  # Characters, since each model counts tokens its own way.
+
+
+def compare(
+    models: Sequence[str], cases: Sequence[Case], keys: Mapping[str, str | None], **settings: Any
+) -> list[dict[str, Any]]:
+    """Local models are loaded one at a time."""
+    results = []
+    for model in models:
+        if model.lower().startswith(("http://", "https://")):
+            results.append(evaluate(Remote(model, keys.get(model)), cases))
+        else:
+            with Decider(model, **settings) as decider:
+                results.append(
+                    evaluate(Local(decider), cases, read_seen(decider.default.checkpoint)) | {"model": model}
+                )
+            del decider
+            gc.collect()  # Its weights must be gone before the next one's arrive.
+    return results
+
+
+def evaluate(answerer: Answerer, cases: Sequence[Case], seen: set[str] | None = None) -> dict[str, Any]:
+    """`seen` is what the decider was trained on, if that is known."""
+    sample = random.Random(0).sample(cases, min(len(cases), REORDERED_CASES))
+    latency_ms = _latency_ms(answerer, sample[: TIMED_CASES + 1])  # First, while no cache holds these cases.
+    predictions, refusals = predict(answerer, cases)
+    sample_ids = set(map(id, sample))
+    sampled = [p for p in predictions if id(p.case) in sample_ids]
+    kinds = grouped(predictions, lambda p: p.is_opinion)
+    slices = _slices(kinds.get(False, predictions))
+    if len(kinds) > 1:
+        slices["agreement with the upstream"] = kinds[True]
+    return {
+        "model": answerer.name,
+        "cases": len(cases),
+        "refused": len(refusals),
+        "first_refusal": next(iter(refusals), None),
+        "trained_on": len(cases) - len(unseen(cases, seen)) if seen else 0,
+        "latency_ms": latency_ms,
+        "flips": flip_rate(answerer, [p for p in sampled if p.question.type == "choice"]),
+        "score_flips": flip_rate(answerer, [p for p in sampled if p.question.type == "score"]),
+        "slices": {title: measure(some) for title, some in slices.items()},
+        "opinions_only": False not in kinds,
+    }
+
+
+def _slices(predictions: list[Prediction]) -> dict[str, list[Prediction]]:
+    slices = {"all": predictions}
+    by_name = sorted(grouped(predictions, lambda p: p.title).items(), key=lambda item: -len(item[1]))
+    for name, named in by_name[:MAX_QUESTION_SLICES]:
+        if len(by_name) > 1:
+            slices[f"question {name}"] = named
+        if True in (kinds := grouped(named, lambda p: is_post_error(p.case))):
+            for post_error, some in sorted(kinds.items()):
+                slices[f"question {name}, {'after an error' if post_error else 'otherwise'}"] = some
+    if rest := [p for _, named in by_name[MAX_QUESTION_SLICES:] for p in named]:
+        slices["other questions"] = rest
+    lengths = grouped(predictions, lambda p: bisect(LENGTH_EDGES, len(as_text(p.case.state))))
+    for band, some in sorted(lengths.items()) if len(lengths) > 1 else ():
+        lower = (0, *LENGTH_EDGES)[band]
+        upper = f"to {LENGTH_EDGES[band]:,}" if band < len(LENGTH_EDGES) else "or more"
+        slices[f"states of {lower:,} {upper} characters"] = some
+    return slices
+
+
+def _latency_ms(answerer: Answerer, cases: Sequence[Case]) -> dict[str, float]:
+    times = []
+    for case in cases:
+        started = time.perf_counter()
+        list(answerer.answer([labelled_part(case)]))
+        times.append(1000 * (time.perf_counter() - started))
+    times = times[1:] or times  # The first also connects, or encodes the options.
+    return {"median": float(np.median(times)), "p95": float(np.percentile(times, 95))}

@@ -1,0 +1,121 @@
+"""The figures for one slice of predictions."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnout.heads.answers import Floats
+from turnout.heads.questions import Noul
+from turnout.training.judging.bounds import Sample
+from turnout.training.judging.predictions import Prediction, sample_of
+from turnout.training.judging.thresholds import falling_thresholds
+
+BINS = 15
+FLOOR = 1e-6  # On a probability in the log loss: servers that round report zeros.
+Z_95 = 1.96
+
+
+def measure(predictions: Sequence[Prediction]) -> dict[str, Any]:
+    """A figure that does not apply is None. A label counts for as many requests as it was sampled from."""
+    has_nulls = {p.title for p in predictions if p.truth.label is None}
+    # Where "no option" is among the labels, an x_none above a half is taken as that answer.
+    said = [None if p.title in has_nulls and (p.none or 0) > 0.5 else p.top for p in predictions]
+    right = sample_of(predictions, (answer == p.truth.label for answer, p in zip(said, predictions, strict=True)))
+    commonest = _commonest(predictions)
+    baseline = sample_of(predictions, (p.truth.label == commonest[p.title] for p in predictions))
+    answerable = [p for p in predictions if p.truth.label is not None]
+    reliability, ece = _reliability(answerable)
+    return {
+        "labels": len(predictions),
+        "groups": int(right.groups.max()) + 1,
+        "accuracy": right.rate,
+        "accuracy_interval": right.interval(),
+        "majority": baseline.rate,
+        "beats_majority": _is_better(right, baseline),
+        "brier": _mean(
+            answerable, lambda p: np.square(p.probabilities - p.shares).sum() / (1 + isinstance(p.question, Noul))
+        ),
+        "log_loss": _mean(answerable, lambda p: -p.shares @ np.log(p.probabilities.clip(FLOOR))),
+        "ece": ece,
+        **_yes_no([p for p in predictions if isinstance(p.question, Noul)]),
+        "none_auroc": _none_auroc([p for p in predictions if p.title in has_nulls]),
+        "accepted": _mean([p for p in predictions if p.accept is not None], lambda p: p.accept),
+        "accepted_error": _mean([p for p in predictions if p.accept], lambda p: p.top != p.truth.label),
+        "reliability": reliability,
+        "coverage": _coverage(predictions),
+    }
+
+
+def auroc(scores: Floats, positive: NDArray[np.bool_], weights: Floats | None = None) -> float | None:
+    """The chance that a positive scores above a negative, with ties as a half."""
+    if positive.all() or not positive.any():
+        return None
+    weights = np.ones(len(scores)) if weights is None else weights
+    order = np.argsort(scores[~positive])
+    negatives, weight_below = scores[~positive][order], np.append(0, weights[~positive][order].cumsum())
+    below = sum(weight_below[negatives.searchsorted(scores[positive], side)] for side in ("left", "right"))
+    return float(np.average(below, weights=weights[positive]) / 2 / weight_below[-1])
+
+
+def _commonest(predictions: Sequence[Prediction]) -> dict[str, str | None]:
+    weights: dict[str, dict[str | None, float]] = defaultdict(lambda: defaultdict(float))
+    for p in predictions:
+        weights[p.title][p.truth.label] += p.weight
+    return {title: max(labels, key=labels.__getitem__) for title, labels in weights.items()}
+
+
+def _is_better(right: Sample, baseline: Sample) -> bool:
+    """A paired test over groups."""
+    gains = np.bincount(right.groups, (right.events.astype(float) - baseline.events) * right.weights)
+    sizes = np.bincount(right.groups, right.weights)
+    if len(gains) < 2:
+        return False
+    variance = np.square(gains - gains.sum() * sizes / sizes.sum()).sum() * len(gains) / (len(gains) - 1)
+    return bool(gains.sum() > Z_95 * np.sqrt(variance))
+
+
+def _reliability(predictions: Sequence[Prediction]) -> tuple[list[tuple[float, float, int]], float | None]:
+    """Each occupied bin's mean confidence, accuracy and size; and the expected calibration error."""
+    confidence = np.array([p.probabilities.max() for p in predictions])
+    right = sample_of(predictions, (p.top == p.truth.label for p in predictions))
+    bins = np.minimum((confidence * BINS).astype(int), BINS - 1)
+    points, error = [], 0.0
+    for inside in (bins == n for n in np.unique(bins)):
+        some = right.where(inside)
+        mean_confidence = float(np.average(confidence[inside], weights=some.weights))
+        points.append((mean_confidence, some.rate, len(some)))
+        error += abs(mean_confidence - some.rate) * float(some.weights.sum() / right.weights.sum())
+    return points, error if predictions else None
+
+
+def _coverage(predictions: Sequence[Prediction]) -> list[tuple[float, float]]:
+    """The share accepted and its accuracy, as the threshold falls."""
+    certainty = np.array([p.outcome.certainty() for p in predictions])
+    right = sample_of(predictions, (p.top == p.truth.label for p in predictions))
+    accepted = (right.where(certainty >= threshold) for threshold in falling_thresholds(certainty, 50))
+    return [(float(some.weights.sum() / right.weights.sum()), some.rate) for some in accepted]
+
+
+def _yes_no(predictions: Sequence[Prediction]) -> dict[str, float | None]:
+    yes = sample_of(predictions, (p.truth.label == "true" for p in predictions))
+    return {
+        "recall": _mean([p for p in predictions if p.truth.label == "true"], lambda p: p.top == "true"),
+        "false_alarms": _mean([p for p in predictions if p.truth.label == "false"], lambda p: p.top == "true"),
+        "auroc": auroc(np.array([p.probabilities[1] for p in predictions]), yes.events, yes.weights),
+    }
+
+
+def _none_auroc(predictions: Sequence[Prediction]) -> float | None:
+    """A decider with no x_none is judged by how low its top probability is."""
+    scores = np.array([1 - p.probabilities.max() if p.none is None else p.none for p in predictions])
+    none = sample_of(predictions, (p.truth.label is None for p in predictions))
+    return auroc(scores, none.events, none.weights)
+
+
+def _mean(predictions: Sequence[Prediction], value: Callable[[Prediction], Any]) -> float | None:
+    if not predictions:
+        return None
+    return float(np.average([value(p) for p in predictions], weights=[p.weight for p in predictions]))

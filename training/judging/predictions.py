@@ -1,0 +1,137 @@
+"""A decider's answers to labelled cases, from this process or from any compatible server."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+from tqdm import tqdm
+
+from turnout.engine import Decider
+from turnout.heads.answers import Floats, Outcome, shares_of, top_of
+from turnout.heads.calibration.scope import OptionList
+from turnout.heads.cases import Case, outcome_of
+from turnout.heads.errors import TurnoutError
+from turnout.heads.questions import Question
+from turnout.training.cases.titles import Titles
+from turnout.training.cases.truth import OPINION, Truth, group_key, labelled_part, sampling_weight, truths
+from turnout.training.judging.bounds import Sample
+
+K = TypeVar("K", bound=Hashable)
+Answers = dict[str, dict[str, Any]]
+
+
+class Answerer(Protocol):
+    name: str
+
+    def answer(self, cases: Iterable[Case]) -> Iterator[Answers | TurnoutError]:
+        """In order. A case that is refused gives the reason."""
+
+
+class Local:
+    def __init__(self, decider: Decider) -> None:
+        self.decider, self.name = decider, decider.default.name
+
+    def answer(self, cases: Iterable[Case]) -> Iterator[Answers | TurnoutError]:
+        return (
+            result if isinstance(result, TurnoutError) else result.answers for result in self.decider.outcomes(cases)
+        )
+
+
+@dataclass(frozen=True)
+class Prediction:
+    case: Case
+    name: str
+    title: str  # The name, with what tells it from other questions of that name.
+    truth: Truth
+    probabilities: Floats
+    shares: Floats  # The truth, in the same order.
+    top: str
+    none: float | None
+    accept: bool | None
+
+    @property
+    def question(self) -> Question:
+        return self.case.questions[self.name]
+
+    @cached_property
+    def group(self) -> str:
+        return group_key(self.case)
+
+    @cached_property
+    def listed(self) -> OptionList:
+        return OptionList.of(self.question)
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        return Outcome(np.log(self.probabilities.clip(1e-300)), self.none)
+
+    @property
+    def is_opinion(self) -> bool:
+        return OPINION in self.case.tags
+
+    @property
+    def opinion(self) -> str | None:
+        """What the upstream answered, if that is known."""
+        return self.truth.label if self.is_opinion else outcome_of(self.question, self.case.opinions.get(self.name))
+
+    @property
+    def weight(self) -> float:
+        return sampling_weight(self.case, self.name)
+
+    @property
+    def opinion_weight(self) -> float:
+        """An outcome is reported whether or not the request was audited, so its opinion has a chance of its own."""
+        return self.weight if self.is_opinion else 1 / self.case.opinion_chances.get(self.name, 1.0)
+
+
+def grouped(predictions: Iterable[Prediction], key: Callable[[Prediction], K]) -> dict[K, list[Prediction]]:
+    groups = defaultdict(list)
+    for prediction in predictions:
+        groups[key(prediction)].append(prediction)
+    return dict(groups)
+
+
+def sample_of(predictions: Sequence[Prediction], events: Iterable[bool]) -> Sample:
+    """`events` has one entry for each prediction."""
+    numbers: dict[str, int] = {}
+    groups = np.array([numbers.setdefault(p.group, len(numbers)) for p in predictions], dtype=np.int64)
+    return Sample(np.fromiter(events, bool), groups, np.array([p.weight for p in predictions]))
+
+
+def predict(
+    answerer: Answerer, cases: Sequence[Case], titles: Titles | None = None
+) -> tuple[list[Prediction], list[str]]:
+    """One prediction for each label, and the reason for each case that was refused."""
+    predictions, refusals, titles = [], [], titles or Titles(cases)
+    replies = answerer.answer(map(labelled_part, cases))
+    results = tqdm(zip(cases, replies, strict=True), answerer.name, len(cases), unit="case")
+    for case, answers in results:
+        if isinstance(answers, TurnoutError):
+            refusals.append(f"case {case.id!r}: {answers}")
+            continue
+        try:
+            predictions += [
+                prediction(case, name, truth, answers[name], titles) for name, truth in truths(case).items()
+            ]
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            refusals.append(f"case {case.id!r}: the reply has no usable probabilities ({error!r})")
+    if not predictions:
+        raise TurnoutError(f"{answerer.name} answered none of the cases. The first was {refusals[0]}")
+    return predictions, refusals
+
+
+def prediction(case: Case, name: str, truth: Truth, answer: dict[str, Any], titles: Titles) -> Prediction:
+    question = case.questions[name]
+    outcomes = question.outcomes
+    if question.type != "noul" and "probabilities" not in answer:
+        raise KeyError("probabilities")
+    probabilities = np.fromiter(shares_of(question, answer).values(), np.float64)
+    shares = np.zeros(len(outcomes))
+    shares[[outcomes.index(outcome) for outcome in truth.shares]] = list(truth.shares.values())
+    top, title = top_of(question, answer), titles.of(name, question)
+    return Prediction(
+        case, name, title, truth, probabilities, shares, top, answer.get("x_none"), answer.get("x_accept")
+    )
