@@ -29,9 +29,10 @@ from turnout.engine.interface import Counters, Variant
 from turnout.engine.models import weights
 from turnout.engine.settings import Settings
 from turnout.engine.tree import fp8
-from turnout.engine.tree.backbone import Backbone, check_close
+from turnout.engine.tree.backbone import Backbone
+from turnout.engine.tree.closeness import check_close
 from turnout.engine.tree.engine import TorchEngine
-from turnout.engine.tree.recurrent import without_kernel
+from turnout.engine.tree.internals.of_transformers import without_kernel
 from turnout.engine.tree.setup import assemble
 from turnout.heads.bases.files import Source
 from turnout.heads.segments import Segment

@@ -15,7 +15,7 @@ from timing import median_ms
 from workloads import MIXED, text
 
 from turnout.engine import Decider
-from turnout.engine.machine.process import in_passing_thread
+from turnout.engine.machine.threads import in_passing_thread
 from turnout.engine.tree.cpu.linear import PackedLinear
 from turnout.heads.answers import shares_of
 from turnout.heads.errors import TurnoutError

@@ -9,7 +9,7 @@ from peft import get_peft_model
 from torch.nn.utils.rnn import pad_sequence
 from workloads import MIXED, SMALL_MODEL, text
 
-from turnout.engine.machine.process import tune_memory
+from turnout.engine.machine.memory import tune_memory
 from turnout.engine.models import weights
 from turnout.engine.tree.backbone import Backbone
 from turnout.heads.cases import Case

@@ -17,7 +17,7 @@ import torch
 from turnout.engine import answering
 from turnout.engine.interface import Counters, Engine
 from turnout.engine.loading import Served, load
-from turnout.engine.machine.process import in_passing_thread, use_threads
+from turnout.engine.machine.threads import in_passing_thread, use_threads
 from turnout.engine.settings import Settings
 from turnout.heads.answers import Decision
 from turnout.heads.calibration.calibrator import Calibrator

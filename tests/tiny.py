@@ -6,7 +6,7 @@ import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from turnout.engine.tree.recurrent import without_kernel
+from turnout.engine.tree.internals.of_transformers import without_kernel
 from turnout.heads.formats.rows import CODES
 from turnout.heads.segments import Segment
 

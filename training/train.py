@@ -15,7 +15,7 @@ from accelerate.utils import broadcast_object_list
 from safetensors.torch import save_file
 
 from turnout.engine import Decider
-from turnout.engine.machine.process import tune_memory
+from turnout.engine.machine.memory import tune_memory
 from turnout.engine.models import weights
 from turnout.engine.models.room import check_fits, default_model, token_limit
 from turnout.engine.tree.backbone import Backbone

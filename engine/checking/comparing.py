@@ -15,7 +15,8 @@ from tqdm import tqdm
 from turnout.engine.checking.plain import PlainModel, reads_of
 from turnout.engine.checking.report import Finding, Status
 from turnout.engine.checking.trials import Trial, TrialWriter
-from turnout.engine.tree.backbone import Backbone, differences
+from turnout.engine.tree.backbone import Backbone
+from turnout.engine.tree.closeness import differences
 from turnout.engine.tree.setup import QUANTISED_TOLERANCE
 from turnout.heads.segments import Segment
 

@@ -11,7 +11,7 @@ from torch.nn.attention import sdpa_kernel
 from turnout.engine.models import weights
 from turnout.engine.models.adapters import attach_adapters, merge
 from turnout.engine.tree.attention import KERNELS
-from turnout.engine.tree.recurrent import without_kernel
+from turnout.engine.tree.internals.of_transformers import without_kernel
 from turnout.heads.checkpoint.recognise import Checkpoint
 from turnout.heads.segments import Segment
 

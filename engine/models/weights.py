@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 from turnout.engine.machine import nvidia
-from turnout.engine.machine.process import keep_within_cpu_quota
+from turnout.engine.machine.threads import keep_within_cpu_quota
 from turnout.engine.models.adapters import attach_adapters, merge, refuse_tensors
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.errors import LoadError

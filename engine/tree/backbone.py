@@ -14,6 +14,8 @@ from turnout.engine.batching.passes import Pass
 from turnout.engine.batching.plan import whole_pass
 from turnout.engine.interface import Variant
 from turnout.engine.tree import attention, recurrent
+from turnout.engine.tree.closeness import check_close
+from turnout.engine.tree.internals.of_transformers import without_kernel
 from turnout.engine.tree.last_layer import only_at
 from turnout.engine.tree.layer_inputs import Tree
 from turnout.engine.tree.pools import Footprint, Pools
@@ -123,7 +125,7 @@ class Backbone:
         branches, ids = self._trial_segments(), self.ordinary_tokens(32)
         plain = torch.tensor([list(branches[-1].path())], device=self.device)
         # transformers warns of kernels that are missing from its own path, which only this test takes.
-        with _quiet(), recurrent.without_kernel(self.model):
+        with _quiet(), without_kernel(self.model):
             expected = self.model(plain, use_cache=False).logits[0, -1, ids].float().cpu()
 
         self.model.set_attn_implementation(attention.NAME)
@@ -145,22 +147,6 @@ def _quiet() -> Iterator[None]:
         yield
     finally:
         logging.set_verbosity(verbosity)
-
-
-def check_close(found: Tensor, expected: Tensor, dtype: torch.dtype, whose: str) -> None:
-    """Row by row."""
-    if not (error := differences(found, expected).max()) < tolerance(dtype):
-        raise LoadError(f"on a test input its results differ from {whose} by {error:.1%}")
-
-
-def differences(found: Tensor, expected: Tensor) -> Tensor:
-    """Each row's distance from the expected one, as a share of that one's length. Infinite if it is not a number."""
-    return ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).nan_to_num(torch.inf, torch.inf)
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    """The difference that rounding to `dtype` through every layer may explain."""
-    return 1e-3 if dtype == torch.float32 else 0.1
 
 
 def logit_scale(config: Any) -> float:

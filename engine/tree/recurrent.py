@@ -1,10 +1,8 @@
 """Gated DeltaNet over the token tree. A mask cannot separate branches here, so each forks its parent's state."""
 
 import functools
-import inspect
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from turnout.engine.tree.cpu.delta_rule import chunked_delta_rule
+from turnout.engine.tree.internals.of_transformers import torch_code_in
 from turnout.engine.tree.layer_inputs import Tree
 from turnout.heads.errors import LoadError
 
@@ -30,24 +29,6 @@ State = tuple[Tensor, Tensor]  # The convolution's last inputs [taps - 1, channe
 
 def delta_nets(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if type(module).__name__ in CLASSES]
-
-
-def torch_code_in(wrapper: Rule) -> Rule:
-    """Where the `kernels` package is installed, transformers' wrapper is itself inside one of its modules."""
-    rule = inspect.unwrap(wrapper)
-    if isinstance(rule, nn.Module):
-        rule = inspect.unwrap(inspect.getclosurevars(type(rule).forward).nonlocals["func"])
-    return rule
-
-
-@contextmanager
-def without_kernel(model: nn.Module) -> Iterator[None]:
-    """Keeps a stock model on torch code. A reference that ran on the kernel would share the kernel's faults."""
-    with ExitStack() as undo:
-        for module in set(map(inspect.getmodule, delta_nets(model))):
-            undo.callback(setattr, module, RULE, getattr(module, RULE))
-            setattr(module, RULE, torch_code_in(getattr(module, RULE)))
-        yield
 
 
 def tree_delta_net(net: Any, hidden_states: Tensor, *, tree: Tree, **_: Any) -> Tensor:

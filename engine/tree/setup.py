@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from turnout.engine.interface import Counters, Variant
-from turnout.engine.machine.process import tune_memory
+from turnout.engine.machine.memory import tune_memory
 from turnout.engine.models import weights
 from turnout.engine.models.adapters import attach_adapters, check_switchable, merge
 from turnout.engine.models.room import token_limit
 from turnout.engine.settings import Settings
 from turnout.engine.tree import fp8
-from turnout.engine.tree.backbone import Backbone, differences, tolerance
+from turnout.engine.tree.backbone import Backbone
 from turnout.engine.tree.budget import divide
+from turnout.engine.tree.closeness import differences, tolerance
 from turnout.engine.tree.cpu.modules import tune
 from turnout.engine.tree.cpu.runner import CpuRunner
 from turnout.engine.tree.cuda.setup import choose_runner

@@ -13,7 +13,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from turnout.engine import Decider
-from turnout.engine.tree.recurrent import without_kernel
+from turnout.engine.tree.internals.of_transformers import without_kernel
 from turnout.heads.errors import BadRequest, InvalidRequest, LoadError, TooManyTokens
 from turnout.heads.formats.format import render
 from turnout.heads.formats.labels import CODES

@@ -8,8 +8,8 @@ import pytest
 import shapes
 import torch
 
-from turnout.engine.tree.backbone import differences, tolerance
-from turnout.engine.tree.recurrent import without_kernel
+from turnout.engine.tree.closeness import differences, tolerance
+from turnout.engine.tree.internals.of_transformers import without_kernel
 
 pytestmark = pytest.mark.rehearsal
 

@@ -13,7 +13,7 @@ from running import serving, until
 
 from turnout.engine import Decider
 from turnout.engine.interface import Variant
-from turnout.engine.machine.process import in_passing_thread
+from turnout.engine.machine.threads import in_passing_thread
 from turnout.engine.tree import engine as tree_engine
 from turnout.engine.tree.cpu import runner as cpu_runner
 from turnout.heads.errors import NotFinite, TurnoutError

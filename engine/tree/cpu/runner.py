@@ -16,7 +16,8 @@ from torch import Tensor
 
 from turnout.engine.batching.passes import Pass
 from turnout.engine.interface import Variant, fail, settle
-from turnout.engine.machine.process import release_freed_memory, use_threads
+from turnout.engine.machine.memory import release_freed_memory
+from turnout.engine.machine.threads import threads_restored_to, use_threads
 from turnout.engine.tree.backbone import Backbone, checked_read
 from turnout.engine.tree.pools import Pools
 
@@ -85,7 +86,7 @@ class CpuRunner:
 
         helper = threading.Thread(target=self._run, args=(smaller, helper_threads), name="turnout-helper", daemon=True)
         with ExitStack() as undo:
-            undo.callback(torch.set_num_threads, self.threads)  # Also for threads that start later.
+            undo.enter_context(threads_restored_to(self.threads))
             for layer in self.backbone.layers:
                 undo.enter_context(layer.register_forward_pre_hook(take_freed_cores))
             helper.start()

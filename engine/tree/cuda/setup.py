@@ -12,7 +12,8 @@ from torch import Tensor
 from turnout.engine.batching.cache import BLOCK_TOKENS, PrefixCache, last_block
 from turnout.engine.batching.plan import Plan, Target
 from turnout.engine.interface import Variant
-from turnout.engine.tree.backbone import Backbone, check_close, span_lengths
+from turnout.engine.tree.backbone import Backbone, span_lengths
+from turnout.engine.tree.closeness import check_close
 from turnout.engine.tree.cuda.layout import TILE_ROWS, grid
 from turnout.engine.tree.pools import Pools
 from turnout.engine.tree.runner import PortableRunner, Runner
