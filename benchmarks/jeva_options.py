@@ -12,7 +12,7 @@ import yaml
 from workloads import SMALL_MODEL, text
 
 from turnout.engine import Decider
-from turnout.heads.published.jeva import Model, head_shapes
+from turnout.heads.published.jeva import ModelSettings, head_shapes
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     rng = random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.yaml").write_text(yaml.safe_dump({"model": settings}))
-        shapes = head_shapes(Model(**settings), width=576)
+        shapes = head_shapes(ModelSettings(**settings), width=576)
         torch.save({name: 0.03 * torch.randn(shape) for name, shape in shapes.items()}, Path(folder) / "head.pt")
         with Decider(folder) as decider:
 

@@ -17,7 +17,6 @@ from workloads import MIXED, text
 from turnout.engine import Decider
 from turnout.engine.machine.threads import in_passing_thread
 from turnout.engine.tree.cpu.linear import PackedLinear
-from turnout.heads.answers import shares_of
 from turnout.heads.errors import TurnoutError
 
 FORMATS: dict[str, dict[str, Any]] = {
@@ -62,7 +61,7 @@ def main() -> None:
                 if isinstance(decision, TurnoutError):
                     raise decision
                 for key, answer in decision.answers.items():
-                    shares.append(np.array(list(shares_of(case.questions[key], answer).values())))
+                    shares.append(np.array(list(case.questions[key].shares_in(answer).values())))
         del decider
         gc.collect()
         reference = reference or shares

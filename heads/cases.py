@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field
 
 from turnout.heads.errors import TurnoutError
-from turnout.heads.questions import Choice, Noul, Question, Request, Schema, parse
+from turnout.heads.questions import LabelValue, Request, Schema, parse
 from turnout.heads.textfiles import json_lines
 
 
@@ -16,7 +16,7 @@ def _whole(value: object) -> object:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-Label = Annotated[str | bool | int | None, BeforeValidator(_whole)]
+Label = Annotated[LabelValue, BeforeValidator(_whole)]
 Chance = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -51,12 +51,3 @@ def read_cases(path: Path) -> Iterator[Case]:
         except TurnoutError as error:
             raise TurnoutError(f"{place}: {error}") from None
         yield case
-
-
-def outcome_of(question: Question, label: Label) -> str | None:
-    """The outcome that a label names, if it names one."""
-    text = str(label).lower() if isinstance(label, bool) else str(label)
-    if isinstance(question, Noul):
-        text = {"1": "true", "0": "false", "yes": "true", "no": "false"}.get(text.lower(), text.lower())
-    known = question.criteria if isinstance(question, Choice) else question.outcomes
-    return text if label is not None and text in known else None

@@ -10,7 +10,6 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from prometheus_client.registry import Collector
 
 from turnout.engine import Decider
-from turnout.heads.answers import top_of
 from turnout.server.exchange import Exchange
 
 MAX_QUESTIONS, MAX_NAME_CHARS, OTHERS = 100, 80, "(other questions)"
@@ -71,7 +70,7 @@ class Metrics(Collector):
             counts["accepted"] += accepted
             if opinion := exchange.opinions.get(name):
                 question = exchange.call.request.questions[name]
-                agreed = top_of(question, answer) == top_of(question, opinion)
+                agreed = question.top_in(answer) == question.top_in(opinion)
                 counts.update(
                     compared=1, agreed=agreed, accepted_compared=accepted, accepted_agreed=accepted and agreed
                 )

@@ -14,7 +14,7 @@ from pydantic_core import to_json
 from turnout.engine import Decider
 from turnout.heads.answers import Decision
 from turnout.heads.errors import TurnoutError
-from turnout.heads.opinions import MalformedAnswer
+from turnout.heads.questions import MalformedAnswer
 from turnout.server.dialects.call import Call, Json
 from turnout.server.errors import UpstreamFailed, classify
 from turnout.server.exchange import Exchange, Reply

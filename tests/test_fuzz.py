@@ -15,7 +15,7 @@ import pytest
 from pydantic_core import to_json
 
 from turnout.heads.errors import TurnoutError
-from turnout.heads.opinions import MalformedAnswer
+from turnout.heads.questions import MalformedAnswer
 from turnout.server.dialects import ROUTES
 from turnout.server.exchange import Exchange, Reply
 from turnout.server.upstream.answers import read_answers

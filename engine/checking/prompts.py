@@ -5,7 +5,7 @@ share that code's faults.
 """
 
 from collections.abc import Iterator, Sequence
-from string import ascii_uppercase
+from string import ascii_uppercase, digits
 
 import torch
 
@@ -17,7 +17,7 @@ from turnout.engine.models import weights
 from turnout.heads.formats.format import Readout, render
 from turnout.heads.formats.labels import Wording
 from turnout.heads.formats.vocabulary import Vocabulary
-from turnout.heads.questions import Choice, Noul, Question, Request, Score, as_text
+from turnout.heads.questions import Question, Request, as_text
 
 REQUESTS = [request for plain in PLAIN_QUESTIONS for request in plain.requests()]
 SLOT = "\ue000"  # Stands for the user's message in a chat template.
@@ -54,7 +54,7 @@ class PromptReader:
         return [
             LabelledPrompt(self._readout(request).segments[-1].path(), self._label_tokens(question, wording))
             for request in REQUESTS
-            if wording and isinstance(question := request.questions[NAME], Noul)
+            if wording and (question := request.questions[NAME]).type == "noul"
         ]
 
     def _faults(self, request: Request) -> Iterator[str]:
@@ -98,7 +98,7 @@ class PromptReader:
                 [{"role": "user", "content": SLOT}], tokenize=False, add_generation_prompt=True, enable_thinking=False
             )
             closing = str(chat).rpartition(SLOT)[2]
-        return closing if isinstance(question, Noul) else closing + wording.reply
+        return closing + wording.reply if question.lists_outcomes else closing
 
     def _label_tokens(self, question: Question, wording: Wording) -> list[int]:
         tokens = (self.vocabulary.next_token(self._closing(question, wording), label) for label in _labels(question))
@@ -113,22 +113,21 @@ class PromptReader:
 
 def _labels(question: Question) -> list[str]:
     """In the order of the question's outcomes."""
-    if isinstance(question, Choice):
-        return list(ascii_uppercase[: len(question.criteria)])
-    return ["No", "Yes"] if isinstance(question, Noul) else question.outcomes
+    by_type = {"noul": ["No", "Yes"], "choice": list(ascii_uppercase), "score": list(digits)}
+    return by_type[question.type][: question.outcome_count]
 
 
 def _options(question: Question) -> list[str]:
-    if isinstance(question, Choice):
-        return sorted(question.criteria)
-    return [as_text(level) for level in question.criteria] if isinstance(question, Score) else []
+    """What a prompt must list. The plain questions' options have no descriptions."""
+    descriptions = list(map(as_text, question.described_outcomes().values()))
+    return {"noul": [], "choice": question.outcomes, "score": descriptions}[question.type]
 
 
 def _set_layout(request: Request) -> list[str]:
     """The state alone, the state with its question, and each option alone."""
     question, state = request.questions[NAME], f"Text:\n{as_text(request.state)}\n"
     options = _options(question) or ["no", "yes"]
-    if isinstance(question, Score):
+    if question.type == "score":
         options = [f"level {number} of {len(options)}: {level}" for number, level in enumerate(options, 1)]
     return [state, f"{state}\n{as_text(question.instructions)}\n", *(f"Option:\n{option}\n" for option in options)]
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from turnout.engine import answering
 from turnout.engine.loading import Served
-from turnout.heads.answers import shares_of
 from turnout.heads.calibration.calibrator import Calibrator
 from turnout.heads.questions import Choice, Noul, Question, Request, Score
 
@@ -89,4 +88,4 @@ def uncalibrated(served: Served) -> Served:
 def probabilities(served: Served, request: Request) -> dict[str, float]:
     """By outcome, for the request's one question."""
     decision = answering.submit(uncalibrated(served), request).result()
-    return shares_of(request.questions[NAME], decision.answers[NAME])
+    return request.questions[NAME].shares_in(decision.answers[NAME])

@@ -8,12 +8,12 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from turnout.heads.answers import Floats, Outcome, answer
+from turnout.heads.answers import Outcome
 from turnout.heads.calibration.guard import Guard, words_by_field
 from turnout.heads.calibration.keys import question_key
 from turnout.heads.calibration.repertoire import Repertoire
 from turnout.heads.calibration.scope import OptionList, Scope
-from turnout.heads.questions import Question, Schema
+from turnout.heads.questions import Floats, Question, Schema
 
 log = logging.getLogger(__name__)
 MAX_LOGGED_REASONS = 100
@@ -137,12 +137,12 @@ class Calibrator:
     def answer(self, name: str, question: Question, state: StateFacts, logits: Floats) -> dict[str, Any]:
         outcome = Outcome.of(question, logits)
         if self.calibration is None:
-            return answer(question, outcome.probabilities(), outcome.none)
+            return question.answer(outcome.probabilities(), outcome.none)
         temperature, reason = self.judge(name, question, state, outcome)
         if reason in LOGGED_REASONS:
             self._log_once(name, LOGGED_REASONS[reason])
         verdict = {"x_accept": False, "x_reason": reason.value} if reason else {"x_accept": True}
-        return answer(question, outcome.probabilities(temperature), outcome.none) | verdict
+        return question.answer(outcome.probabilities(temperature), outcome.none) | verdict
 
     def judge(self, name: str, question: Question, state: StateFacts, outcome: Outcome) -> tuple[float, Reason | None]:
         """The temperature to answer with, and why the answer is not accepted, if it is not."""

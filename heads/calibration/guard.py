@@ -24,8 +24,7 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict, model_validator
 from pydantic_core import from_json
 
-from turnout.heads.answers import Floats
-from turnout.heads.questions import Schema
+from turnout.heads.questions import Floats, Schema
 
 Hashes = NDArray[np.uint32]
 
@@ -75,7 +74,7 @@ def _collect_texts(value: Any, field: int, texts: dict[int, list[str]]) -> None:
 
 
 @dataclass(frozen=True)
-class Features:
+class WordFeatures:
     """A state's words, with one field after another."""
 
     fields: list[int]
@@ -84,7 +83,7 @@ class Features:
     keys: Hashes  # [2, words]: of each word in its field, and of the word with the one before it.
 
     @classmethod
-    def of(cls, words_in: Mapping[int, list[int]], own_fields: Mapping[int, object]) -> "Features":
+    def of(cls, words_in: Mapping[int, list[int]], own_fields: Mapping[int, object]) -> "WordFeatures":
         """Fields that are not among `own_fields` are joined into one. There must be at least one word."""
         joined: dict[int, list[int]] = defaultdict(list)
         for field, hashed in words_in.items():
@@ -129,12 +128,12 @@ class Guard(Schema):
         """`words_in` is from `words_by_field`."""
         if not words_in or not self.keys:
             return not words_in and self.empty_is_familiar
-        features, (keys, weights) = Features.of(words_in, self.floors), self._table
+        features, (keys, weights) = WordFeatures.of(words_in, self.floors), self._table
         places = keys.searchsorted(features.keys)
         found = keys.take(places, mode="clip") == features.keys
         return self.admits(features, features.scores(weights.take(places, mode="clip") * found))
 
-    def admits(self, features: Features, scores: Floats) -> bool:
+    def admits(self, features: WordFeatures, scores: Floats) -> bool:
         if not set(self.required_fields).issubset(features.fields):
             return False
         for field, score, length in zip(features.fields, scores.tolist(), features.lengths.tolist(), strict=True):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import PlainSerializer
 
-from turnout.heads.questions import Choice, Noul, Question, option_text
+from turnout.heads.questions import Question, option_text
 
 # Written in order, so that the same fit always gives the same file.
 Keys = Annotated[frozenset[str], PlainSerializer(sorted)]
@@ -15,17 +15,14 @@ Keys = Annotated[frozenset[str], PlainSerializer(sorted)]
 
 def question_key(question: Question) -> str:
     """Of the type, the instructions and a score's levels. The name and the options are no part of it."""
-    levels = None if isinstance(question, Choice | Noul) else question.criteria
-    return digest(json.dumps([question.type, question.instructions, levels]))
+    return digest(json.dumps(question.wording()))
 
 
 def listed_texts(question: Question) -> list[str]:
     """What may change while the question stays the same: a choice's options, or a noul's criteria as one item."""
-    if isinstance(question, Choice):
-        return [option_text(name, description) for name, description in question.criteria.items()]
-    if isinstance(question, Noul):
-        return [digest(json.dumps(question.sides))]
-    return []
+    if question.has_options:
+        return [option_text(name, description) for name, description in question.described_outcomes().items()]
+    return [] if question.lists_outcomes else [digest(json.dumps(question.sides))]
 
 
 def list_key(texts: Iterable[str]) -> str:

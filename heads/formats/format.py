@@ -1,13 +1,13 @@
 """What a format is: one prompt layout and one head."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from turnout.heads.errors import InvalidRequest, Problem, TooManyTokens
-from turnout.heads.questions import Choice, Question, Request
+from turnout.heads.errors import BadRequest, InvalidRequest, Problem, TooManyTokens
+from turnout.heads.questions import Question, Request
 from turnout.heads.segments import Segment
 
 MAX_QUESTION_TOKENS = 32_768
@@ -15,6 +15,8 @@ MAX_REQUEST_TOKENS = 65_536
 
 # The vocabulary matrix's weight and bias for some token ids.
 OutputRows = Callable[[Sequence[int]], tuple[Tensor, Tensor]]
+# By type of question: how a format words an outcome, given its name and its description.
+OutcomeWordings = Mapping[str, Callable[[str, Any], str]]
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Readout:
 
 class Format(Protocol):
     max_options: int
+    question_types: tuple[str, ...] = ("noul", "choice", "score")  # Those that it has a prompt for.
     reads_last_only: bool = True  # Whether it reads nothing but each segment's last token.
     two_way: bool = False
 
@@ -54,12 +57,16 @@ class Format(Protocol):
         """
 
 
+def word_outcomes(question: Question, wordings: OutcomeWordings) -> list[str]:
+    """The text that a prompt shows for each outcome, in order."""
+    word = wordings[question.type]
+    return [word(outcome, description) for outcome, description in question.described_outcomes().items()]
+
+
 def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Readout], int]:
     """The request's readouts and its count of tokens, or a refusal as soon as a limit is passed."""
     for name, question in request.questions.items():
-        if isinstance(question, Choice) and len(question.criteria) > format.max_options:
-            message = f"This choice has {len(question.criteria):,} options; the limit is {format.max_options:,}"
-            raise InvalidRequest([Problem(("questions", name, "choice", "criteria"), message, "too_long")])
+        _check_question(format, name, question)
     readouts, total, counted = [], 0, set[bytes]()
     for name, readout in zip(request.questions, format.render(request), strict=True):
         check_length(name, readout, max_tokens)
@@ -71,6 +78,14 @@ def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Read
             )
         readouts.append(readout)
     return readouts, total
+
+
+def _check_question(format: Format, name: str, question: Question) -> None:
+    if question.type not in format.question_types:
+        raise BadRequest(f"questions.{name[:80]}: this model cannot answer a {question.type} question.")
+    if question.has_options and question.outcome_count > format.max_options:
+        message = f"This choice has {question.outcome_count:,} options; the limit is {format.max_options:,}"
+        raise InvalidRequest([Problem(("questions", name, question.type, "criteria"), message, "too_long")])
 
 
 def check_length(name: str, readout: Readout, max_tokens: int) -> None:

@@ -8,11 +8,13 @@ from string import ascii_uppercase, digits
 from torch import Tensor
 
 from turnout.heads.errors import LoadError
-from turnout.heads.formats.format import OutputRows, Readout
-from turnout.heads.formats.rows import CODES, MAX_OPTIONS, RowsFormat, option_count, row_scores
+from turnout.heads.formats.format import OutcomeWordings, OutputRows, Readout, word_outcomes
+from turnout.heads.formats.rows import CODES, MAX_OPTIONS, RowsFormat, row_scores
 from turnout.heads.formats.vocabulary import Vocabulary
-from turnout.heads.questions import Choice, Noul, Question, Request, Schema, as_text, option_text
+from turnout.heads.questions import Question, Request, Schema, as_text, option_text
 from turnout.heads.segments import Segment, last
+
+OUTCOME_WORDINGS: OutcomeWordings = {"choice": option_text, "score": lambda _, level: as_text(level)}
 
 
 class Wording(Schema):
@@ -66,22 +68,18 @@ class LabelsFormat(RowsFormat):
 
     def scores(self, readout: Readout, vectors: Sequence[Tensor]) -> Tensor:
         question = readout.question
-        return row_scores(self._rows[question.type], vectors[0], option_count(question))
+        return row_scores(self._rows[question.type], vectors[0], question.outcome_count)
 
     def _lists_first(self, question: Question, options: str, state: Segment) -> bool:
         fewest = self.wording.list_first_options
-        if fewest is None or not isinstance(question, Choice) or len(question.criteria) < fewest:
+        if fewest is None or not question.has_options or question.outcome_count < fewest:
             return False
         return len(state.tokens) < len(self.vocabulary.phrase(options))
 
     def _options(self, question: Question) -> str:
-        if isinstance(question, Noul):
+        if not question.lists_outcomes:
             return "".join(f"\n{word}: {_one_line(side)}" for word, side in question.sides.items())
-        if isinstance(question, Choice):
-            texts = [option_text(name, question.criteria[name]) for name in question.outcomes]
-        else:
-            texts = [as_text(level) for level in question.criteria]
-        labelled = zip(self._labels[question.type], texts, strict=False)
+        labelled = zip(self._labels[question.type], word_outcomes(question, OUTCOME_WORDINGS), strict=False)
         return "".join(self.wording.option.format(label=label, text=_one_line(text)) for label, text in labelled)
 
 

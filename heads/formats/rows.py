@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from turnout.heads.formats.format import Format, Readout
-from turnout.heads.questions import Choice, Noul, Question
 
 MAX_OPTIONS = 255
 CODES = [*ascii_uppercase, *map("".join, product(ascii_uppercase, repeat=2))]
@@ -28,7 +27,7 @@ class RowsFormat(Format):
 
     def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None = None) -> Tensor | Readout:
         scores = self.scores(readout, vectors)
-        if self.none is None or isinstance(scores, Readout) or not isinstance(readout.question, Choice):
+        if self.none is None or isinstance(scores, Readout) or not readout.question.has_options:
             return scores
         return torch.cat([scores, scores.mean() + self.none(vectors[0][0])])
 
@@ -36,7 +35,3 @@ class RowsFormat(Format):
 def row_scores(rows: Rows, read: Tensor, count: int) -> Tensor:
     """The first `count` labels' logits at a segment's one read."""
     return torch.addmv(rows[1][:count], rows[0][:count], read[0])
-
-
-def option_count(question: Question) -> int:
-    return 2 if isinstance(question, Noul) else len(question.criteria)

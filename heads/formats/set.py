@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from turnout.heads.formats.format import Format, Readout
+from turnout.heads.formats.format import Format, OutcomeWordings, Readout, word_outcomes
 from turnout.heads.formats.options import MAX_OPTIONS, OptionLists
 from turnout.heads.formats.vocabulary import Vocabulary
-from turnout.heads.questions import Choice, Noul, Question, Request, as_text, option_text
+from turnout.heads.questions import Question, Request, as_text, option_text
 from turnout.heads.segments import Segment, last
 
 # Stored deciders were trained on this layout. Changing it needs a new version of the folder format.
@@ -70,7 +70,7 @@ class SetFormat(Format):
         for question in request.questions.values():
             tokens_asked = self.vocabulary.phrase(_asked(question))
             asked = Segment(tokens_asked, state, [(0, len(tokens_asked)), last(tokens_asked)])
-            listed = None if isinstance(question, Noul) else question.criteria
+            listed = question.criteria if question.lists_outcomes else None
             yield Readout(question, [state, asked], self._lists.get(listed, self._option_segments(question)))
 
     def encode_options(self, vectors: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class SetFormat(Format):
     def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None) -> Tensor:
         assert options is not None
         vector, none = self.head.encode_requests(torch.cat(list(vectors)).flatten())
-        return torch.cat([options @ vector, none]) if isinstance(readout.question, Choice) else options @ vector
+        return torch.cat([options @ vector, none]) if readout.question.has_options else options @ vector
 
     def _option_segments(self, question: Question) -> Iterator[Segment]:
         for text in _option_texts(question):
@@ -88,15 +88,14 @@ class SetFormat(Format):
 
 
 def _asked(question: Question) -> str:
-    text = as_text(question.instructions or "")
-    if isinstance(question, Noul):
-        text += "".join(f"\n{word}: {as_text(side)}" for word, side in question.sides.items())
-    return f"\n{text}\n"
+    sides = "".join(f"\n{word}: {as_text(side)}" for word, side in question.sides.items())
+    return f"\n{as_text(question.instructions or '')}{sides}\n"
 
 
 def _option_texts(question: Question) -> list[str]:
-    if isinstance(question, Noul):
-        return ["no", "yes"]
-    if isinstance(question, Choice):
-        return [option_text(name, question.criteria[name]) for name in question.outcomes]
-    return [f"level {n} of {len(question.criteria)}: {as_text(text)}" for n, text in enumerate(question.criteria, 1)]
+    wordings: OutcomeWordings = {
+        "noul": lambda outcome, _: "yes" if outcome == "true" else "no",
+        "choice": option_text,
+        "score": lambda level, text: f"level {int(level) + 1} of {question.outcome_count}: {as_text(text)}",
+    }
+    return word_outcomes(question, wordings)

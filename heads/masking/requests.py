@@ -11,7 +11,7 @@ from hashlib import sha256
 from typing import Any
 
 from turnout.heads.masking.text import MASK, is_secret_name, mask_text, may_hold_secret
-from turnout.heads.questions import Choice, Question, Request, Score
+from turnout.heads.questions import Question, Request
 
 Answers = Mapping[str, dict[str, Any]]  # By question name, as in `Decision.answers`.
 
@@ -44,7 +44,7 @@ class MaskedRequest:
     def option_names(self) -> dict[str, dict[str, str]]:
         """Each option's masked name, by the caller's names for the question and the option."""
         pairs = zip(self.original.questions.items(), self.request.questions.values(), strict=True)
-        return {name: _option_names(original, masked) for (name, original), masked in pairs}
+        return {name: original.renamed_options(masked) for (name, original), masked in pairs}
 
 
 def mask_request(request: Request) -> MaskedRequest:
@@ -168,29 +168,11 @@ def _mask_each(descriptions: Collection[Any]) -> list[Any]:
     return [mask_value(description) for description in descriptions]
 
 
-def _option_names(source: Question, target: Question) -> dict[str, str]:
-    if isinstance(source, Choice) and isinstance(target, Choice):
-        return dict(zip(source.criteria, target.criteria, strict=True))
-    return {}
-
-
 def _translate_answers(answers: Answers, source: Request, target: Request) -> dict[str, dict[str, Any]]:
     if source is target:
         return dict(answers)
     target_names = dict(zip(source.questions, target.questions, strict=True))
     return {
-        target_names[name]: _translate_answer(answer, source.questions[name], target.questions[target_names[name]])
+        target_names[name]: target.questions[target_names[name]].restated(answer, source.questions[name])
         for name, answer in answers.items()
     }
-
-
-def _translate_answer(answer: dict[str, Any], source: Question, target: Question) -> dict[str, Any]:
-    translated = dict(answer)
-    if options := _option_names(source, target):
-        if "choice" in answer:
-            translated["choice"] = options[answer["choice"]]
-        if "probabilities" in answer:
-            translated["probabilities"] = {options[name]: share for name, share in answer["probabilities"].items()}
-    if isinstance(target, Score) and "legend" in answer:
-        translated["legend"] = dict(zip(target.outcomes, target.criteria, strict=True))
-    return translated

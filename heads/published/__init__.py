@@ -7,10 +7,10 @@ from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.bases.files import HEAD_FILES, Source
 from turnout.heads.bases.releases import SETTINGS_KNOWN
 from turnout.heads.errors import LoadError
-from turnout.heads.published import agent_decision, decider, decision_json, jev, jeva, readout, strands
+from turnout.heads.published import agent_decision, d3_pplx, decider, decision_json, jev, jeva, strands
 
 
-class Reader(Protocol):
+class FormatModule(Protocol):
     """What each format's module has."""
 
     def claim(self, source: Source) -> str | None:
@@ -20,11 +20,11 @@ class Reader(Protocol):
 
 
 # Under the first base rules, a folder that several formats claim goes to the earliest, so the order must stay.
-READERS: tuple[Reader, ...] = (jev, jeva, agent_decision, decider, strands, readout, decision_json)
+FORMAT_MODULES: tuple[FormatModule, ...] = (jev, jeva, agent_decision, decider, strands, d3_pplx, decision_json)
 
 
 def recognise_published(source: Source) -> BaseCheckpoint | None:
-    claims = {marker: reader for reader in READERS if (marker := reader.claim(source))}
+    claims = {marker: reader for reader in FORMAT_MODULES if (marker := reader.claim(source))}
     if not claims:
         _refuse_unknown_head(source)
         return None

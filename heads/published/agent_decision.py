@@ -16,12 +16,12 @@ from turnout.heads.bases.base import BaseCheckpoint, BaseRules
 from turnout.heads.bases.files import Source
 from turnout.heads.bases.temperatures import ShippedTemperature
 from turnout.heads.errors import LoadError
-from turnout.heads.formats.format import OutputRows, Readout
+from turnout.heads.formats.format import OutcomeWordings, OutputRows, Readout, word_outcomes
 from turnout.heads.formats.rows import MAX_OPTIONS, RowsFormat, row_scores
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.reading import base_of_adapter, first_present
 from turnout.heads.published.settings import MakersSettings, Temperature, read_settings
-from turnout.heads.questions import Choice, Noul, Question, Request, as_text
+from turnout.heads.questions import Question, Request, as_text
 from turnout.heads.segments import Segment, last
 
 SYSTEM = (
@@ -34,7 +34,7 @@ BUCKET_KEY = re.compile(f"((noul|choice|score):)?({'|'.join(BUCKETS.values())})"
 SURVIVORS = 2
 
 
-class Temperatures(MakersSettings):
+class BucketTemperatures(MakersSettings):
     overall: Temperature = Field(1.0, alias="global")
     buckets: dict[str, Temperature] = Field(default_factory=dict)
 
@@ -73,7 +73,7 @@ def claim(source: Source) -> str | None:
 
 def read(source: Source) -> BaseCheckpoint:
     path = source.path / "calibration.json"
-    settings = read_settings(path, Temperatures)
+    settings = read_settings(path, BucketTemperatures)
     temperatures = settings.by_key()
     weights = base_of_adapter(source)
     return BaseCheckpoint(
@@ -124,7 +124,7 @@ class AgentDecisionFormat(RowsFormat):
             final = [[heat[n] for heat, log_p in earlier for n in _best(log_p)]]
             return Round(question, self._ask(question, final, readout.segments[0].parent), heats=final, earlier=earlier)
         if not readout.earlier:
-            return logits[0].flip(0) if isinstance(question, Noul) else logits[0]
+            return logits[0].flip(0) if question.type == "noul" else logits[0]
         # An option that went out keeps the odds that it had against its heat's survivors.
         finalists, scores = readout.heats[0], torch.empty(len(question.outcomes))
         for heat, log_p in readout.earlier:
@@ -153,11 +153,15 @@ def _best(log_p: Tensor) -> list[int]:
 
 
 def _option_texts(question: Question) -> list[str]:
-    if isinstance(question, Choice):
-        return [_described(name, _text(question.criteria[name] or "")) for name in question.outcomes]
-    if isinstance(question, Noul):  # Its makers print a structured side as Python does.
-        return [_described(word.lower(), str(question.sides.get(word) or "")) for word in ("Yes", "No")]
-    return [f"level {n}: {_text(level)}" for n, level in enumerate(question.criteria)]
+    """In the prompt's order, which for a noul has yes first."""
+    wordings: OutcomeWordings = {
+        # Its makers print a structured side as Python does.
+        "noul": lambda outcome, side: _described("yes" if outcome == "true" else "no", str(side or "")),
+        "choice": lambda name, description: _described(name, _text(description or "")),
+        "score": lambda level, text: f"level {level}: {_text(text)}",
+    }
+    texts = word_outcomes(question, wordings)
+    return texts[::-1] if question.type == "noul" else texts
 
 
 def _described(name: str, description: str) -> str:

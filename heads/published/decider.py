@@ -15,17 +15,23 @@ from turnout.heads.bases.base import BaseCheckpoint, BaseRules
 from turnout.heads.bases.files import Source
 from turnout.heads.bases.temperatures import Kind, ShippedTemperature, for_each_kind
 from turnout.heads.errors import LoadError
-from turnout.heads.formats.format import OutputRows, Readout
-from turnout.heads.formats.rows import CODES, MAX_OPTIONS, RowsFormat, option_count, row_scores
+from turnout.heads.formats.format import OutcomeWordings, OutputRows, Readout, word_outcomes
+from turnout.heads.formats.rows import CODES, MAX_OPTIONS, RowsFormat, row_scores
 from turnout.heads.formats.vocabulary import Vocabulary
-from turnout.heads.published.reading import first_present
+from turnout.heads.published.reading import first_present, name_and_description
 from turnout.heads.published.settings import MakersSettings, Temperature, objections_to_two_way, read_settings
-from turnout.heads.questions import Choice, Noul, Question, Request, Score, as_text
+from turnout.heads.questions import Question, Request, as_text
 from turnout.heads.segments import Segment, last
 
 NARROW = 10  # Up to here a list is tokenised as one text. Past it, each label is put in as its own token.
 LONG_ARRAY = 8
+LEVEL_NUMBER = re.compile(r"^\s*-?\d+\s*:\s*")  # As in "2: urgent".
 UNASKED = "Which answer fits the context?"
+OUTCOME_WORDINGS: OutcomeWordings = {
+    "noul": lambda outcome, side: name_and_description("yes" if outcome == "true" else "no", side),
+    "choice": name_and_description,
+    "score": lambda level, text: f"{level}: {as_text(text)}",
+}
 
 # These releases ship a noul temperature of 0.05 beside their fitted choice and score temperatures, and their model
 # cards give all three. Their `version` was not raised, so they are known by the two that they ship.
@@ -46,7 +52,7 @@ class ByOptions(BaseModel):
         return ShippedTemperature(f"{count} options", max(self.min, self.a + self.b * math.log(max(count, 2))))
 
 
-class Settings(MakersSettings):
+class DeciderSettings(MakersSettings):
     # decider-ai 1.10 uses the `schema_first` ones only for that layout, and reads neither limit.
     NO_BEARING = (
         "version base base_model requires max_options max_state_tokens images vllm_attention quantization "
@@ -78,7 +84,7 @@ def claim(source: Source) -> str | None:
 
 def read(source: Source) -> BaseCheckpoint:
     path = source.path / "decider_config.json"
-    settings = read_settings(path, Settings)
+    settings = read_settings(path, DeciderSettings)
     if settings.temperature_by_options and settings.temperature_by_type:
         raise LoadError(f"{path} sets both temperature_by_options and temperature_by_type.")
     if settings.layout == "plain" and settings.chat_template:
@@ -97,7 +103,9 @@ def read(source: Source) -> BaseCheckpoint:
 
 
 class DeciderFormat(RowsFormat):
-    def __init__(self, settings: Settings, rules: BaseRules, vocabulary: Vocabulary, output_rows: OutputRows) -> None:
+    def __init__(
+        self, settings: DeciderSettings, rules: BaseRules, vocabulary: Vocabulary, output_rows: OutputRows
+    ) -> None:
         self.settings, self.rules, self.vocabulary = settings, rules, vocabulary
         self._temperatures = settings.by_kind()
         encoded = ((code, vocabulary.text(code)) for code in CODES)
@@ -109,7 +117,8 @@ class DeciderFormat(RowsFormat):
             if vocabulary.tokenizer.chat_template is None:
                 raise LoadError("decider_config.json has the chat layout, but the tokenizer has no chat template.")
             before, after = vocabulary.chat_frame(None)
-            after += "</think>\n\n" * after.endswith(("<think>", "<think>\n"))
+            if after.endswith(("<think>", "<think>\n")):
+                after += "</think>\n\n"
             self._opening = Segment(vocabulary.markup(before))
             self._chat_closing = vocabulary.markup(after) + vocabulary.text("Answer: (")
 
@@ -117,19 +126,23 @@ class DeciderFormat(RowsFormat):
         state = Segment(self.vocabulary.text(f"Context:\n{as_text(_indexed(request.state))}"), self._opening)
         for question in request.questions.values():
             asked = UNASKED if question.instructions in (None, "") else as_text(question.instructions)
-            if isinstance(question, Score) and self.settings.isolated_levels:
-                levels = (re.sub(r"^\s*-?\d+\s*:\s*", "", as_text(level)) for level in question.criteria)
+            if self._asks_each_level(question):
+                levels = (LEVEL_NUMBER.sub("", as_text(level)) for level in question.described_outcomes().values())
                 each = (f"{asked}\nProposed answer: {level}\nDoes the proposed answer fit?" for level in levels)
                 branches = [self._tokens(text, ["no", "yes"]) for text in each]
             else:
-                branches = [self._tokens(asked, _option_texts(question))]
+                branches = [self._tokens(asked, word_outcomes(question, OUTCOME_WORDINGS))]
             yield Readout(question, [Segment(tokens, state, [last(tokens)]) for tokens in branches])
 
     def scores(self, readout: Readout, vectors: Sequence[Tensor]) -> Tensor:
         question = readout.question
-        if isinstance(question, Score) and self.settings.isolated_levels:
+        if self._asks_each_level(question):
             return torch.stack([self._read(question, read, 2).log_softmax(0)[1] for read in vectors])
-        return self._read(question, vectors[0], option_count(question))
+        return self._read(question, vectors[0], question.outcome_count)
+
+    def _asks_each_level(self, question: Question) -> bool:
+        """Whether a score is asked as one yes/no question for each level."""
+        return question.type == "score" and self.settings.isolated_levels
 
     def _read(self, question: Question, read: Tensor, count: int) -> Tensor:
         curve = self.settings.temperature_by_options
@@ -148,16 +161,6 @@ class DeciderFormat(RowsFormat):
         if self._chat_closing:
             return [*phrase(heading), *phrase(lines), *self._chat_closing]
         return list(phrase(f"{heading}{lines}\nAnswer: ("))
-
-
-def _option_texts(question: Question) -> list[str]:
-    if isinstance(question, Noul):
-        named = [(word.lower(), question.sides.get(word)) for word in ("No", "Yes")]
-    elif isinstance(question, Choice):
-        named = [(name, question.criteria[name]) for name in question.outcomes]
-    else:
-        return [f"{n}: {as_text(level)}" for n, level in enumerate(question.criteria)]
-    return [name if text in (None, "") else f"{name}: {as_text(text)}" for name, text in named]
 
 
 def _means_none(option: str) -> bool:

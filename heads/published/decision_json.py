@@ -18,11 +18,11 @@ from turnout.heads.bases.files import Source
 from turnout.heads.bases.temperatures import Kind, ShippedTemperature, for_each_kind
 from turnout.heads.errors import BadRequest, LoadError
 from turnout.heads.formats.format import OutputRows, Readout
-from turnout.heads.formats.rows import RowsFormat, option_count, row_scores
+from turnout.heads.formats.rows import RowsFormat, row_scores
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.reading import adapter_in, base_of_adapter, first_present
 from turnout.heads.published.settings import Attention, Temperature, read_settings
-from turnout.heads.questions import Choice, Noul, Question, Request, as_text
+from turnout.heads.questions import Noul, Question, Request, as_text
 from turnout.heads.segments import Segment
 
 NAMES = ("decision.json", "decision_template.jinja")
@@ -30,7 +30,7 @@ USUAL_LABELS: dict[Kind, Sequence[str]] = {"noul": ("Yes", "No"), "choice": asci
 PROBE = Noul(type="noul", instructions="\ue000")
 
 
-class Settings(BaseModel):
+class TemplateSettings(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     labels: dict[Kind, list[str]] = {}
@@ -50,7 +50,7 @@ def read(source: Source) -> BaseCheckpoint:
     files = tuple(source.path / name for name in NAMES if (source.path / name).exists())
     if find_spec("transformers.decision") is None:
         raise LoadError(f"{source.name} has a {files[0].name}, which needs a newer transformers, such as 5.27.")
-    settings = read_settings(files[0], Settings) if files[0].suffix == ".json" else Settings()
+    settings = read_settings(files[0], TemplateSettings) if files[0].suffix == ".json" else TemplateSettings()
     weights, adapter = source, adapter_in(source, settings.adapter) if settings.adapter else None
     if (source.path / "adapter_config.json").exists():
         if adapter:
@@ -112,15 +112,15 @@ class TemplateFormat(RowsFormat):
 
     def scores(self, readout: Readout, vectors: Sequence[Tensor]) -> Tensor:
         question = readout.question
-        scores = row_scores(self._rows[question.type], vectors[0], option_count(question))
-        return scores.flip(0) if isinstance(question, Noul) and self.config.noul_options[0] == "true" else scores
+        scores = row_scores(self._rows[question.type], vectors[0], question.outcome_count)
+        return scores.flip(0) if question.type == "noul" and self.config.noul_options[0] == "true" else scores
 
     def _prompt(self, state: Any, name: str, question: Question) -> tuple[list[int], int]:
         """One question's tokens, and the place that is read."""
         asked = question.model_dump()
         self.vocabulary.refuse_if_huge(as_text(asked))
-        if isinstance(question, Choice):
-            asked["criteria"] = {option: question.criteria[option] for option in question.outcomes}
+        if question.has_options:
+            asked["criteria"] = question.described_outcomes()
         request = {"state": state, "questions": {name: asked}}
         try:
             with self._lock:

@@ -14,21 +14,22 @@ from turnout.heads.bases.files import Source
 from turnout.heads.bases.temperatures import Kind, ShippedTemperature, for_each_kind
 from turnout.heads.errors import BadRequest, LoadError
 from turnout.heads.formats.format import OutputRows, Readout
-from turnout.heads.formats.rows import CODES, RowsFormat, option_count, row_scores
+from turnout.heads.formats.rows import CODES, RowsFormat, row_scores
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.reading import adapter_in, checked, first_present, makers_vocabulary, read_tensors
 from turnout.heads.published.settings import MakersSettings, Temperature, objections_to_two_way, read_settings
-from turnout.heads.questions import Choice, Noul, Question, Request, as_text, option_text
+from turnout.heads.questions import Question, Request, as_text, option_text
 from turnout.heads.segments import Segment, last
 
 MAX_OPTIONS = 256
 FIXED = {"noul": ["false", "true"], "score": list("012345")}
+OWN_PROMPT_DESCRIPTIONS: dict[str, list[Any]] = {"noul": [None, None], "score": FIXED["score"]}
 FIRST_SLOT: dict[Kind, int] = {"noul": 0, "score": 2, "choice": 8}
 FIRST_LABELS = [*FIXED["noul"], *FIXED["score"], *CODES[:16]]  # Every head begins with these.
 JSON_HEAD = "adapter_vllm/decision_head.json"
 
 
-class Slots(MakersSettings):
+class HeadSlots(MakersSettings):
     num_slots: Literal[24, 264]
     ranges: dict[Kind, tuple[int, int]]
     verbalizers: list[str] = FIRST_LABELS
@@ -42,7 +43,7 @@ class Prefix(MakersSettings):
 class Judge(MakersSettings):
     NO_BEARING = "base_model_path hidden_size kinds lm_head_included lora trained_stage source_checkpoint"
 
-    slots: Slots | None = None
+    slots: HeadSlots | None = None
     verbalizer_ids: list[int] | None = None
     weights_mode: Literal["merged", "unmerged"] | None = None
     adapter_subfolder: str | None = None
@@ -51,13 +52,13 @@ class Judge(MakersSettings):
 
 
 class DecisionHead(MakersSettings):
-    slots: Slots
+    slots: HeadSlots
     verbalizer_ids: list[int]
     bias: list[float]
     merged: bool = False
 
 
-class Temperatures(MakersSettings):
+class JevTemperatures(MakersSettings):
     # A family is a part of its makers' training data, which a request has no way to name.
     NO_BEARING = "per_kind_family fit fit_rows diagnostic_calibration_split d1_excluded"
 
@@ -74,7 +75,7 @@ def claim(source: Source) -> str | None:
 def read(source: Source) -> BaseCheckpoint:
     judge_file, calibration_file = source.path / "judge_config.json", source.path / "calibration.json"
     judge = read_settings(judge_file, Judge) if judge_file.exists() else Judge()
-    calibration = read_settings(calibration_file, Temperatures)
+    calibration = read_settings(calibration_file, JevTemperatures)
     temperatures = for_each_kind(calibration.per_kind)
     objections = judge.objections(judge_file) + calibration.objections(calibration_file)
     is_merged = judge.weights_mode == "merged"
@@ -140,12 +141,12 @@ class JevFormat(RowsFormat):
             asked = as_text(question.instructions or "")
             lines = FIXED.get(kind) or map("{}) {}".format, self._codes, _option_texts(question))
             options = "\n".join(lines)
-            asked = _as_question(asked) if isinstance(question, Noul) else asked
+            asked = _as_question(asked) if question.type == "noul" else asked
             tokens = self.vocabulary.phrase(f"] {asked}\n[options]\n{options}\n[decision]:")
             yield Readout(question, [Segment(tokens, trunks[kind], [last(tokens)])])
 
     def scores(self, readout: Readout, vectors: Sequence[Tensor]) -> Tensor:
-        return row_scores(self._rows[_kind(readout.question)], vectors[0], option_count(readout.question))
+        return row_scores(self._rows[_kind(readout.question)], vectors[0], readout.question.outcome_count)
 
 
 def _check_slots(head: Judge | DecisionHead, ids: list[int], path: Path) -> int:
@@ -179,16 +180,12 @@ def _part_text(part: Any) -> str:
 
 def _kind(question: Question) -> Kind:
     """The noul and score prompts have no place for criteria, so a question that has some is asked as a choice."""
-    if isinstance(question, Noul):
-        return "choice" if question.sides else "noul"
-    return "score" if question.criteria == FIXED["score"] else "choice"
+    own = OWN_PROMPT_DESCRIPTIONS.get(question.type)
+    return question.type if own and list(question.described_outcomes().values()) == own else "choice"
 
 
 def _option_texts(question: Question) -> list[str]:
-    if isinstance(question, Choice | Noul):
-        given: dict = question.criteria or {}
-        return [option_text(name, given.get(name)) for name in question.outcomes]
-    return [option_text(str(level), text) for level, text in enumerate(question.criteria)]
+    return [option_text(outcome, description) for outcome, description in question.described_outcomes().items()]
 
 
 def _as_question(statement: str) -> str:

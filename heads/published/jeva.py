@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -15,16 +15,22 @@ from torch import Tensor
 from turnout.heads.bases.base import BaseCheckpoint, BaseRules
 from turnout.heads.bases.files import Source, locate
 from turnout.heads.errors import LoadError
-from turnout.heads.formats.format import Format, OutputRows, Readout
+from turnout.heads.formats.format import Format, OutcomeWordings, OutputRows, Readout, word_outcomes
 from turnout.heads.formats.options import MAX_OPTIONS, OptionLists
 from turnout.heads.formats.vocabulary import Vocabulary
-from turnout.heads.published.reading import adapter_in, checked, read_tensors
+from turnout.heads.published.reading import adapter_in, checked, name_and_description, read_tensors
 from turnout.heads.published.settings import MakersSettings, read_settings
-from turnout.heads.questions import Choice, Noul, Question, Request, as_text
+from turnout.heads.questions import Question, Request, as_text
 from turnout.heads.segments import Segment, last
 
+OUTCOME_WORDINGS: OutcomeWordings = {
+    "noul": name_and_description,
+    "choice": name_and_description,
+    "score": lambda _, level: as_text(level),
+}
 
-class Model(MakersSettings):
+
+class ModelSettings(MakersSettings):
     NO_BEARING = (
         "trust_remote_code local_files_only decision_dropout decision_zero_init_ffn gradient_checkpointing torch_dtype "
         "tau_set_init tau_dec_init tau_cov_init alpha_over_tau_init coverage_bias_init head_path lora"
@@ -45,18 +51,18 @@ class Model(MakersSettings):
     min_temperature: float = 1e-4
 
 
-class Data(BaseModel):
+class DataSettings(BaseModel):
     """Its other keys describe training, and its makers' loader drops them."""
 
     max_state_length: PositiveInt = 9000
     max_option_length: PositiveInt = 8192
 
 
-class Settings(MakersSettings):
+class JevaSettings(MakersSettings):
     NO_BEARING = "output_dir run_name seed"
 
-    model: Model
-    data: Data = Data()
+    model: ModelSettings
+    data: DataSettings = DataSettings()
 
     def unknown_keys(self) -> Iterator[str]:
         """The file is a training run's too. Its makers' loader drops every section but `model` and `data`."""
@@ -74,7 +80,7 @@ def claim(source: Source) -> str | None:
 
 def read(source: Source) -> BaseCheckpoint:
     settings_file, head_file = source.path / "config.yaml", source.path / "head.pt"
-    settings = read_settings(settings_file, Settings)
+    settings = read_settings(settings_file, JevaSettings)
     model, adapter = settings.model, None
     if any(model.unknown_keys()):  # Under any rules, and before a backbone is fetched.
         raise LoadError(*settings.objections(settings_file))
@@ -109,7 +115,7 @@ class JevaFormat(Format):
     max_options = MAX_OPTIONS
 
     def __init__(
-        self, settings: Settings, head_file: Path, rules: BaseRules, vocabulary: Vocabulary, output_rows: OutputRows
+        self, settings: JevaSettings, head_file: Path, rules: BaseRules, vocabulary: Vocabulary, output_rows: OutputRows
     ) -> None:
         self.vocabulary, self.model = vocabulary, settings.model
         vocabulary.check_cut("\nState", ":\nx")
@@ -157,14 +163,14 @@ class JevaFormat(Format):
                 state = state + share * self._linear(f"{block}.ffn.down_proj", F.silu(gate) * up)
         scores = options[0] @ (self._norm("core.final_norm", state) if model.decision_final_norm else state)
         logits = scores / self._tau("core.tau_dec")
-        if not isinstance(readout.question, Choice):
+        if not readout.question.has_options:
             return logits
         # Against all the options together, this logit has the odds of Jeva's null output.
         coverage = (scores.max() - self._tensors["core.coverage_bias"]) / self._tau("core.tau_cov")
         return torch.cat([logits, (logits.logsumexp(0) - coverage)[None]])
 
     def _option_segments(self, question: Question) -> Iterator[Segment]:
-        for text in _option_texts(question):
+        for text in word_outcomes(question, OUTCOME_WORDINGS):
             words = self.vocabulary.text(f"Option for {question.type}: {text}")
             tokens = self._frame.opening + words + self._frame.closing
             yield Segment(tokens, None, [last(tokens)])
@@ -185,14 +191,7 @@ class JevaFormat(Format):
         return F.normalize(x.unflatten(-1, (self.model.decision_num_heads, -1)), dim=-1)
 
 
-def _option_texts(question: Question) -> list[str]:
-    if not isinstance(question, Choice | Noul):
-        return [as_text(level) for level in question.criteria]
-    given: dict[Any, Any] = question.criteria or {}
-    return [name if given.get(name) in (None, "") else f"{name}: {as_text(given[name])}" for name in question.outcomes]
-
-
-def head_shapes(model: Model, width: int) -> dict[str, tuple[int, ...]]:
+def head_shapes(model: ModelSettings, width: int) -> dict[str, tuple[int, ...]]:
     size, inner = model.projection_dim, round(model.projection_dim * model.decision_ffn_ratio)
     block: dict[str, tuple[int, ...]] = {f"{name}_proj.weight": (size, size) for name in "qkvo"}
     block |= {"tau_set.raw": (), "gamma": ()}

@@ -17,6 +17,7 @@ from turnout.heads.bases.files import Source, locate
 from turnout.heads.errors import LoadError
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.settings import read_settings
+from turnout.heads.questions import as_text
 
 
 class AdapterConfig(BaseModel):
@@ -83,3 +84,8 @@ def _flat(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for name, value in nested.items():
         flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
     return flat
+
+
+def name_and_description(name: str, description: Any) -> str:
+    """Unlike our own `option_text`, this repeats a description that is the same as the name."""
+    return name if description in (None, "") else f"{name}: {as_text(description)}"

@@ -20,7 +20,7 @@ from turnout.heads.formats.rows import MAX_OPTIONS
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.reading import adapter_in, checked, first_present, read_tensors
 from turnout.heads.published.settings import MakersSettings, Temperature, read_settings
-from turnout.heads.questions import Choice, Noul, Question, Request
+from turnout.heads.questions import Question, Request
 from turnout.heads.segments import Segment, last
 
 HEADERS = {
@@ -32,7 +32,7 @@ SIDES = {"false": "the statement does not hold for this state", "true": "the sta
 SETTINGS_FILES = ("strands_decider_config.json", "hobson_config.json")  # The second is its older name.
 
 
-class Settings(MakersSettings):
+class StrandsSettings(MakersSettings):
     NO_BEARING = (
         "num_slots head_hidden head_dropout torch_dtype head_init kl_frozen_weight ordinal_smoothing lora_r lora_alpha "
         "lora_dropout lora_targets host_embeddings"
@@ -67,7 +67,7 @@ def read(source: Source) -> BaseCheckpoint:
         return [source.path / name for name in names if (source.path / name).exists()]
 
     settings_file = present(*SETTINGS_FILES)[0]
-    settings = read_settings(settings_file, Settings)
+    settings = read_settings(settings_file, StrandsSettings)
     if objections := settings.objections(settings_file):  # Under any rules, and before a backbone is fetched.
         raise LoadError(*objections)
     if len(heads := present("head.safetensors", "slot_head.pt")) != 1:
@@ -95,7 +95,12 @@ class StrandsFormat(Format):
     reads_last_only = False
 
     def __init__(
-        self, settings: Settings, head_file: Path, rules: BaseRules, vocabulary: Vocabulary, output_rows: OutputRows
+        self,
+        settings: StrandsSettings,
+        head_file: Path,
+        rules: BaseRules,
+        vocabulary: Vocabulary,
+        output_rows: OutputRows,
     ) -> None:
         self.settings, self.vocabulary = settings, vocabulary
         self._temperatures = {kind: shipped.under(rules) for kind, shipped in settings.by_kind().items()}
@@ -116,7 +121,7 @@ class StrandsFormat(Format):
             line_ends = []
             for number, (name, description) in enumerate(_options(question), 1):
                 described = " ".join(_text(description).split())
-                text += f"{number}. {name}{f' — {described}' * bool(described)}\n"
+                text += f"{number}. {name} — {described}\n" if described else f"{number}. {name}\n"
                 line_ends.append(len(text) - 1)
             tokens, spans = self.vocabulary.text_with_spans(f"{text}</options>\n</question>\n<answer>")
             # An option is read at the last token that lies wholly inside its line.
@@ -134,12 +139,10 @@ class StrandsFormat(Format):
 
 
 def _options(question: Question) -> list[tuple[str, Any]]:
-    if isinstance(question, Noul):
+    if question.type == "noul":  # A side that is given as null replaces its default too.
         given: dict[Any, Any] = question.criteria or {}
         return list((SIDES | given).items())
-    if isinstance(question, Choice):
-        return [(name, question.criteria[name]) for name in question.outcomes]
-    return [(str(n), level) for n, level in enumerate(question.criteria)]
+    return list(question.described_outcomes().items())
 
 
 def _text(content: Any) -> str:

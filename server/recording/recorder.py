@@ -14,10 +14,10 @@ from pathlib import Path
 from pydantic import Field
 
 from turnout.heads import recording
-from turnout.heads.cases import Label, outcome_of
+from turnout.heads.cases import Label
 from turnout.heads.errors import BadRequest, TurnoutError
 from turnout.heads.masking.requests import find_masked_name
-from turnout.heads.questions import Choice, Request, Schema
+from turnout.heads.questions import Request, Schema
 from turnout.server.errors import NotFound
 from turnout.server.exchange import Exchange
 from turnout.server.recording.records import Columns, Record
@@ -190,10 +190,10 @@ def _outcomes(request: Request, labels: Mapping[str, Label]) -> dict[str, str | 
         if (recorded_name := find_masked_name(name, request.questions)) is None:
             raise BadRequest(f"labels: that request has no question named {name[:80]!r}.")
         question = request.questions[recorded_name]
-        outcome = outcome_of(question, label)
-        if outcome is None and isinstance(question, Choice) and isinstance(label, str):
-            outcome = find_masked_name(label, question.criteria)
-        says_none_is_right = label is None and isinstance(question, Choice)
+        outcome = question.outcome_of(label)
+        if outcome is None and question.has_options and isinstance(label, str):
+            outcome = find_masked_name(label, question.outcomes)
+        says_none_is_right = label is None and question.has_options
         if outcome is None and not says_none_is_right:
             raise BadRequest(f"labels: {str(label)[:80]!r} is not one of the outcomes of {name[:80]!r}.")
         outcomes[recorded_name] = outcome

@@ -7,8 +7,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from turnout.heads.opinions import MalformedAnswer, read_opinion
-from turnout.heads.questions import Choice, Noul
+from turnout.heads.questions import Choice, MalformedAnswer, Noul
 from turnout.server.dialects.call import Call, Json
 from turnout.server.exchange import Reply
 
@@ -45,7 +44,7 @@ def read_answers(call: Call, reply: Reply, names: Collection[str]) -> UpstreamAn
         try:
             with well_formed():
                 _check_name(name, answer)
-                opinion = read_opinion(call.request.questions[name], call.from_wire(name, answer))
+                opinion = call.request.questions[name].read_opinion(call.from_wire(name, answer))
         except MalformedAnswer as fault:
             read.faults[name] = fault
             continue
@@ -83,6 +82,6 @@ def _check_name(name: str, answer: Json) -> None:
 def _check_against_itself(answer: Json) -> None:
     """All that can be checked without the question."""
     if answer.get("type") == "noul":
-        read_opinion(Noul(type="noul", instructions=""), answer)
+        Noul(type="noul", instructions="").read_opinion(answer)
     elif answer.get("type") == "choice" and isinstance(answer.get("probabilities"), dict):
-        read_opinion(Choice(type="choice", criteria=dict.fromkeys(answer["probabilities"])), answer)
+        Choice(type="choice", criteria=dict.fromkeys(answer["probabilities"])).read_opinion(answer)

@@ -5,18 +5,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from turnout.heads.answers import answer, softmax
+from turnout.heads.answers import softmax
 from turnout.heads.questions import Choice, Score
 
 
 def choice(*probabilities):
     criteria = {f"{n:03}": None for n in range(len(probabilities))}
-    return answer(Choice(type="choice", criteria=criteria), np.array(probabilities))
+    return Choice(type="choice", criteria=criteria).answer(np.array(probabilities))
 
 
 def score(*probabilities):
-    return answer(
-        Score(type="score", criteria=[{"level": n} for n in range(len(probabilities))]), np.array(probabilities)
+    return Score(type="score", criteria=[{"level": n} for n in range(len(probabilities))]).answer(
+        np.array(probabilities)
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from simulated import CHOICE, NOUL, calibrator, predicted, reason, served
 
-from turnout.heads.calibration.guard import Features, Guard, split_words, words_by_field
+from turnout.heads.calibration.guard import Guard, WordFeatures, split_words, words_by_field
 from turnout.heads.cases import Case
 from turnout.heads.questions import parse
 from turnout.training.calibrating.guards import Guards
@@ -130,7 +130,7 @@ def test_it_stores_no_text():
     stored = guard.model_dump_json().encode() + guard.keys + guard.weights
     assert not any(word in stored.lower() for word in (b"declined", b"zanzibar", base64.b64encode(b"declined")))
     # A pair of words that came only once is not there even as a hash, so no text can be pieced together.
-    pair = Features.of(words_by_field("zanzibar quokka"), guard.floors).keys[1, 1]
+    pair = WordFeatures.of(words_by_field("zanzibar quokka"), guard.floors).keys[1, 1]
     assert pair not in np.frombuffer(guard.keys, "<u4")
 
 
@@ -160,4 +160,4 @@ def test_the_hashing_that_stored_guards_depend_on():
     assert split_words("Don\u2019t pay £12, 好吗?") == [b"don", b"t", b"pay", b"0", "好".encode(), "吗".encode()]
     words = words_by_field({"a": [{"b": "Card"}, {"b": True}]})
     assert words == {564197754: [370448595, 4261170317]}
-    assert Features.of(words, words).keys.tolist() == [[829382237, 1972079607], [2106929998, 3569950106]]
+    assert WordFeatures.of(words, words).keys.tolist() == [[829382237, 1972079607], [2106929998, 3569950106]]

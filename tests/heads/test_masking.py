@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from turnout.heads.answers import answer
 from turnout.heads.masking.requests import find_masked_name, mask_names, mask_request, mask_value
 from turnout.heads.masking.text import MASK, mask_text, may_hold_secret
 from turnout.heads.questions import Request, parse
@@ -133,7 +132,7 @@ def test_questions_are_masked_and_answers_come_back_in_the_callers_words():
         for name, question in asked.questions.items():
             order = list(question.criteria) if question.type == "choice" else question.outcomes
             shares = np.array([5.0 if order.index(outcome) == 1 else 1.0 for outcome in question.outcomes])
-            answers[name] = answer(question, shares / shares.sum())
+            answers[name] = question.answer(shares / shares.sum())
         return answers
 
     assert masked.restore_answers(answered(masked.request)) == answered(request)

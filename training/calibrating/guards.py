@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.heads.answers import Floats
-from turnout.heads.calibration.guard import HASH_TYPE, WEIGHT_TYPE, Features, Guard, words_by_field
+from turnout.heads.calibration.guard import HASH_TYPE, WEIGHT_TYPE, Guard, WordFeatures, words_by_field
 from turnout.heads.cases import Case
+from turnout.heads.questions import Floats
 from turnout.training.calibrating.word_rates import everyday_rates
 from turnout.training.cases.titles import Titles
 from turnout.training.cases.truth import group_key, sampling_weight, state_key
@@ -93,7 +93,7 @@ def _fit(states: dict[str, _State]) -> FittedGuard:
     least_groups = min(FIELD_GROUPS, all_groups / 2)
     groups_with = _groups_by_field([(state.group, list(state.words)) for state in worded.values()])
     own_fields = {field: count for field, count in groups_with.items() if count >= least_groups}
-    features = [Features.of(state.words, own_fields) for state in worded.values()]
+    features = [WordFeatures.of(state.words, own_fields) for state in worded.values()]
     groups = [state.group for state in worded.values()]
     table = _WordTable(features, groups)
     scores = [each.scores(table.weights_without_own_group(each)) for each in features]
@@ -120,7 +120,7 @@ def _groups_by_field(fields_of_states: list[tuple[str, list[int]]]) -> Counter[i
 class _WordTable:
     """In how many groups each word of a field, and each pair of words, occurred."""
 
-    def __init__(self, features: Sequence[Features], groups: Sequence[str]) -> None:
+    def __init__(self, features: Sequence[WordFeatures], groups: Sequence[str]) -> None:
         numbers = np.unique(groups, return_inverse=True)[1].astype(np.uint64)
         group_of = numbers.repeat([len(each.words) for each in features])  # [all words]
         field_of = np.concatenate([np.repeat(each.fields, each.lengths) for each in features])
@@ -150,7 +150,7 @@ class _WordTable:
         of_pairs = np.where(counts >= PAIR_GROUPS, counts / (counts + 1), 0)
         return np.where(self.is_word, of_words, of_pairs).astype(WEIGHT_TYPE)
 
-    def weights_without_own_group(self, features: Features) -> NDArray[np.float16]:
+    def weights_without_own_group(self, features: WordFeatures) -> NDArray[np.float16]:
         return self._weights_without_one[self.keys.searchsorted(features.keys)]
 
     def stored(self) -> tuple[bytes, bytes]:
@@ -159,7 +159,10 @@ class _WordTable:
 
 
 def _floors(
-    groups_by_field: dict[int, int], features: Sequence[Features], scores: Sequence[Floats], weights: Sequence[float]
+    groups_by_field: dict[int, int],
+    features: Sequence[WordFeatures],
+    scores: Sequence[Floats],
+    weights: Sequence[float],
 ) -> tuple[dict[int, float], list[int]]:
     """Each field's floor, and the fields that are required."""
     entries: dict[int, list[tuple[float, float]]] = defaultdict(list)

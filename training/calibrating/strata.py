@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from turnout.heads.calibration.scope import Scope
-from turnout.heads.questions import Choice
 from turnout.training.cases.titles import RECURRING_GROUPS, recurs
 from turnout.training.judging.predictions import Prediction, grouped
 
@@ -133,14 +132,14 @@ def _describe_list(prediction: Prediction, all_lists: Iterable[list[Prediction]]
     question, examples = prediction.question, [alike[0].question for alike in all_lists]
     if len(examples) == 1:
         return ""
-    if not isinstance(question, Choice):
+    if not question.has_options:
         return "with criteria that recur"
     own = sorted(set(question.outcomes) - set.intersection(*(set(other.outcomes) for other in examples)))
-    return f"with a list of {len(question.criteria)} options" + f" that has {_some_of(own)}" * bool(own)
+    return f"with a list of {question.outcome_count} options" + f" that has {_some_of(own)}" * bool(own)
 
 
 def _describe_band(band: list[Prediction], lists: int) -> str:
-    if not isinstance(band[0].question, Choice):
+    if not band[0].question.has_options:
         return "with criteria that vary"
     least, most = min(len(p.listed) for p in band), max(len(p.listed) for p in band)
     if lists == 1:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from turnout.heads.calibration.keys import list_key, question_key
 from turnout.heads.cases import Case
-from turnout.heads.questions import Choice, Question, as_text
+from turnout.heads.questions import Question, as_text
 from turnout.training.cases.truth import group_key
 
 RECURRING_GROUPS = 10
@@ -41,7 +41,7 @@ _Variant = tuple[str, str]  # The keys of a wording, and of a choice's option na
 
 
 def _variant(question: Question) -> _Variant:
-    return question_key(question), list_key(question.criteria if isinstance(question, Choice) else ())
+    return question_key(question), list_key(question.outcomes if question.has_options else ())
 
 
 class _Uses:

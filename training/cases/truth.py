@@ -7,9 +7,9 @@ from hashlib import blake2b
 from pathlib import Path
 
 from turnout.heads.calibration.calibrator import after_error
-from turnout.heads.cases import Case, Label, outcome_of, read_cases
+from turnout.heads.cases import Case, Label, read_cases
 from turnout.heads.errors import TurnoutError
-from turnout.heads.questions import Choice, Question, as_text
+from turnout.heads.questions import Question, as_text
 
 POST_ERROR = "post_error"
 MADE = "made"  # Tags a case that was made for training, and never happened.
@@ -30,7 +30,7 @@ def truths(case: Case) -> dict[str, Truth]:
     for name, question in case.questions.items():
         soft = {_outcome(case, name, question, key): p for key, p in case.soft_labels.get(name, {}).items() if p}
         shares = {outcome: share / sum(soft.values()) for outcome, share in soft.items()}
-        if name not in case.labels or (case.labels[name] is None and not isinstance(question, Choice)):
+        if name not in case.labels or (case.labels[name] is None and not question.has_options):
             if shares:
                 found[name] = Truth(max(shares, key=shares.__getitem__), shares)
         elif case.labels[name] is None:
@@ -94,7 +94,7 @@ def _digest(text: str) -> str:
 
 
 def _outcome(case: Case, name: str, question: Question, label: Label) -> str:
-    if (text := outcome_of(question, label)) is None:
+    if (text := question.outcome_of(label)) is None:
         raise TurnoutError(
             f"Case {case.id!r} labels {name!r} as {label!r}, which is not one of {reprlib.repr(question.outcomes)}."
         )

@@ -90,7 +90,7 @@ class LabelsLearner:
         rows = self._logits(readouts)
         logits = pad_sequence([row[: t.count] for row, t in zip(rows, wanted, strict=True)], True, -torch.inf)
         targets = Targets.of(wanted, logits.device)
-        none = none_loss(logits, torch.stack([row[-1] for row in rows]), ~targets.answerable) * targets.is_choice
+        none = none_loss(logits, torch.stack([row[-1] for row in rows]), ~targets.answerable) * targets.has_options
         return (answer_loss(logits, targets) + none) @ targets.weights
 
     def _logits(self, readouts: Sequence[Readout]) -> list[Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from turnout.heads.calibration.keys import list_key, listed_texts, question_key
 from turnout.heads.calibration.repertoire import VARIED_WORDINGS, LearnedQuestion, Repertoire, option_names
 from turnout.heads.cases import Case
-from turnout.heads.questions import Choice, Question
+from turnout.heads.questions import Question
 from turnout.training.cases.titles import RECURRING_GROUPS, Titles
 from turnout.training.cases.truth import group_key, truths
 
@@ -62,5 +62,5 @@ def _without_own_criteria(question: Question, groups: set[str]) -> Question | No
     """Criteria that were written for one state may quote it, so they are not stored. A wording that recurs is."""
     if len(groups) < RECURRING_GROUPS or question.instructions is None:
         return None
-    stand_in = dict.fromkeys(["first option", "second option"]) if isinstance(question, Choice) else None
+    stand_in = dict.fromkeys(["first option", "second option"]) if question.has_options else None
     return question.model_copy(update={"criteria": stand_in})

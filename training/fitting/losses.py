@@ -8,18 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from turnout.heads.questions import Question
+from turnout.heads.questions import QUESTION_TYPES, Question
 from turnout.training.cases.truth import Truth
-
-BRIER_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
 class Target:
     """One labelled question."""
 
-    kind: str
-    count: int
+    kind: str  # The question's type.
+    count: int  # Of its outcomes.
     shares: dict[int, float]  # By the outcome's index. Empty if no option is right.
     weight: float
 
@@ -32,9 +30,9 @@ class Target:
 @dataclass(frozen=True)
 class Targets:
     shares: Tensor  # [questions, outcomes]
-    weights: Tensor
-    is_score: Tensor
-    is_choice: Tensor
+    weights: Tensor  # [questions]
+    rows_of_kind: dict[str, Tensor]  # For each type that occurs, a mask [questions].
+    has_options: Tensor  # [questions]
 
     @classmethod
     def of(cls, targets: Sequence[Target], device: torch.device) -> "Targets":
@@ -42,10 +40,12 @@ class Targets:
         for row, target in enumerate(targets):
             for column, share in target.shares.items():
                 shares[row, column] = share
+        kinds = [target.kind for target in targets]
         return cls(
             torch.from_numpy(shares).to(device),
             torch.tensor([target.weight for target in targets], device=device),
-            *(torch.tensor([t.kind == kind for t in targets], device=device) for kind in ("score", "choice")),
+            {kind: torch.tensor([own == kind for own in kinds], device=device) for kind in dict.fromkeys(kinds)},
+            torch.tensor([QUESTION_TYPES[kind].has_options for kind in kinds], device=device),
         )
 
     @property
@@ -54,12 +54,10 @@ class Targets:
 
 
 def answer_loss(logits: Tensor, targets: Targets) -> Tensor:
-    """For each question: log loss, Brier, and for a score the squared distance between the cumulative shares."""
+    """[questions]: each one's loss by its own type, and zero where no option is right."""
     log_p = logits.log_softmax(-1)
-    miss = log_p.exp() - targets.shares
-    log_loss = -(targets.shares * log_p.masked_fill(targets.shares == 0, 0)).sum(-1)
-    ordinal = miss.cumsum(-1).square().sum(-1) * targets.is_score
-    return (log_loss + BRIER_WEIGHT * miss.square().sum(-1) + ordinal) * targets.answerable
+    by_kind = [QUESTION_TYPES[kind].loss(log_p, targets.shares) * rows for kind, rows in targets.rows_of_kind.items()]
+    return torch.stack(by_kind).sum(0) * targets.answerable
 
 
 def none_loss(logits: Tensor, none: Tensor, is_none: Tensor) -> Tensor:

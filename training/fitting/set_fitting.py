@@ -40,7 +40,7 @@ class Objective:
         targets = Targets.of([data.targets[row] for row in features.rows], device)
         losses = answer_loss(logits, targets)
         if head.training:
-            losses = losses + _subset_loss(logits, none[:, 0], targets) * targets.is_choice
+            losses = losses + _subset_loss(logits, none[:, 0], targets) * targets.has_options
         return losses * targets.weights
 
     @torch.no_grad()

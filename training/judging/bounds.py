@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betaincinv
 
-from turnout.heads.answers import Floats
 from turnout.heads.errors import TurnoutError
+from turnout.heads.questions import Floats
 
 RISK = 0.05  # One less the confidence.
 

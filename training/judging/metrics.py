@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from turnout.heads.answers import Floats
-from turnout.heads.questions import Noul
+from turnout.heads.questions import QUESTION_TYPES
+from turnout.heads.questions.base import auroc
 from turnout.training.judging.bounds import Sample
-from turnout.training.judging.predictions import Prediction, sample_of
+from turnout.training.judging.predictions import Prediction, grouped, sample_of
 from turnout.training.judging.thresholds import falling_thresholds
 
 BINS = 15
@@ -35,29 +34,16 @@ def measure(predictions: Sequence[Prediction]) -> dict[str, Any]:
         "accuracy_interval": right.interval(),
         "majority": baseline.rate,
         "beats_majority": _is_better(right, baseline),
-        "brier": _mean(
-            answerable, lambda p: np.square(p.probabilities - p.shares).sum() / (1 + isinstance(p.question, Noul))
-        ),
+        "brier": _mean(answerable, lambda p: p.question.brier(p.probabilities, p.shares)),
         "log_loss": _mean(answerable, lambda p: -p.shares @ np.log(p.probabilities.clip(FLOOR))),
         "ece": ece,
-        **_yes_no([p for p in predictions if isinstance(p.question, Noul)]),
+        **_figures_by_type(predictions),
         "none_auroc": _none_auroc([p for p in predictions if p.title in has_nulls]),
         "accepted": _mean([p for p in predictions if p.accept is not None], lambda p: p.accept),
         "accepted_error": _mean([p for p in predictions if p.accept], lambda p: p.top != p.truth.label),
         "reliability": reliability,
         "coverage": _coverage(predictions),
     }
-
-
-def auroc(scores: Floats, positive: NDArray[np.bool_], weights: Floats | None = None) -> float | None:
-    """The chance that a positive scores above a negative, with ties as a half."""
-    if positive.all() or not positive.any():
-        return None
-    weights = np.ones(len(scores)) if weights is None else weights
-    order = np.argsort(scores[~positive])
-    negatives, weight_below = scores[~positive][order], np.append(0, weights[~positive][order].cumsum())
-    below = sum(weight_below[negatives.searchsorted(scores[positive], side)] for side in ("left", "right"))
-    return float(np.average(below, weights=weights[positive]) / 2 / weight_below[-1])
 
 
 def _commonest(predictions: Sequence[Prediction]) -> dict[str, str | None]:
@@ -99,13 +85,12 @@ def _coverage(predictions: Sequence[Prediction]) -> list[tuple[float, float]]:
     return [(float(some.weights.sum() / right.weights.sum()), some.rate) for some in accepted]
 
 
-def _yes_no(predictions: Sequence[Prediction]) -> dict[str, float | None]:
-    yes = sample_of(predictions, (p.truth.label == "true" for p in predictions))
-    return {
-        "recall": _mean([p for p in predictions if p.truth.label == "true"], lambda p: p.top == "true"),
-        "false_alarms": _mean([p for p in predictions if p.truth.label == "false"], lambda p: p.top == "true"),
-        "auroc": auroc(np.array([p.probabilities[1] for p in predictions]), yes.events, yes.weights),
-    }
+def _figures_by_type(predictions: Sequence[Prediction]) -> dict[str, float | None]:
+    figures: dict[str, float | None] = {name: None for kind in QUESTION_TYPES.values() for name in kind.figure_names}
+    for kind, alike in grouped(predictions, lambda p: p.question.type).items():
+        probabilities, truths = [p.probabilities for p in alike], [p.truth.label for p in alike]
+        figures |= QUESTION_TYPES[kind].figures(probabilities, truths, np.array([p.weight for p in alike]))
+    return figures
 
 
 def _none_auroc(predictions: Sequence[Prediction]) -> float | None:

@@ -10,11 +10,11 @@ import numpy as np
 from tqdm import tqdm
 
 from turnout.engine import Decider
-from turnout.heads.answers import Floats, Outcome, shares_of, top_of
+from turnout.heads.answers import Outcome
 from turnout.heads.calibration.scope import OptionList
-from turnout.heads.cases import Case, outcome_of
+from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
-from turnout.heads.questions import Question
+from turnout.heads.questions import Floats, Question
 from turnout.training.cases.titles import Titles
 from turnout.training.cases.truth import OPINION, Truth, group_key, labelled_part, sampling_weight, truths
 from turnout.training.judging.bounds import Sample
@@ -75,7 +75,7 @@ class Prediction:
     @property
     def opinion(self) -> str | None:
         """What the upstream answered, if that is known."""
-        return self.truth.label if self.is_opinion else outcome_of(self.question, self.case.opinions.get(self.name))
+        return self.truth.label if self.is_opinion else self.question.outcome_of(self.case.opinions.get(self.name))
 
     @property
     def weight(self) -> float:
@@ -126,12 +126,12 @@ def predict(
 def prediction(case: Case, name: str, truth: Truth, answer: dict[str, Any], titles: Titles) -> Prediction:
     question = case.questions[name]
     outcomes = question.outcomes
-    if question.type != "noul" and "probabilities" not in answer:
+    if question.lists_outcomes and "probabilities" not in answer:
         raise KeyError("probabilities")
-    probabilities = np.fromiter(shares_of(question, answer).values(), np.float64)
+    probabilities = np.fromiter(question.shares_in(answer).values(), np.float64)
     shares = np.zeros(len(outcomes))
     shares[[outcomes.index(outcome) for outcome in truth.shares]] = list(truth.shares.values())
-    top, title = top_of(question, answer), titles.of(name, question)
+    top, title = question.top_in(answer), titles.of(name, question)
     return Prediction(
         case, name, title, truth, probabilities, shares, top, answer.get("x_none"), answer.get("x_accept")
     )

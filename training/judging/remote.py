@@ -8,7 +8,7 @@ import httpx
 
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
-from turnout.heads.opinions import MalformedAnswer, read_opinion
+from turnout.heads.questions import MalformedAnswer
 from turnout.training.judging.predictions import Answers
 
 RETRIED, ATTEMPTS, CLIENTS = (408, 429, 500, 502, 503, 504, 529), 4, 8
@@ -51,7 +51,7 @@ class Remote:
             raise failure from None
         try:
             for name, question in case.questions.items():
-                read_opinion(question, {"type": question.type, **answers[name]})
+                question.read_opinion({"type": question.type, **answers[name]})
         except (MalformedAnswer, KeyError, TypeError) as error:
             return TurnoutError(f"{self.name} gave no usable answer ({error!r})")
         return answers

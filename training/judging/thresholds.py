@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from turnout.heads.answers import Floats
+from turnout.heads.questions import Floats
 from turnout.training.judging.bounds import RISK, Sample, assisted_bound, labels_needed
 
 CANDIDATES = 100

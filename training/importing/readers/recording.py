@@ -12,11 +12,9 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic_core import from_json
 
-from turnout.heads.answers import shares_of, top_of
 from turnout.heads.cases import ImportSettings, Label
 from turnout.heads.errors import TurnoutError
-from turnout.heads.opinions import MalformedAnswer, read_opinion
-from turnout.heads.questions import Choice, Noul, Question
+from turnout.heads.questions import MalformedAnswer, Question
 from turnout.heads.recording import read_version
 from turnout.training.cases.truth import OPINION
 from turnout.training.episodes.episode import Skips
@@ -144,7 +142,7 @@ class Reader:
         opinions = {}
         for name, answer in row.upstream_answers.items():
             try:
-                if opinion := read_opinion(questions[name], answer):
+                if opinion := questions[name].read_opinion(answer):
                     opinions[name] = opinion
             except MalformedAnswer as fault:
                 self.skips.add(f"malformed answers of the upstream's ({fault})", place)
@@ -154,7 +152,7 @@ class Reader:
         """Feedback is stored whether or not its question went upstream, so only the opinions have chances."""
         case = _case(row.id, row, row.outcomes)
         case["labels"] = {name: _as_label(questions[name], outcome) for name, outcome in row.outcomes.items()}
-        theirs = {name: top_of(questions[name], opinions[name]) for name in row.outcomes if name in opinions}
+        theirs = {name: questions[name].top_in(opinions[name]) for name in row.outcomes if name in opinions}
         for name, outcome in theirs.items():
             verdict = "right" if outcome == row.outcomes[name] else "wrong"
             self.counts[f"outcomes on which the upstream was {verdict}"] += 1
@@ -170,7 +168,7 @@ class Reader:
 
 def _case_of_opinions(row: Row, questions: dict[str, Question], opinions: dict[str, Json]) -> Json:
     soft_labels = {
-        name: {outcome: share for outcome, share in shares_of(questions[name], opinion).items() if share}
+        name: {outcome: share for outcome, share in questions[name].shares_in(opinion).items() if share}
         for name, opinion in opinions.items()
     }
     case = _case(f"{row.id}.upstream", row, opinions) | {"soft_labels": soft_labels, "tags": [OPINION]}
@@ -186,9 +184,7 @@ def _case(id_: str, row: Row, names: Iterable[str]) -> Json:
 
 def _as_label(question: Question, outcome: str | None) -> Label:
     """A recording has every outcome as a string. A case has `false` and `2`."""
-    if outcome is None or isinstance(question, Choice):
-        return outcome
-    return outcome == "true" if isinstance(question, Noul) else int(outcome)
+    return None if outcome is None else question.label_of(outcome)
 
 
 def _group(state: Any, session: str | None, group_by: str | None, place: str) -> Json:

@@ -16,16 +16,21 @@ from turnout.heads.bases.base import BaseCheckpoint, BaseRules
 from turnout.heads.bases.files import Source
 from turnout.heads.bases.temperatures import ShippedTemperature
 from turnout.heads.errors import LoadError
-from turnout.heads.formats.format import OutputRows, Readout
-from turnout.heads.formats.rows import RowsFormat, option_count, row_scores
+from turnout.heads.formats.format import OutcomeWordings, OutputRows, Readout, word_outcomes
+from turnout.heads.formats.rows import RowsFormat, row_scores
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.reading import checked, first_present, makers_vocabulary, read_tensors
 from turnout.heads.published.settings import MakersSettings, Temperature, read_settings
-from turnout.heads.questions import Choice, Noul, Question, Request, as_text
+from turnout.heads.questions import Request, as_text
 from turnout.heads.segments import Segment
 
 MARKER = "<|fim_suffix|>"
 REPLY = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+OUTCOME_WORDINGS: OutcomeWordings = {
+    "noul": lambda outcome, side: as_text(side or ("Yes / true" if outcome == "true" else "No / false")),
+    "choice": lambda name, description: name if description is None else f"{name}: {as_text(description)}",
+    "score": lambda _, level: as_text(level),
+}
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ PROMPTS = {
 }
 
 
-class Settings(MakersSettings):
+class CodeSettings(MakersSettings):
     # `systemone` and the pixel counts are for images and video. Each question is asked alone in any question mode.
     NO_BEARING = (
         "base_model revision model_type readout_dtype validated_length systemone min_pixels max_pixels "
@@ -90,7 +95,7 @@ class Joint(MakersSettings):
     max_length: PositiveInt | None = None
 
 
-class Backbone(BaseModel):
+class BackboneConfig(BaseModel):
     model_type: Literal["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"]
 
 
@@ -100,8 +105,8 @@ def claim(source: Source) -> str | None:
 
 def read(source: Source) -> BaseCheckpoint:
     path, joint_file = source.path / "decision_config.json", source.path / "joint_config.json"
-    settings, head_file = read_settings(path, Settings), source.path / "readout.safetensors"
-    read_settings(source.path / "config.json", Backbone)
+    settings, head_file = read_settings(path, CodeSettings), source.path / "readout.safetensors"
+    read_settings(source.path / "config.json", BackboneConfig)
     objections, window = settings.objections(path), settings.max_length
     prompt: str = "d3" if settings.format_id else settings.prompt
     if settings.format_version == 2:
@@ -115,7 +120,7 @@ def read(source: Source) -> BaseCheckpoint:
         weights=source,
         tokenizer=source.path,
         kind="d3" if prompt == "d3" else "pplx-decider",
-        format=partial(ReadoutFormat, settings, PROMPTS[prompt], head_file),
+        format=partial(CodeFormat, settings, PROMPTS[prompt], head_file),
         files=(path, head_file),
         has_lm_head=False,
         window=window,
@@ -124,10 +129,10 @@ def read(source: Source) -> BaseCheckpoint:
     )
 
 
-class ReadoutFormat(RowsFormat):
+class CodeFormat(RowsFormat):
     def __init__(
         self,
-        settings: Settings,
+        settings: CodeSettings,
         prompt: Prompt,
         head_file: Path,
         rules: BaseRules,
@@ -160,7 +165,7 @@ class ReadoutFormat(RowsFormat):
         trunk = Segment(frame.opening + words[:shared], two_way=self.two_way) if shared else None
         start = words[shared:] if trunk else frame.opening + words
         for question in request.questions.values():
-            lines = "\n".join(map("{}: {}".format, self.settings.codes, _option_texts(question)))
+            lines = "\n".join(map("{}: {}".format, self.settings.codes, word_outcomes(question, OUTCOME_WORDINGS)))
             asked = as_text(question.instructions or "Choose the best matching option.")
             text = self._escaped(self.prompt.question.format(asked=asked, options=lines))
             tokens = [*start, *self.vocabulary.phrase(text.removeprefix("\n\nQuestion")), *frame.closing]
@@ -168,19 +173,10 @@ class ReadoutFormat(RowsFormat):
             yield Readout(question, [Segment(tokens, trunk, [(read, read + 1)], self.two_way)])
 
     def scores(self, readout: Readout, vectors: Sequence[Tensor]) -> Tensor:
-        return row_scores(self._rows, vectors[0], option_count(readout.question))
+        return row_scores(self._rows, vectors[0], readout.question.outcome_count)
 
     def _escaped(self, text: str) -> str:
         """The joint prompt's makers write special tokens in users' text with full-width brackets."""
         if not self.prompt.marker:
             return text
         return self._special.sub(lambda found: found[0].replace("<", "\uff1c").replace(">", "\uff1e"), text)
-
-
-def _option_texts(question: Question) -> list[str]:
-    if isinstance(question, Noul):
-        return [as_text(question.sides.get("No") or "No / false"), as_text(question.sides.get("Yes") or "Yes / true")]
-    if isinstance(question, Choice):
-        described = ((name, question.criteria[name]) for name in question.outcomes)
-        return [name if text is None else f"{name}: {as_text(text)}" for name, text in described]
-    return [as_text(level) for level in question.criteria]
