@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from turnout.engine.batching.cache import Block, PrefixCache, last_block
 from turnout.engine.batching.passes import Pass
-from turnout.engine.batching.plan import Target, whole_pass
+from turnout.engine.batching.plan import whole_pass
+from turnout.engine.batching.reads import PendingSegment
 from turnout.engine.batching.scheduler import Job, Scheduler
 from turnout.engine.interface import Variant
 from turnout.engine.tree.backbone import Backbone
@@ -132,7 +133,7 @@ class Planner:
 
     def submit(self, segments: list[Segment]) -> None:
         known: dict[bytes, Block] = {}
-        targets = deque(Target.of(segment, last_block(segment, known)) for segment in segments)
+        targets = deque(PendingSegment.of(segment, last_block(segment, known)) for segment in segments)
         self.scheduler.admit([Job(Variant(), targets)])
 
     @property
@@ -140,11 +141,12 @@ class Planner:
         return sum(not job.future.done() for job in self.scheduler.queue)
 
     def run_pass(self) -> Cost:
-        plan, owners = self.scheduler.next_pass()
-        batch = plan.build()
-        self.scheduler.advance(plan, owners)
-        for job in dict.fromkeys(owners):
-            if not job.targets:
+        scheduled = self.scheduler.schedule()
+        assert scheduled is not None
+        batch = scheduled.plan.build()
+        self.scheduler.complete(scheduled)
+        for job in scheduled.jobs:
+            if not job.pending:
                 job.future.set_result(None)
         self.scheduler.admit([])
         return cost(batch)

@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from turnout.engine.batching.plan import whole_pass
-from turnout.engine.interface import Counters, Variant
+from turnout.engine.interface import Variant
 from turnout.engine.models import weights
 from turnout.engine.settings import Settings
 from turnout.engine.tree import fp8
@@ -188,7 +188,7 @@ class Bench:
         backbone, settings = Backbone(model), Settings(cache_gib=cache_gib)
         if quantise:
             fp8.quantise(backbone)
-        engine = assemble(backbone, [Variant()], self.longest + 768, batch_tokens, settings, Counters())
+        engine = assemble(backbone, [Variant()], self.longest + 768, batch_tokens, settings)
         self.card.check_graphs(engine)
         return engine
 

@@ -44,14 +44,14 @@ def main() -> None:
         for _ in range(args.requests):
             state = make_state(rng)
             body = json.dumps({"model": "jev-latest", "state": state, "questions": questions}).encode()
-            model_s, started = decider.engine.counters.model_s, time.perf_counter()
+            model_s, started = decider.engine.statistics().model_s, time.perf_counter()
             client.sendall(
                 b"POST /v1/systemone HTTP/1.1\r\nhost: [::1]\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
             )
             reply = b""
             while not reply.endswith(b"}"):
                 reply += client.recv(1 << 20)
-            outside.append(time.perf_counter() - started - (decider.engine.counters.model_s - model_s))
+            outside.append(time.perf_counter() - started - (decider.engine.statistics().model_s - model_s))
             assert reply.startswith(b"HTTP/1.1 200")
             tokenising.append(sum(spent))
             spent.clear()

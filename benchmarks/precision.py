@@ -50,12 +50,11 @@ def main() -> None:
         with Decider(args.model, device="cpu", max_tokens=2048, **settings) as decider:
             times = []
             for _ in range(6 if name in ("bfloat16", "int8") else 0):
-                before, started = decider.counters.tokens, time.perf_counter()
+                before, started = decider.statistics().tokens, time.perf_counter()
                 decider.decide(text(rng, 344), QUESTIONS)
                 times.append(time.perf_counter() - started)
-            speed = (
-                f"{decider.counters.tokens - before} tokens in {statistics.median(times[1:]):.3f} s; " if times else ""
-            )
+            tokens = decider.statistics().tokens - before if times else 0
+            speed = f"{tokens} tokens in {statistics.median(times[1:]):.3f} s; " if times else ""
             shares = []
             for case, decision in zip(cases, decider.outcomes(cases), strict=True):
                 if isinstance(decision, TurnoutError):

@@ -40,10 +40,10 @@ def main() -> None:
             cases = [with_ten_options(case) for case in cases] if "10 options" in task else cases
             for title, changes in wordings.items():
                 tried = LabelsFormat(stock.format.vocabulary, decider.engine.output_rows, Wording(**changes))
-                decider.default, before = replace(stock, format=tried), decider.engine.counters.tokens
+                decider.default, before = replace(stock, format=tried), decider.engine.statistics().tokens
                 replies = decider.decide_many(case.model_dump() for case in cases)
                 score = accuracy(cases, (answer for reply in replies for answer in reply["answers"].values()))
-                tokens = (decider.engine.counters.tokens - before) / len(cases)
+                tokens = (decider.engine.statistics().tokens - before) / len(cases)
                 print(f"| {task} | {title} | {score:.2f} | {tokens:.0f} |", flush=True)
 
 

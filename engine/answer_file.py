@@ -32,7 +32,7 @@ class NotThisRun(TurnoutError):
 
 
 @dataclass
-class Progress:
+class Contents:
     """What a file of answers holds."""
 
     lines: int = 0
@@ -59,16 +59,16 @@ def answer_file(decider: Decider, cases: Path, output: Path, *, total: int, over
             if overwrite:
                 _retry_file(output).unlink(missing_ok=True)
                 output.write_bytes(b"")
-            progress = _resume(decider, cases, output)
-            if progress.to_retry:
-                progress = _retry(decider, cases, output, progress)
-            remaining = islice(read_cases(cases), progress.lines, None)
-            lines = tqdm(_answer(decider, remaining), initial=progress.lines, total=total, unit="case")
-            _append(output, lines, progress)
+            contents = _resume(decider, cases, output)
+            if contents.to_retry:
+                contents = _retry(decider, cases, output, contents)
+            remaining = islice(read_cases(cases), contents.lines, None)
+            lines = tqdm(_answer(decider, remaining), initial=contents.lines, total=total, unit="case")
+            _append(output, lines, contents)
     except Timeout:
         raise TurnoutError(f"Another run is writing {output}.") from None
     Path(f"{output}.lock").unlink(missing_ok=True)
-    return progress.errors
+    return contents.errors
 
 
 def _answer(decider: Decider, cases: Iterable[Case]) -> Iterator[bytes]:
@@ -83,15 +83,15 @@ def _answer(decider: Decider, cases: Iterable[Case]) -> Iterator[bytes]:
         yield to_json({"id": case.id, **reply, "x_digest": _digest(decider, case)}) + b"\n"
 
 
-def _append(path: Path, lines: Iterable[bytes], progress: Progress) -> None:
+def _append(path: Path, lines: Iterable[bytes], contents: Contents) -> None:
     with path.open("ab") as stream:
         for line in lines:
             stream.write(line)
             stream.flush()
-            progress.add(line)
+            contents.add(line)
 
 
-def _retry(decider: Decider, cases: Path, output: Path, before: Progress) -> Progress:
+def _retry(decider: Decider, cases: Path, output: Path, before: Contents) -> Contents:
     """Replace the lines of passing failures.
 
     Lines change length, so they go to a copy, which takes the output's place once it is whole. The copy is a file of
@@ -99,31 +99,31 @@ def _retry(decider: Decider, cases: Path, output: Path, before: Progress) -> Pro
     """
     copy = _retry_file(output)
     try:
-        progress = _resume(decider, cases, copy)
+        contents = _resume(decider, cases, copy)
     except NotThisRun:  # Left by a run whose output has since been removed.
         copy.unlink()
-        progress = _resume(decider, cases, copy)
+        contents = _resume(decider, cases, copy)
     shutil.copymode(output, copy)
-    wanted = {index for index in before.to_retry if index >= progress.lines}
+    wanted = {index for index in before.to_retry if index >= contents.lines}
     asked = (case for index, case in enumerate(read_cases(cases)) if index in wanted)
     new_lines = _answer(decider, asked)
     with output.open("rb") as old_lines:
-        uncopied = islice(enumerate(old_lines), progress.lines, None)
+        uncopied = islice(enumerate(old_lines), contents.lines, None)
         lines = (next(new_lines) if index in wanted else line for index, line in uncopied)
-        _append(copy, tqdm(lines, "Trying again", initial=progress.lines, total=before.lines, unit="case"), progress)
+        _append(copy, tqdm(lines, "Trying again", initial=contents.lines, total=before.lines, unit="case"), contents)
     with copy.open("ab") as stream:
         os.fsync(stream.fileno())  # Or a power cut could leave the output's name on an empty file.
     copy.replace(output.resolve())
-    return progress
+    return contents
 
 
 def _retry_file(output: Path) -> Path:
     return Path(f"{output.resolve()}.retrying")  # Beside the real file, if the output is a link.
 
 
-def _resume(decider: Decider, cases: Path, path: Path) -> Progress:
+def _resume(decider: Decider, cases: Path, path: Path) -> Contents:
     """Check that `path` holds this model's answers to the first of `cases`, and drop a last line that was cut short."""
-    progress, whole_bytes, unanswered = Progress(), 0, read_cases(cases)
+    contents, whole_bytes, unanswered = Contents(), 0, read_cases(cases)
     with path.open("a+b") as stream:
         stream.seek(0)
         for line in stream:
@@ -131,15 +131,15 @@ def _resume(decider: Decider, cases: Path, path: Path) -> Progress:
                 break
             case = next(unanswered, None)
             if case is None or not line.endswith(f'"{_digest(decider, case)}"}}\n'.encode()):
-                number = progress.lines + 1
+                number = contents.lines + 1
                 raise NotThisRun(
                     f"Line {number} of {path} is not this model's answer to case {number}, "
                     "so the run cannot go on from it. Choose another output, or pass --overwrite."
                 )
-            progress.add(line)
+            contents.add(line)
             whole_bytes += len(line)
         stream.truncate(whole_bytes)
-    return progress
+    return contents
 
 
 def _is_torn(line: bytes) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from turnout.engine.interface import fail, settle
+from turnout.engine.futures import fail, settle
 from turnout.engine.loading import Served
 from turnout.heads.answers import Decision
 from turnout.heads.calibration.calibrator import StateFacts
@@ -20,7 +20,7 @@ from turnout.heads.questions import Request
 
 
 def submit(served: Served, request: Request) -> Future[Decision]:
-    served.engine.admissions.check()  # Before the tokenising, so that a refusal costs next to nothing.
+    served.engine.check_accepting()  # Before the tokenising, so that a refusal costs next to nothing.
     masked = served.as_in_its_cases(request)
     if served.calibrator.repertoire:
         served.calibrator.repertoire.check(masked.request)
@@ -31,65 +31,76 @@ def submit(served: Served, request: Request) -> Future[Decision]:
 
 
 class Answering:
-    """Most formats need one round. A knockout needs two."""
+    """One request on its way. Each round is one job for the engine.
+
+    Most formats need one round. One that cannot show all its options at once needs a second, among the best of them.
+    """
 
     def __init__(self, served: Served, masked: MaskedRequest, tokens: int) -> None:
         self.served, self.masked, self.tokens = served, masked, tokens
-        self._state = StateFacts(masked.request.state)
         self.future: Future[Decision] = Future()
-        self._answers: dict[str, Any] = dict.fromkeys(masked.request.questions)
-        self._encoded: dict[bytes, Tensor | None] = {}
+        self._state = StateFacts(masked.request.state)
+        self._answers: dict[str, Any] = dict.fromkeys(masked.request.questions)  # In the request's order.
+        self._encodings: dict[bytes, Tensor] = {}  # By the key of the option list.
 
     def start_round(self, readouts: dict[str, Readout]) -> None:
-        engine = self.served.engine
-        lists = {readout.options.key: readout.options for readout in readouts.values() if readout.options}
-        self._encoded = {key: engine.results.get((self.served.token, key)) for key in lists}
-        uncached = [options for key, options in lists.items() if self._encoded[key] is None]
-        engine.counters.cached_results += len(lists) - len(uncached)
+        """`readouts` is by the questions' names. The job has the uncached options' segments, and then theirs."""
+        option_lists = {readout.options.key: readout.options for readout in readouts.values() if readout.options}
+        uncached = []
+        for key, options in option_lists.items():
+            if (encoding := self.served.option_encodings.get(options)) is not None:
+                self._encodings[key] = encoding
+            else:
+                uncached.append(options)
         segments = [segment for options in uncached for segment in options.segments]
         segments += [segment for readout in readouts.values() for segment in readout.segments]
-        round_ = engine.submit(self.served.variant, segments, partial(self._read, readouts, uncached))
-        self.future.add_done_callback(partial(_cancel, [round_]))
-        round_.add_done_callback(self._end_round)
+        job = self.served.engine.submit(self.served.variant, segments, partial(self._use_vectors, readouts, uncached))
+        self.future.add_done_callback(partial(_cancel, [job]))
+        job.add_done_callback(self._end_round)
 
-    def _read(self, readouts: dict[str, Readout], uncached: list[Options], vectors: list[Tensor]) -> dict[str, Readout]:
-        """Returns the readouts of the next round."""
-        served, remaining, unfinished = self.served, iter(vectors), {}
+    def _use_vectors(
+        self, readouts: dict[str, Readout], uncached: list[Options], vectors: list[Tensor]
+    ) -> dict[str, Readout]:
+        """Answer the questions that this round settles, and return the next round's readouts for the others."""
+        served, remaining = self.served, iter(vectors)
         for options in uncached:
-            matrix = served.format.encode_options(torch.cat(list(islice(remaining, len(options.segments)))))
-            served.engine.results.put((served.token, options.key), matrix)
-            self._encoded[options.key] = matrix
+            encoding = served.format.encode_options(torch.cat(list(islice(remaining, len(options.segments)))))
+            served.option_encodings.put(options, encoding)
+            self._encodings[options.key] = encoding
+        next_round = {}
         for name, readout in readouts.items():
-            reads = list(islice(remaining, len(readout.segments)))
-            result = served.format.logits(
-                readout, reads, self._encoded[readout.options.key] if readout.options else None
-            )
+            own_vectors = list(islice(remaining, len(readout.segments)))
+            own_options = self._encodings[readout.options.key] if readout.options else None
+            result = served.format.logits(readout, own_vectors, own_options)
             if isinstance(result, Readout):
-                unfinished[name] = result
-            elif np.isfinite(logits := result.numpy().astype(np.float64)).all():
-                self._answers[name] = served.calibrator.answer(name, readout.question, self._state, logits)
-            else:
+                next_round[name] = result
+                continue
+            logits = result.numpy().astype(np.float64)
+            if not np.isfinite(logits).all():
                 raise NotFinite(f"The model produced NaN or infinity for questions.{name[:80]}.")
-        return unfinished
+            self._answers[name] = served.calibrator.answer(name, readout.question, self._state, logits)
+        return next_round
 
-    def _end_round(self, round_: Future[dict[str, Readout]]) -> None:
-        if round_.cancelled():
+    def _end_round(self, job: Future[dict[str, Readout]]) -> None:
+        if job.cancelled():
             return
-        if error := round_.exception():
+        if error := job.exception():
             fail(self.future, error)
-        elif unfinished := round_.result():
+        elif next_round := job.result():
             try:
-                for name, readout in unfinished.items():
+                for name, readout in next_round.items():
                     check_length(name, readout, self.served.max_tokens)
                     self.tokens += sum(len(segment.tokens) for segment in readout.segments)
-                self.start_round(unfinished)
+                self.start_round(next_round)
             except TurnoutError as refusal:
                 fail(self.future, refusal)
         else:
-            settle(
-                self.future, lambda: Decision(self.served.name, self.masked.restore_answers(self._answers), self.tokens)
-            )
+            settle(self.future, self._decision)
+
+    def _decision(self) -> Decision:
+        return Decision(self.served.name, self.masked.restore_answers(self._answers), self.tokens)
 
 
-def _cancel(rounds: list[Future[Any]], _: Future[Decision]) -> None:
-    rounds.pop().cancel()  # Taken out, or the two futures would keep each other and the request alive.
+def _cancel(only_job: list[Future[Any]], _: Future[Decision]) -> None:
+    """The job comes in a list so that it can be taken out. Otherwise the two futures would keep each other alive."""
+    only_job.pop().cancel()

@@ -15,18 +15,21 @@ from typing import Any, Self
 import torch
 
 from turnout.engine import answering
-from turnout.engine.interface import Counters, Engine
+from turnout.engine.counters import Statistics
+from turnout.engine.interface import Engine
 from turnout.engine.loading import Served, load
 from turnout.engine.machine.threads import in_passing_thread, use_threads
+from turnout.engine.option_encodings import option_cache
 from turnout.engine.settings import Settings
 from turnout.heads.answers import Decision
 from turnout.heads.calibration.calibrator import Calibrator
 from turnout.heads.errors import BadRequest, Overloaded, TurnoutError
 from turnout.heads.questions import Request, parse
 
+# The hosted models' names, which clients send by default. They all mean the default model here.
 HOSTED_NAME = re.compile(r"(~?typesafe(-ai)?/)?jev(-latest|-preview|-[\d.]+(-\d{8})?)?|(openai/)?gpt-6-luna")
 REQUESTS_IN_FLIGHT = 128
-POLL_S = 1  # How often a wait on an engine makes sure that it is still alive.
+POLL_S = 1  # How often a wait on an engine makes sure that it is still healthy.
 WARM_UP = parse(Request, {"state": "Hi", "questions": {"q": {"type": "noul", "instructions": "Polite?"}}})
 
 
@@ -40,14 +43,18 @@ class Decider:
     def __init__(
         self, model: str | Path | None = None, *, adapters: Mapping[str, str | Path] | None = None, **settings: Any
     ) -> None:
-        self.counters = Counters()
-        self._sources = model, dict(adapters or {}), Settings(**settings)
+        self._model = model
+        self._adapters = dict(adapters or {})
+        self._settings = Settings(**settings)
+        self._option_cache = option_cache(self._settings.cache_gib)
         self._threads = torch.get_num_threads()  # Noted now, since a busy CPU engine changes what a new thread gets.
-        self._changed = threading.Condition()  # Guards the deciders and `_users`.
         self._reloading = threading.Lock()
-        self._users = Counter[Engine]()
-        self._former_names: set[str] = set()
-        self._take(self._load(None))
+        self._changed = threading.Condition()  # Guards `served`, `default` and the four fields below.
+        self._open_requests = Counter[Engine]()
+        self._open_engines: set[Engine] = set()  # Two while a reload waits for the old one's requests.
+        self._closed_engines_totals = Statistics()
+        self._former_names: set[str] = set()  # Of the default model. Callers may still send them after a reload.
+        self._switch_to(self._load(None))
 
     @property
     def engine(self) -> Engine:
@@ -57,20 +64,23 @@ class Decider:
         """Read the model and adapters again from where they were named, and switch to them with no request lost.
 
         New weights are loaded beside the old. If that fails, this raises, and the old ones go on serving.
-        An engine that is no longer alive is replaced, even if the weights are the same.
+        An engine that is not healthy is replaced, even if the weights are the same.
         """
         with self._reloading:
-            old, close_old = self.default, self._close
-            served = self._load(old if old.engine.alive else None)
+            old, close_old_engine = self.default, self._close
+            served = self._load(old if old.engine.health().ok else None)
             with self._changed:
                 self._former_names.add(old.name)
-                self._take(served)
+                self._switch_to(served)
                 if self.engine is old.engine:
-                    close_old.detach()
-                else:
-                    while old.engine in self._users and old.engine.alive:
-                        self._changed.wait(POLL_S)
-            close_old()
+                    close_old_engine.detach()
+                    return
+                while old.engine in self._open_requests and old.engine.health().ok:
+                    self._changed.wait(POLL_S)
+            close_old_engine()
+            with self._changed:
+                self._open_engines.remove(old.engine)
+                self._closed_engines_totals += replace(old.engine.statistics(), unanswered=0)
 
     def decide(self, state: Any, questions: Mapping[str, Any], model: str | None = None) -> dict[str, Any]:
         """Takes and returns the same JSON values as `POST /v1/systemone`."""
@@ -90,10 +100,12 @@ class Decider:
     def outcomes(self, requests: Iterable[Request], model: str | None = None) -> Iterator[Decision | TurnoutError]:
         """Each request's decision, or why it has none, in order. Only a few are held at a time."""
         waiting: deque[Future[Decision]] = deque()
-        requests, window = iter(requests), min(REQUESTS_IN_FLIGHT, self.engine.admissions.limit // 2 or 1)
+        requests = iter(requests)
+        window = max(1, min(REQUESTS_IN_FLIGHT, self._settings.max_queue // 2))  # Other callers need room too.
         try:
             while True:
-                waiting.extend(self._try(request, model) for request in islice(requests, window - len(waiting)))
+                for request in islice(requests, window - len(waiting)):
+                    waiting.append(self._submit_or_refuse(request, model))
                 if not waiting:
                     return
                 error = waiting[0].exception()
@@ -107,7 +119,7 @@ class Decider:
         """Start a request without waiting for it. Cancel the future to abandon it."""
         with self._changed:
             served = self._find(model)
-            self._users[served.engine] += 1
+            self._open_requests[served.engine] += 1
         try:
             future = answering.submit(served, request)
         except BaseException:
@@ -115,6 +127,14 @@ class Decider:
             raise
         future.add_done_callback(lambda _: self._release(served.engine))
         return future
+
+    def statistics(self) -> Statistics:
+        """A snapshot of the totals since this was made. They carry on across reloads."""
+        with self._changed:
+            totals = self._closed_engines_totals + Statistics(cached_results=self._option_cache.hits)
+            for engine in self._open_engines:
+                totals += engine.statistics()
+        return totals
 
     def summary(self) -> str:
         lines = []
@@ -134,11 +154,13 @@ class Decider:
         self.close()
 
     def _load(self, running: Served | None) -> list[Served]:
+        """Load the deciders and try each once. They keep the engine of `running` if its weights are the same."""
+
         def load_with_threads() -> list[Served]:
             use_threads(self._threads)
-            return load(*self._sources, self.counters, running)
+            return load(self._model, self._adapters, self._settings, self._option_cache, running)
 
-        served = in_passing_thread(load_with_threads, self._sources[2].background)
+        served = in_passing_thread(load_with_threads, self._settings.background)
         try:
             for decider in served:  # A model that cannot give a finite answer never counts as loaded.
                 _warm_up(decider, is_new=not running or decider.engine is not running.engine)
@@ -148,16 +170,17 @@ class Decider:
             raise
         return served
 
-    def _take(self, served: list[Served]) -> None:
+    def _switch_to(self, served: list[Served]) -> None:
         self.served, self.default = {decider.name: decider for decider in served}, served[0]
+        self._open_engines.add(self.engine)
         self._close = weakref.finalize(self, self.engine.close)
 
     def _release(self, engine: Engine) -> None:
         with self._changed:
-            self._users -= Counter([engine])
+            self._open_requests -= Counter([engine])
             self._changed.notify_all()
 
-    def _try(self, request: Request, model: str | None) -> Future[Decision]:
+    def _submit_or_refuse(self, request: Request, model: str | None) -> Future[Decision]:
         try:
             return self.submit(request, model)
         except TurnoutError as error:
@@ -174,10 +197,15 @@ class Decider:
 
 
 def _warm_up(served: Served, is_new: bool) -> None:
-    """A new engine's first pass may compile kernels for minutes. One that is kept may be full, or get stuck."""
-    uncalibrated, pending = replace(served, calibrator=Calibrator()), None
+    """Wait for one small request to be answered, or raise.
+
+    A new engine's first pass may compile kernels for minutes, so its health is not asked. An engine that a reload
+    keeps is serving meanwhile, so its queue may be full, and it may get stuck.
+    """
+    uncalibrated = replace(served, calibrator=Calibrator())  # A calibrator may refuse a question that it never saw.
+    pending = None
     while pending is None or not pending.done():
-        if not is_new and not served.engine.alive:
+        if not is_new and not served.engine.health().ok:
             raise TurnoutError("The engine stopped answering during the reload. Reload again to replace it.")
         try:
             pending = pending or answering.submit(uncalibrated, WARM_UP)

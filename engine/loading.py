@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 
-from turnout.engine.interface import Counters, Engine, Variant
+from turnout.engine.interface import Engine, Variant
 from turnout.engine.models import weights
 from turnout.engine.models.room import check_fits, default_model, token_limit
+from turnout.engine.option_encodings import OptionEncodings
+from turnout.engine.results import ResultCache
 from turnout.engine.settings import Settings
 from turnout.engine.tree.setup import start_torch
 from turnout.engine.vllm.setup import start_vllm
@@ -39,7 +41,7 @@ class Served:
     max_tokens: int  # For a state and one question.
     quantisation: str
     weights: Hashable  # Equal as long as the engine would load the same tensors.
-    token: object = field(default_factory=object)  # Names its entries in the engine's result cache.
+    option_encodings: OptionEncodings
 
     @property
     def description(self) -> str:
@@ -97,7 +99,7 @@ def load(
     model: str | Path | None,
     adapters: Mapping[str, str | Path],
     settings: Settings,
-    counters: Counters,
+    option_cache: ResultCache,
     running: Served | None = None,
 ) -> list[Served]:
     """The default comes first. They go on the engine of `running` if that has the very same weights."""
@@ -109,7 +111,7 @@ def load(
         engine = running.engine
     else:
         log.info("Loading %s", base.source.name)
-        engine = _start(base, dict(zip(variants, found, strict=True)), settings, counters)
+        engine = _start(base, dict(zip(variants, found, strict=True)), settings)
     try:
         for checkpoint in found:
             checkpoint.check_base()
@@ -127,6 +129,7 @@ def load(
                 vocabulary.max_tokens,
                 settings.quantize,
                 _weights_key(found),
+                OptionEncodings(option_cache),
             )
             for (name, checkpoint), variant in zip(checkpoints.items(), variants, strict=True)
         ]
@@ -140,11 +143,9 @@ def load(
     return deciders
 
 
-def _start(
-    base: BaseCheckpoint, checkpoints: dict[Variant, Checkpoint], settings: Settings, counters: Counters
-) -> Engine:
+def _start(base: BaseCheckpoint, checkpoints: dict[Variant, Checkpoint], settings: Settings) -> Engine:
     if _needs_vllm(base, settings):
-        return start_vllm(base, checkpoints, settings, counters)
+        return start_vllm(base, checkpoints, settings)
     device = weights.choose_device(settings.device)
     dtype = weights.choose_dtype(settings.dtype, device)
     if not _is_quantised(base):
@@ -152,7 +153,7 @@ def _start(
     for checkpoint in checkpoints.values():
         checkpoint.check_base()  # Before its adapter is tried, whose errors would hide the cause.
     adapters = {variant: checkpoint.adapter for variant, checkpoint in checkpoints.items()}
-    return start_torch(base, adapters, device, dtype, settings, counters)
+    return start_torch(base, adapters, device, dtype, settings)
 
 
 def _needs_vllm(base: BaseCheckpoint, settings: Settings) -> bool:

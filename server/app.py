@@ -119,9 +119,8 @@ def create_app(decider: Decider, options: ServerOptions) -> FastAPI:
     async def health() -> Response:
         """200 once a real decision has come out finite, and while the engine runs. It needs no key."""
         engine = decider.engine
-        return json_response(
-            {"status": "ok" if engine.alive else "stopped"} | engine.facts, 200 if engine.alive else 503
-        )
+        healthy = engine.health().ok
+        return json_response({"status": "ok" if healthy else "stopped"} | engine.facts, 200 if healthy else 503)
 
     @app.get("/", include_in_schema=False)
     async def page() -> Response:

@@ -1,19 +1,22 @@
 """Prometheus metrics, and the same counts for the console."""
 
+import time
 from collections import Counter as Tally
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from turnout.engine import Decider
+from turnout.engine import Decider, counters
 from turnout.server.exchange import Exchange
 
-MAX_QUESTIONS, MAX_NAME_CHARS, OTHERS = 100, 80, "(other questions)"
-SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+MAX_QUESTIONS = 100  # That get a label of their own.
+MAX_NAME_CHARS = 80
+OTHERS = "(other questions)"
 QUESTION_COUNTS = {
     "answered": "Questions that the local model answered.",
     "accepted": "Those that cleared their threshold.",
@@ -30,19 +33,13 @@ class Metrics(Collector):
     def __init__(self, decider: Decider) -> None:
         self.decider, self.registry = decider, CollectorRegistry()
         shared: dict[str, Any] = {"namespace": "turnout", "registry": self.registry}
-        self._latency = Histogram("request_seconds", "Time to reply.", ["dialect"], buckets=SECONDS, **shared)
+        self._latency = Histogram("request_seconds", "Time to reply.", ["dialect"], buckets=counters.SECONDS, **shared)
         self._failures = Counter("local_failures", "Requests left to the upstream, by cause.", ["cause"], **shared)
         self._upstream_failures = Counter(
             "upstream_failures", "Calls to the upstream that gave no answer, by status or cause.", ["cause"], **shared
         )
         self._records = Counter("records", "Requests written to the recording, or why not.", ["result"], **shared)
-        sizes = [1 << n for n in range(16)]
-        engine = {
-            "queue_s": Histogram("queue_seconds", "Time before a request's first pass.", buckets=SECONDS, **shared),
-            "batch_tokens": Histogram("batch_tokens", "Tokens in a pass.", buckets=sizes[4:], **shared),
-            "batch_requests": Histogram("batch_requests", "Requests in a pass.", buckets=sizes[:9], **shared),
-        }
-        decider.counters.observe = lambda name, value: engine[name].observe(value)
+        self._created_at = time.time()
         self._requests = Tally[tuple[str, str, str]]()
         self._questions: dict[str, Tally[str]] = defaultdict(Tally)
         ProcessCollector(registry=self.registry)
@@ -76,30 +73,48 @@ class Metrics(Collector):
                 )
 
     def stats(self) -> dict[str, Any]:
+        """What the console shows. Only requests that were answered have a source."""
         by_status, by_source = Tally[str](), Tally[str]()
         for (_, status, source), count in self._requests.items():
             by_status[status] += count
-            by_source[source] += count * (status == "200")
-        questions = [{"name": n} | {key: int(c[key]) for key in QUESTION_COUNTS} for n, c in self._questions.items()]
-        return {"by_status": by_status, "by_source": +by_source, "questions": questions}
+            if status == "200":
+                by_source[source] += count
+        questions = [
+            {"name": name, **{key: int(counts[key]) for key in QUESTION_COUNTS}}
+            for name, counts in self._questions.items()
+        ]
+        return {"by_status": by_status, "by_source": by_source, "questions": questions}
 
     def collect(self) -> Iterator[Metric]:
-        counters, engine = self.decider.counters, self.decider.engine
         requests = CounterMetricFamily("turnout_requests", "Requests.", labels=["dialect", "status", "source"])
         for labels, count in self._requests.items():
             requests.add_metric(labels, count)
         yield requests
-        yield GaugeMetricFamily("turnout_waiting_requests", "Requests in the engine.", engine.admissions.waiting)
-        yield CounterMetricFamily("turnout_computed_tokens", "Tokens that went through the model.", counters.tokens)
-        yield CounterMetricFamily("turnout_cache_hit_tokens", "Tokens from the prefix cache.", counters.cached_tokens)
-        yield CounterMetricFamily(
-            "turnout_cache_hit_results", "Questions and option lists that needed no pass.", counters.cached_results
-        )
+        yield from self._engine_metrics(self.decider.statistics())
         for key, meaning in QUESTION_COUNTS.items():
             family = CounterMetricFamily(f"turnout_questions_{key}", meaning, labels=["question"])
             for name, counts in self._questions.items():
                 family.add_metric([name], counts[key])
             yield family
+
+    def _engine_metrics(self, totals: counters.Statistics) -> Iterator[Metric]:
+        yield self._histogram("turnout_queue_seconds", "Time before a request's first pass.", totals.queue_s)
+        yield self._histogram("turnout_batch_tokens", "Tokens in a pass.", totals.pass_tokens)
+        yield self._histogram("turnout_batch_requests", "Requests in a pass.", totals.pass_jobs)
+        yield GaugeMetricFamily("turnout_waiting_requests", "Requests in the engine.", totals.unanswered)
+        yield CounterMetricFamily("turnout_computed_tokens", "Tokens that went through the model.", totals.tokens)
+        yield CounterMetricFamily("turnout_cache_hit_tokens", "Tokens from the prefix cache.", totals.cached_tokens)
+        yield CounterMetricFamily(
+            "turnout_cache_hit_results", "Questions and option lists that needed no pass.", totals.cached_results
+        )
+
+    def _histogram(self, name: str, meaning: str, histogram: counters.Histogram) -> Metric:
+        """With the series that prometheus_client's own histograms have. Its buckets count all values up to a bound."""
+        bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        family = HistogramMetricFamily(name, meaning, buckets=buckets, sum_value=histogram.total)
+        family.add_sample(f"{name}_created", {}, self._created_at)
+        return family
 
     def _label(self, name: str) -> str:
         label = name[:MAX_NAME_CHARS]

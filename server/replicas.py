@@ -54,7 +54,7 @@ class Replica:
         return example_request(self.decider.default, max_questions=1)
 
     def check_health(self) -> None:
-        if not self.decider.engine.alive:
+        if not self.decider.engine.health().ok:
             raise TurnoutError("The engine has stopped.")
 
 

@@ -71,7 +71,7 @@ def serve(kind):
                     torch.testing.assert_close(vectors, tiny.plain_vectors(stock, segment), atol=1e-3, rtol=0)
     finally:
         engine.close()
-    assert engine.counters.cached_tokens > 0
+    assert engine.statistics().cached_tokens > 0
 
 
 @pytest.mark.parametrize("kind", ["part_sliding", "hybrid_moe"])

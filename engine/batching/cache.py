@@ -16,14 +16,14 @@ BLOCK_TOKENS = 32
 class Block:
     """Up to BLOCK_TOKENS tokens of one segment: the unit that is shared, cached and scheduled."""
 
-    key: bytes
+    key: bytes  # A hash of its tokens and all before them. Blocks with the same key have the same hidden states.
     tokens: array[int]
     parent: Block | None
-    start: int
+    start: int  # Its first token's position in the sequence.
     end: int
     ends_segment: bool
     depth: int  # The number of blocks in its lineage.
-    two_way: bytes  # Its segment's key if that attends both ways, else empty.
+    two_way_segment: bytes  # Its segment's key if that attends both ways, else empty.
 
     def lineage(self) -> Iterator[Block]:
         """This block, then its ancestors up to the root."""
@@ -34,17 +34,26 @@ class Block:
 
 
 def last_block(segment: Segment, known: dict[bytes, Block], salt: bytes = ROOT_KEY) -> Block:
-    """Cut a segment and its ancestors into blocks. `salt` keeps different weights' blocks apart."""
-    if segment.key not in known:
-        block = last_block(segment.parent, known, salt) if segment.parent else None
-        two_way = segment.key * segment.two_way  # Such a block depends on all of its segment, so its key does too.
-        for start in range(segment.start, segment.end, BLOCK_TOKENS):
-            tokens = segment.tokens[start - segment.start : start - segment.start + BLOCK_TOKENS]
-            end = start + len(tokens)
-            key, depth = chain_key((block.key if block else salt) + two_way, tokens), block.depth + 1 if block else 1
-            block = Block(key, tokens, block, start, end, end == segment.end, depth, two_way)
-            known[segment.key] = block
-    return known[segment.key]
+    """Cut a segment and its ancestors into blocks, and return the last, whose lineage has them all.
+
+    `known` gains the last block of each segment that is cut, so that a shared ancestor is cut once. `salt` goes into
+    every key, and keeps the blocks of different weights apart.
+    """
+    if segment.key in known:
+        return known[segment.key]
+    parent = last_block(segment.parent, known, salt) if segment.parent else None
+    # A block that attends both ways depends on its segment's later tokens, so its key must too.
+    two_way_segment = segment.key if segment.two_way else b""
+    for offset in range(0, len(segment.tokens), BLOCK_TOKENS):
+        tokens = segment.tokens[offset : offset + BLOCK_TOKENS]
+        start = segment.start + offset
+        end = start + len(tokens)
+        key = chain_key((parent.key if parent else salt) + two_way_segment, tokens)
+        depth = parent.depth + 1 if parent else 1
+        block = Block(key, tokens, parent, start, end, end == segment.end, depth, two_way_segment)
+        parent = block
+    known[segment.key] = block
+    return block
 
 
 class Slots:
@@ -58,7 +67,7 @@ class Slots:
         self.capacity = capacity
         self._free = list(range(capacity, 0, -1))
         self._entries: OrderedDict[bytes, int] = OrderedDict()
-        self._in_use: set[bytes] = set()
+        self._pinned: set[bytes] = set()
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._entries
@@ -67,18 +76,20 @@ class Slots:
         return self._entries[key]
 
     def begin(self) -> None:
-        self._in_use.clear()
+        """Unpin every entry."""
+        self._pinned.clear()
 
     def touch(self, key: bytes) -> None:
+        """Make the entry, if there is one, the most recently used, and pin it."""
         if key in self._entries:
             self._entries.move_to_end(key)
-            self._in_use.add(key)
+            self._pinned.add(key)
 
     def take(self) -> int | None:
-        """A place to write to. The caller must `put` it or `give_back` it."""
+        """A place to write to, or None if all are pinned. The caller must `put` it or `give_back` it."""
         if self._free:
             return self._free.pop()
-        if self._entries and next(iter(self._entries)) not in self._in_use:
+        if self._entries and next(iter(self._entries)) not in self._pinned:
             return self._entries.popitem(last=False)[1]
         return None
 
@@ -106,11 +117,11 @@ class PrefixCache:
         """Whether a child of `block` can be computed without computing `block`."""
         return block.key in self.pages and (not self.recurrent or block.key in self.states)
 
-    def begin(self, held: Sequence[Block]) -> None:
-        """Start a pass, which will evict nothing that is needed to go on from the `held` blocks."""
+    def begin(self, frontiers: Sequence[Block]) -> None:
+        """Start a pass, which will evict nothing that is needed to go on from the `frontiers`."""
         self.pages.begin()
         self.states.begin()
-        for frontier in held:
+        for frontier in frontiers:
             for block in frontier.lineage():
                 self.pages.touch(block.key)
                 if block is frontier or block.ends_segment:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from turnout.engine.batching.cache import BLOCK_TOKENS
-from turnout.engine.batching.scheduler import STATES_PER_HELD_JOB
+from turnout.engine.batching.scheduler import STATES_PER_RESERVATION
 from turnout.engine.tree.pools import Footprint
 from turnout.heads.errors import LoadError
 
@@ -26,7 +26,7 @@ class Budget:
 def divide(cache_gib: float | None, footprint: Footprint, max_tokens: int, device: torch.device) -> Budget:
     """The cache always has room for the longest request, whose chunks live there between passes."""
     pages = max_tokens // BLOCK_TOKENS + SPARE_PAGES
-    states = STATES_PER_HELD_JOB if footprint.states else 0
+    states = STATES_PER_RESERVATION if footprint.states else 0
     needed = (pages + 1) * footprint.page_bytes + (states + 1) * footprint.state_bytes
     least = needed / (1 - RESULTS_SHARE)
     if cache_gib is None:

@@ -1,4 +1,8 @@
-"""The torch engine: one thread that owns the device and turns segments into vectors."""
+"""The torch engine: one thread that owns the device and turns segments into vectors.
+
+`submit` takes what it can from the result cache, and hands the rest to that thread. The thread asks the scheduler for
+a pass, has the runner start it, and when it ends, answers the jobs that are finished.
+"""
 
 import logging
 import threading
@@ -10,17 +14,21 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from turnout.engine.admissions import CLOSED, CRASHED, Admissions
 from turnout.engine.batching.cache import Block, PrefixCache, last_block
-from turnout.engine.batching.plan import Plan, Target, whole_pass
-from turnout.engine.batching.progress import Progress
-from turnout.engine.batching.scheduler import Job, Scheduler
-from turnout.engine.interface import CLOSED, NOT_FINITE, Admissions, Counters, Variant, fail, settle
+from turnout.engine.batching.plan import whole_pass
+from turnout.engine.batching.reads import PendingSegment, PlannedRead
+from turnout.engine.batching.scheduler import Job, ScheduledPass, Scheduler, Status
+from turnout.engine.batching.watchdog import Watchdog
+from turnout.engine.counters import Counters, Statistics
+from turnout.engine.futures import fail, settle
+from turnout.engine.interface import NOT_FINITE, Health, Variant
 from turnout.engine.models.weights import use_device
 from turnout.engine.results import ResultCache, result_key
-from turnout.engine.tree.backbone import span_lengths
 from turnout.engine.tree.budget import GIB, Budget
 from turnout.engine.tree.runner import Runner
 from turnout.heads.errors import NotFinite, OutOfMemory, TurnoutError
@@ -34,33 +42,38 @@ POLL_S = 1  # How often a failing device is tried again, and a closing engine lo
 
 
 @dataclass(eq=False, kw_only=True)
-class Work(Job):
-    keys: list[Hashable]  # One for each segment that was submitted.
-    vectors: dict[Hashable, Tensor]  # Complete for finished targets, and a running sum for a cut one.
+class SubmittedJob(Job):
+    """A job, with what is needed to answer it."""
+
+    result_keys: list[Hashable]  # One for each segment that was submitted, in order.
     finish: Callable[[list[Tensor]], Any]
+    # By result key. Complete for a finished segment, and a running sum for one that is computed in parts.
+    vectors: dict[Hashable, Tensor] = field(default_factory=dict)
     queued_at: float | None = field(default_factory=time.perf_counter)  # None once a pass has taken it up.
+
+    def answer(self) -> None:
+        settle(self.future, lambda: self.finish([self.vectors[key] for key in self.result_keys]))
 
 
 @dataclass
-class Flight:
-    """A pass that was started."""
+class StartedPass:
+    """A pass that the runner has been given, and whose outputs have not been collected."""
 
-    plan: Plan
-    owners: list[Work]
-    started: float
-    wait: Callable[[], Tensor]
+    scheduled: ScheduledPass[SubmittedJob]
+    cached_tokens: int
+    started_at: float
+    wait_for_sums: Callable[[], Tensor]  # [outputs, width]: each output's sum of hidden states.
 
 
 class TorchEngine:
-    def __init__(
-        self, runner: Runner, budget: Budget, max_batch_tokens: int, max_queue: int, counters: Counters | None = None
-    ) -> None:
+    """An `Engine`. `interface.py` describes the public methods."""
+
+    def __init__(self, runner: Runner, budget: Budget, max_batch_tokens: int, max_queue: int) -> None:
         self.runner = runner
         self.backbone = backbone = runner.backbone
-        self.results = ResultCache(budget.result_bytes)
-        self.counters = counters or Counters()
-        self.admissions = Admissions(max_queue)
-        self.max_positions, self.output_rows = backbone.max_positions, backbone.output_rows
+        self.width: int = backbone.decoder.config.hidden_size
+        self.max_positions = backbone.max_positions
+        self.output_rows = backbone.output_rows
         self.facts = {
             "engine": "torch",
             "device": str(backbone.device),
@@ -68,34 +81,55 @@ class TorchEngine:
             "kernels": runner.description,
             "cache": f"{budget.total_bytes / GIB:.1f} GiB of cache",
         }
-        self._scheduler = Scheduler[Work](
-            PrefixCache(budget.pages, budget.states, backbone.recurrent), max_batch_tokens
-        )
+        self._results = ResultCache(budget.result_bytes)
+        self._counters = Counters()
+        self._admissions = Admissions(max_queue)
+
         self._changed = threading.Condition()  # Guards the two fields below.
-        self._arrived: list[Work] = []
+        self._arrived: list[SubmittedJob] = []
         self._closed = False
+
+        # Only the engine's thread changes these.
+        cache = PrefixCache(budget.pages, budget.states, backbone.recurrent)
+        self._scheduler = Scheduler[SubmittedJob](cache, max_batch_tokens)
         self._failing = False  # Whether even a pass of one token fails, as after an error that CUDA cannot clear.
-        self._suspect: Variant | None = None  # Set from a job's failure until a pass succeeds.
-        self._progress = progress = Progress(PATIENCE_S)
-        self._hooks = [layer.register_forward_pre_hook(lambda *_: progress.step()) for layer in backbone.layers]
+        self._variant_to_probe: Variant | None = None  # Set from a job's failure until a pass succeeds.
+        self._watchdog = watchdog = Watchdog(PATIENCE_S)
+        self._hooks = [
+            layer.register_forward_pre_hook(lambda *_: watchdog.note_progress()) for layer in backbone.layers
+        ]
         self._thread = threading.Thread(target=self._serve, name="turnout-engine", daemon=True)
         self._thread.start()
 
     def submit(self, variant: Variant, segments: Sequence[Segment], finish: Callable[[list[Tensor]], T]) -> Future[T]:
-        keys: list[Hashable] = [result_key(variant, segment) for segment in segments]
-        work = Work(variant, deque(), keys=keys, vectors={}, finish=finish)
-        salt, known = blake2b(repr(variant).encode(), digest_size=16).digest(), dict[bytes, Block]()
-        for key, segment in dict(zip(keys, segments, strict=True)).items():
-            if (cached := self.results.get(key)) is not None:
-                work.vectors[key] = cached
-                self.counters.cached_results += 1
+        keys = [result_key(variant, segment) for segment in segments]
+        job = SubmittedJob(variant, deque(), result_keys=keys, finish=finish)
+        salt = blake2b(repr(variant).encode(), digest_size=16).digest()
+        known_blocks: dict[bytes, Block] = {}
+        distinct_segments = dict(zip(keys, segments, strict=True))
+        for key, segment in distinct_segments.items():
+            if (cached := self._results.get(key)) is not None:
+                job.vectors[key] = cached
             else:
-                work.targets.append(Target.of(segment, last_block(segment, known, salt)))
+                job.pending.append(PendingSegment.of(segment, last_block(segment, known_blocks, salt)))
         with self._changed:
-            self.admissions.admit(work.future)
-            self._arrived.append(work)
+            self._admissions.admit(job.future)
+            self._arrived.append(job)
             self._changed.notify()
-        return work.future
+        return job.future
+
+    def check_accepting(self) -> None:
+        self._admissions.check()
+
+    def health(self) -> Health:
+        if self._closed or not self._thread.is_alive():
+            return Health.STOPPED
+        if self._failing:
+            return Health.FAILING
+        return Health.STUCK if self._watchdog.stuck else Health.OK
+
+    def statistics(self) -> Statistics:
+        return self._counters.snapshot(unanswered=self._admissions.unanswered, cached_results=self._results.hits)
 
     def close(self) -> None:
         """Stop after the current pass, and fail what still waits. A pass that is stuck is left behind."""
@@ -103,129 +137,134 @@ class TorchEngine:
             self._closed = True
             self._changed.notify()
         if threading.current_thread() is not self._thread:
-            while self._thread.is_alive() and not self._progress.stalled:
+            while self._thread.is_alive() and not self._watchdog.stuck:
                 self._thread.join(POLL_S)
-        self.admissions.close(CLOSED)
-
-    @property
-    def alive(self) -> bool:
-        return self._thread.is_alive() and not (self._closed or self._failing or self._progress.stalled)
+        self._admissions.close(CLOSED)
 
     @torch.inference_mode()
     def _serve(self) -> None:
         reason = CLOSED
         try:
             use_device(self.backbone.device)
-            flight: Flight | None = None
-            while self._take_arrivals(wait=flight is None):
-                # The next pass is queued on the device before this one's answers are worked out.
-                following = self._launch(flight) if flight is None or self.runner.overlaps else None
-                if flight:
-                    self._land(flight)
-                    self._progress.step()
-                flight = following
-                if self._suspect and flight is None:
-                    self._try_device(self._suspect)
+            current: StartedPass | None = None
+            while self._take_arrivals(may_sleep=current is None):
+                # Where the runner allows it, the next pass is queued before this one's answers are worked out.
+                following = self._start_pass() if current is None or self.runner.overlaps else None
+                if current:
+                    self._finish_pass(current)
+                    self._watchdog.note_progress()
+                current = following
+                if self._variant_to_probe and current is None:
+                    self._probe_device(self._variant_to_probe)
         except BaseException:
             log.exception("The engine has stopped")
-            reason = "The engine has stopped. The log says why."
+            reason = CRASHED
         finally:
             self._closed = True
-            self.admissions.close(reason)
+            self._admissions.close(reason)
             for hook in self._hooks:
                 hook.remove()
 
-    def _take_arrivals(self, wait: bool) -> bool:
-        """Returns false once the engine is closed."""
+    def _take_arrivals(self, may_sleep: bool) -> bool:
+        """Move new jobs to the scheduler, after sleeping until one comes if there is no work. False once closed."""
         with self._changed:
-            if wait and not self._scheduler.queue:
-                self._progress.rest()
+            if may_sleep and not self._scheduler.queue:
+                self._watchdog.note_idle()
                 self._changed.wait_for(lambda: self._arrived or self._closed, POLL_S if self._failing else None)
-                self._progress.begin()
+                self._watchdog.note_work()
             if self._closed:
                 return False
             arrived, self._arrived = self._arrived, []
-        self._scheduler.admit([work for work in arrived if work.targets])
-        for work in arrived:
-            if not work.targets:  # All of it was cached.
-                _answer(work)
+        self._scheduler.admit([job for job in arrived if job.pending])
+        for job in arrived:
+            if not job.pending:  # All of it was cached.
+                job.answer()
         return True
 
-    def _launch(self, running: Flight | None) -> Flight | None:
-        plan, owners = self._scheduler.next_pass((running.plan, running.owners) if running else None)
-        if not owners:
+    def _start_pass(self) -> StartedPass | None:
+        scheduled = self._scheduler.schedule()
+        if scheduled is None:
             return None
-        batch, started = plan.build(), time.perf_counter()
-        self._count(plan, list(dict.fromkeys(owners)), len(batch.context_slots), started)
+        batch = scheduled.plan.build()
+        now = time.perf_counter()
+        queue_s = [now - job.queued_at for job in scheduled.jobs if job.queued_at is not None]
+        self._counters.record_batch(tokens=scheduled.plan.tokens, jobs=len(scheduled.jobs), queue_s=queue_s)
+        for job in scheduled.jobs:
+            job.queued_at = None
         try:
-            return Flight(plan, owners, started, self.runner.start(owners[0].variant, batch))
+            return StartedPass(scheduled, len(batch.context_slots), now, self.runner.start(scheduled.variant, batch))
         except Exception as error:
-            self._isolate(plan, owners, error)
+            self._handle_failure(scheduled, error)
             return None
 
-    def _land(self, flight: Flight) -> None:
-        plan, owners = flight.plan, flight.owners
-        segments = [target.segment for target, _ in plan.reads]
+    def _finish_pass(self, started: StartedPass) -> None:
+        scheduled, reads = started.scheduled, started.scheduled.plan.reads
         try:
-            # Each read's mean, or for a span that takes several passes, this one's share of it.
-            vectors = flight.wait() / span_lengths(segments)
-            if not vectors.isfinite().all():
+            # Each span's mean, or for a span that takes several passes, this one's share of it.
+            means = started.wait_for_sums() / _span_lengths(reads)
+            if not means.isfinite().all():
                 raise NotFinite(NOT_FINITE)
         except Exception as error:
-            self._isolate(plan, owners, error)
+            self._handle_failure(scheduled, error)
             return
-        self._suspect, self._failing = None, False
-        self.counters.model_s += time.perf_counter() - flight.started
-        self.counters.passes += 1
-        self.counters.tokens += plan.tokens
-        parts = vectors.split([len(segment.reads) for segment in segments])
-        for work, (target, reached), part in zip(owners, plan.reads, parts, strict=True):
-            key = result_key(work.variant, target.segment)
-            # Either way a new tensor, so that a cached part does not keep the whole pass's output alive.
-            work.vectors[key] = work.vectors[key] + part if key in work.vectors else part.clone()
-            if reached is target.block:
-                self.results.put(key, work.vectors[key])
-        self._scheduler.advance(plan, owners)
-        for work in dict.fromkeys(owners):
-            if not work.targets:
-                _answer(work)
+        self._variant_to_probe, self._failing = None, False
+        self._counters.record_computed(
+            passes=1,
+            tokens=scheduled.plan.tokens,
+            cached_tokens=started.cached_tokens,
+            model_s=time.perf_counter() - started.started_at,
+        )
+        shares = means.split([len(read.spans) for read in reads])
+        for job, read, share in zip(scheduled.readers, reads, shares, strict=True):
+            self._collect(job, read, share)
+        self._scheduler.complete(scheduled)
+        for job in scheduled.jobs:
+            if job.status is Status.FINISHED:
+                job.answer()
 
-    def _count(self, plan: Plan, jobs: list[Work], cached_tokens: int, started: float) -> None:
-        self.counters.cached_tokens += cached_tokens
-        self.counters.observe("batch_tokens", plan.tokens)
-        self.counters.observe("batch_requests", len(jobs))
-        for work in jobs:
-            if work.queued_at is not None:
-                self.counters.observe("queue_s", started - work.queued_at)
-                work.queued_at = None
+    def _collect(self, job: SubmittedJob, read: PlannedRead, share: Tensor) -> None:
+        """Add one pass's share to a segment's vectors, and cache them once they are complete."""
+        segment = read.pending.segment
+        key = result_key(job.variant, segment)
+        if key not in job.vectors and read.is_final:
+            job.vectors[key] = share.clone()  # A view would keep the whole pass's output alive in the cache.
+        else:
+            if key not in job.vectors:
+                job.vectors[key] = torch.zeros(len(segment.reads), share.shape[1], dtype=share.dtype)
+            job.vectors[key][read.outputs] += share
+        if read.is_final:
+            self._results.put(key, job.vectors[key])
 
-    def _isolate(self, plan: Plan, owners: list[Work], error: Exception) -> None:
-        """A failed pass fails a job only if that job was alone in it."""
-        plan.abandon()
-        if len(jobs := list(dict.fromkeys(owners))) > 1:
-            for work in jobs:
-                work.alone = True
+    def _handle_failure(self, scheduled: ScheduledPass[SubmittedJob], error: Exception) -> None:
+        """A failed pass fails a job only if that job was alone in it. Otherwise the scheduler runs each again."""
+        self._scheduler.abandon(scheduled)
+        if len(scheduled.jobs) > 1:
             return
-        self._suspect = jobs[0].variant
+        (job,) = scheduled.jobs
+        self._variant_to_probe = job.variant
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
             # A new exception, since the old one's traceback keeps the pass's tensors alive.
-            fail(jobs[0].future, OutOfMemory("This request does not fit in the device's memory. Send a shorter one."))
+            fail(job.future, OutOfMemory("This request does not fit in the device's memory. Send a shorter one."))
         else:
             if not isinstance(error, TurnoutError):
                 log.error("A pass failed", exc_info=error)
-            fail(jobs[0].future, error.with_traceback(None))
+            fail(job.future, error.with_traceback(None))
 
-    def _try_device(self, variant: Variant) -> None:
-        """Finds out whether a failure was the job's own, or would be any job's."""
+    def _probe_device(self, variant: Variant) -> None:
+        """Run one token, to find out whether a failure was the job's own, or would be any job's."""
         one_token = whole_pass([Segment([0], None, [(0, 1)])], self.backbone.recurrent)
         try:
-            works = bool(self.runner.start(variant, one_token)().isfinite().all())
+            wait_for_sums = self.runner.start(variant, one_token)
+            works = bool(wait_for_sums().isfinite().all())
         except Exception:
             works = False
         if not works and not self._failing:
-            log.error("Even a pass of one token fails, so the engine is unhealthy until one succeeds.")
-        self._suspect, self._failing = None if works else variant, not works
+            log.error("The model fails even on one token. /health reports a failure until that works again.")
+        self._failing = not works
+        self._variant_to_probe = None if works else variant
 
 
-def _answer(work: Work) -> None:
-    settle(work.future, lambda: work.finish([work.vectors[key] for key in work.keys]))
+def _span_lengths(reads: Sequence[PlannedRead]) -> Tensor:
+    """[outputs, 1]"""
+    lengths = [stop - start for read in reads for start, stop in read.spans]
+    return torch.from_numpy(np.array(lengths, dtype=np.float32)[:, None])

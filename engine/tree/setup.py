@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from turnout.engine.interface import Counters, Variant
+from turnout.engine.interface import Variant
 from turnout.engine.machine.memory import tune_memory
 from turnout.engine.models import weights
 from turnout.engine.models.adapters import attach_adapters, check_switchable, merge
@@ -34,7 +34,6 @@ def start_torch(
     device: torch.device,
     dtype: torch.dtype,
     settings: Settings,
-    counters: Counters,
 ) -> TorchEngine:
     if device.type == "cpu":
         tune_memory()
@@ -51,7 +50,7 @@ def start_torch(
     batch_tokens = settings.max_batch_tokens or _batch_tokens(backbone)
     swap_modules(backbone, list(adapters), settings.quantize)
     max_tokens = token_limit(base, backbone.max_positions, settings.max_tokens)
-    return assemble(backbone, list(adapters), max_tokens, batch_tokens, settings, counters)
+    return assemble(backbone, list(adapters), max_tokens, batch_tokens, settings)
 
 
 @torch.no_grad()
@@ -87,13 +86,12 @@ def assemble(
     max_tokens: int,
     batch_tokens: int,
     settings: Settings,
-    counters: Counters,
 ) -> TorchEngine:
     budget = divide(settings.cache_gib, backbone.footprint, max_tokens, backbone.device)
     pools = Pools(backbone.footprint, budget.pages, budget.states)
     on_gpu = backbone.device.type == "cuda"
     runner = choose_runner(backbone, pools, variants, batch_tokens) if on_gpu else CpuRunner(backbone, pools)
-    return TorchEngine(runner, budget, batch_tokens, settings.max_queue, counters)
+    return TorchEngine(runner, budget, batch_tokens, settings.max_queue)
 
 
 def _batch_tokens(backbone: Backbone) -> int:

@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, TypeVar
@@ -16,8 +16,11 @@ from vllm import AsyncEngineArgs, PoolingParams
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from turnout.engine.batching.progress import Progress
-from turnout.engine.interface import CLOSED, NOT_FINITE, Admissions, Counters, Variant, fail, settle
+from turnout.engine.admissions import CLOSED, CRASHED, Admissions
+from turnout.engine.batching.watchdog import Watchdog
+from turnout.engine.counters import Counters, Statistics
+from turnout.engine.futures import fail, settle
+from turnout.engine.interface import NOT_FINITE, Health, Variant
 from turnout.engine.results import ResultCache, result_key
 from turnout.heads.errors import NotFinite, TurnoutError
 from turnout.heads.formats.format import OutputRows
@@ -28,12 +31,15 @@ RESULT_BYTES = 256 << 20
 MATCH_TOKENS = 16  # vLLM finds a cached prefix in steps of this.
 # For any prompt to finish while some are waiting. vLLM shows no progress within a prompt, and a CPU may need minutes.
 PATIENCE_S = {"cuda": 60, "cpu": 600}
+# vLLM's pooling tasks. An engine has just one, which settles the hidden states that it returns for a prompt.
+LAST_TOKEN_TASK = "embed"
+EVERY_TOKEN_TASK = "token_embed"
 SHUTDOWN_S = 30
 RETRY_S = 1
 
 
 class VllmEngine:
-    """One event loop, in a thread of its own, talks to vLLM's processes."""
+    """An `Engine`. One event loop, in a thread of its own, talks to vLLM's processes."""
 
     def __init__(
         self,
@@ -42,16 +48,20 @@ class VllmEngine:
         output_rows: OutputRows,
         recurrent: bool,
         max_queue: int,
-        counters: Counters,
     ) -> None:
-        self.output_rows, self.counters = output_rows, counters
-        self.results, self.admissions = ResultCache(RESULT_BYTES), Admissions(max_queue)
-        self._adapters, self._recurrent, self._task = adapters, recurrent, arguments.pooler_config.task
-        self._loop, self._closed = asyncio.new_event_loop(), False
-        self._progress = Progress(PATIENCE_S["cuda" if torch.cuda.is_available() else "cpu"])
-        self._prompts = 0  # Those that vLLM has been sent, and has not answered.
-        self._trial: asyncio.Task[None] | None = None
+        self._output_rows = output_rows
+        self._adapters = adapters
+        self._recurrent = recurrent
+        self._pooling_task = arguments.pooler_config.task
+        self._results = ResultCache(RESULT_BYTES)
+        self._counters = Counters()
+        self._admissions = Admissions(max_queue)
+        self._watchdog = Watchdog(PATIENCE_S["cuda" if torch.cuda.is_available() else "cpu"])
+        self._closed = False
+        self._open_prompts = 0  # Those that vLLM has been sent, and has not answered.
+        self._probe: asyncio.Task[None] | None = None
         self._failing = False  # Whether even a prompt of one token fails.
+        self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run_loop, name="turnout-vllm", daemon=True)
         self._thread.start()
 
@@ -64,22 +74,40 @@ class VllmEngine:
             self._loop.call_soon_threadsafe(self._loop.stop)
             raise
         config = self._llm.model_config
+        self.width: int = config.get_hidden_size()
         self.max_positions: int = config.max_model_len
         self.facts = {"engine": "vllm", "dtype": str(config.dtype).removeprefix("torch.")}
-        self.facts |= {"quantisation": config.quantization} if config.quantization else {}
-
-    @property
-    def alive(self) -> bool:
-        llm = self._llm
-        running = self._thread.is_alive() and not (self._closed or llm is None or llm.errored)
-        return running and not (self._failing or self._progress.stalled)
+        if config.quantization:
+            self.facts["quantisation"] = config.quantization
 
     def submit(self, variant: Variant, segments: Sequence[Segment], finish: Callable[[list[Tensor]], T]) -> Future[T]:
+        if self._pooling_task == LAST_TOKEN_TASK and any(_rows_needed(segment) > 1 for segment in segments):
+            raise TurnoutError(
+                "vLLM was started to return only each prompt's last token, and this job reads other positions. "
+                "Use --engine torch, or a format whose `reads_last_only` is false."
+            )
         future: Future[T] = Future()
-        self.admissions.admit(future)
+        self._admissions.admit(future)
         job = asyncio.run_coroutine_threadsafe(self._answer(variant, segments, finish, future), self._loop)
         future.add_done_callback(lambda done: done.cancelled() and job.cancel())
         return future
+
+    def check_accepting(self) -> None:
+        self._admissions.check()
+
+    def output_rows(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
+        return self._output_rows(ids)
+
+    def health(self) -> Health:
+        llm = self._llm  # `close` may clear it at any moment.
+        if self._closed or llm is None or llm.errored or not self._thread.is_alive():
+            return Health.STOPPED
+        if self._failing:
+            return Health.FAILING
+        return Health.STUCK if self._watchdog.stuck else Health.OK
+
+    def statistics(self) -> Statistics:
+        return self._counters.snapshot(unanswered=self._admissions.unanswered, cached_results=self._results.hits)
 
     def close(self) -> None:
         async def stop() -> None:
@@ -91,7 +119,7 @@ class VllmEngine:
 
         if not self._closed:
             self._closed = True
-            self.admissions.close(CLOSED)
+            self._admissions.close(CLOSED)
             wait([asyncio.run_coroutine_threadsafe(stop(), self._loop)], SHUTDOWN_S)
             self._loop.call_soon_threadsafe(self._loop.stop)
 
@@ -99,7 +127,7 @@ class VllmEngine:
         try:
             self._loop.run_forever()
         finally:
-            self.admissions.close("The engine has stopped. The log says why.")
+            self._admissions.close(CRASHED)
 
     async def _answer(
         self, variant: Variant, segments: Sequence[Segment], finish: Callable[[list[Tensor]], T], future: Future[T]
@@ -109,13 +137,13 @@ class VllmEngine:
         except (Exception, asyncio.CancelledError) as error:
             unknown = TurnoutError(f"vLLM did not answer ({type(error).__name__}).")
             fail(future, error if isinstance(error, TurnoutError) else unknown)
-            if not self._closed and (self._trial is None or self._trial.done()):
-                self._trial = asyncio.create_task(self._try_until_it_answers(variant))
+            if not self._closed and (self._probe is None or self._probe.done()):
+                self._probe = asyncio.create_task(self._probe_until_it_answers(variant))
             return
         with torch.inference_mode():
             settle(future, partial(finish, vectors))
 
-    async def _try_until_it_answers(self, variant: Variant) -> None:
+    async def _probe_until_it_answers(self, variant: Variant) -> None:
         """A job that failed, or whose caller gave up, leaves open whether vLLM still works. One token settles that."""
         while not self._llm.errored:
             try:
@@ -129,55 +157,72 @@ class VllmEngine:
 
     async def _vectors(self, variant: Variant, segments: Sequence[Segment]) -> list[Tensor]:
         keys = [result_key(variant, segment) for segment in segments]
-        vectors: dict[Any, Any] = {key: self.results.get(key) for key in keys}
-        wanted = {key: segment for key, segment in zip(keys, segments, strict=True) if vectors[key] is None}
-        self.counters.cached_results += len(vectors) - len(wanted)
-        parents = Counter(segment.parent for segment in wanted.values() if segment.parent)
+        vectors: dict[Hashable, Tensor] = {}
+        uncached: dict[Hashable, Segment] = {}
+        for key, segment in dict(zip(keys, segments, strict=True)).items():
+            if (cached := self._results.get(key)) is not None:
+                vectors[key] = cached
+            else:
+                uncached[key] = segment
 
-        async def compute(key: Any) -> None:
-            vectors[key] = await self._read(variant, wanted[key])
-            self.results.put(key, vectors[key])
+        async def compute(key: Hashable) -> None:
+            vectors[key] = await self._read(variant, uncached[key])
+            self._results.put(key, vectors[key])
 
-        # Trunks go first. A hybrid shares nothing within a batch, so even one that nobody reads is sent ahead.
-        trunks = [key for key, segment in wanted.items() if segment in parents]
-        unread = [p for p, count in parents.items() if count > 1 and not p.reads and len(p.tokens) >= 2 * MATCH_TOKENS]
-        await asyncio.gather(
-            *map(compute, trunks), *(self._encode(variant, p, True) for p in unread if self._recurrent)
-        )
-        await asyncio.gather(*(compute(key) for key in wanted if vectors[key] is None))
+        # Parents go first, so that their children find them in vLLM's cache.
+        children = Counter(segment.parent for segment in uncached.values() if segment.parent)
+        first_round: list[Awaitable[object]] = [compute(key) for key in uncached if uncached[key] in children]
+        if self._recurrent:
+            # vLLM shares no recurrent state within a batch, so a shared parent goes ahead even if nobody reads it.
+            for parent, count in children.items():
+                if count > 1 and not parent.reads and len(parent.tokens) >= 2 * MATCH_TOKENS:
+                    first_round.append(self._encode(variant, parent, use_cache=True))
+        await asyncio.gather(*first_round)
+        await asyncio.gather(*(compute(key) for key in uncached if key not in vectors))
         return [vectors[key] for key in keys]
 
     async def _read(self, variant: Variant, segment: Segment) -> Tensor:
+        """[reads, width]"""
         # vLLM returns no rows for tokens that it found in its cache. If those were needed, the prompt goes again.
-        needed = len(segment.tokens) - min(start for start, _ in segment.reads)
-        hidden = await self._encode(variant, segment, needed == 1 or segment.end - needed >= MATCH_TOKENS)
+        needed = _rows_needed(segment)
+        cache_may_help = needed == 1 or segment.end - needed >= MATCH_TOKENS
+        hidden = await self._encode(variant, segment, use_cache=cache_may_help)
         if len(hidden) < needed:
-            hidden = await self._encode(variant, segment, False)
-        shift = len(hidden) - len(segment.tokens)
+            hidden = await self._encode(variant, segment, use_cache=False)
         if len(hidden) < needed:
             raise TurnoutError(f"vLLM returned {len(hidden):,} hidden states where {needed:,} were needed.")
+        shift = len(hidden) - len(segment.tokens)  # From an offset in the segment to a row of `hidden`.
         vectors = torch.stack([hidden[start + shift : stop + shift].float().mean(0) for start, stop in segment.reads])
         if not vectors.isfinite().all():
             raise NotFinite(NOT_FINITE)
         return vectors
 
-    async def _encode(self, variant: Variant, segment: Segment, use_cache: bool) -> Tensor:
+    async def _encode(self, variant: Variant, segment: Segment, *, use_cache: bool) -> Tensor:
         """The last rows of the hidden states along `segment`'s path."""
-        options = PoolingParams(task=self._task, use_activation=False, skip_reading_prefix_cache=not use_cache)
-        prompt, started = {"prompt_token_ids": segment.path().tolist()}, time.perf_counter()
+        options = PoolingParams(task=self._pooling_task, use_activation=False, skip_reading_prefix_cache=not use_cache)
+        prompt = {"prompt_token_ids": segment.path().tolist()}
+        started_at = time.perf_counter()
         outputs = self._llm.encode(prompt, options, uuid.uuid4().hex, self._adapters.get(variant))
-        self._prompts += 1
-        self._progress.begin()
+        self._open_prompts += 1
+        self._watchdog.note_work()
         try:
             *_, output = [output async for output in outputs]
         finally:
-            self._prompts -= 1
+            self._open_prompts -= 1
         # Only an answer stops the clock. A prompt that is given up does not, or impatient callers would hide a stall.
-        if self._prompts:
-            self._progress.step()
+        if self._open_prompts:
+            self._watchdog.note_progress()
         else:
-            self._progress.rest()
-        self.counters.model_s += time.perf_counter() - started
-        self.counters.cached_tokens += output.num_cached_tokens
-        self.counters.tokens += segment.end - output.num_cached_tokens
+            self._watchdog.note_idle()
+        self._counters.record_computed(
+            passes=0,
+            tokens=segment.end - output.num_cached_tokens,
+            cached_tokens=output.num_cached_tokens,
+            model_s=time.perf_counter() - started_at,
+        )
         return torch.atleast_2d(output.outputs.data)
+
+
+def _rows_needed(segment: Segment) -> int:
+    """From the first position that is read to the segment's end."""
+    return len(segment.tokens) - min(start for start, _ in segment.reads)

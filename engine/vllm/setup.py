@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from turnout.engine.interface import Counters, Engine, Variant
+from turnout.engine.interface import Engine, Variant
 from turnout.engine.models import weights
 from turnout.engine.models.room import check_room, token_limit
 from turnout.engine.settings import Settings
@@ -26,9 +26,7 @@ from turnout.heads.formats.vocabulary import Vocabulary
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
-def start_vllm(
-    base: BaseCheckpoint, checkpoints: Mapping[Variant, Checkpoint], settings: Settings, counters: Counters
-) -> Engine:
+def start_vllm(base: BaseCheckpoint, checkpoints: Mapping[Variant, Checkpoint], settings: Settings) -> Engine:
     _check(base, checkpoints, settings)
     config, depth = weights.load_config(base).get_text_config(), next(iter(checkpoints)).depth
     max_tokens = token_limit(base, config.max_position_embeddings, settings.max_tokens)
@@ -45,7 +43,7 @@ def start_vllm(
     from vllm.config import PoolerConfig
     from vllm.lora.request import LoRARequest
 
-    from turnout.engine.vllm.engine import MATCH_TOKENS, VllmEngine
+    from turnout.engine.vllm.engine import EVERY_TOKEN_TASK, LAST_TOKEN_TASK, MATCH_TOKENS, VllmEngine
 
     scratch = Path(mkdtemp(prefix="turnout-"))
     weakref.finalize(rows, rmtree, scratch, True)  # The engine keeps `rows`, and vLLM may read adapters late.
@@ -63,7 +61,7 @@ def start_vllm(
         rank = next((size for size in LORA_RANKS if size >= max(ranks)), max(ranks))
         extra |= {"enable_lora": True, "max_loras": len(adapters), "max_lora_rank": rank}
     # One engine has one pooling task, and the last token alone is far less to copy.
-    task = "embed" if all(format.reads_last_only for format in formats) else "token_embed"
+    task = LAST_TOKEN_TASK if all(format.reads_last_only for format in formats) else EVERY_TOKEN_TASK
     try:
         arguments = AsyncEngineArgs(
             model=str(write_shallow(base, depth, scratch / "model") if depth else base.weights.path),
@@ -85,7 +83,7 @@ def start_vllm(
             disable_log_stats=True,
             **extra,
         )
-        return VllmEngine(arguments, adapters, rows, recurrent, settings.max_queue, counters)
+        return VllmEngine(arguments, adapters, rows, recurrent, settings.max_queue)
     except (ValueError, RuntimeError, OSError) as error:
         raise LoadError(f"vLLM cannot load {base.source.name}: {str(error)[:1000]}") from None
 

@@ -139,4 +139,4 @@ def test_the_start_up_check_covers_swapped_and_quantised_modules(module, quantiz
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_the_start_up_check_takes_rounding_in_bfloat16_for_no_fault(kind, folder_of):
     with Decider(folder_of(kind), device="cpu", dtype="bfloat16", cache_gib=0.1) as decider:
-        assert decider.engine.alive
+        assert decider.engine.health().ok

@@ -93,9 +93,9 @@ def test_the_prompt_is_the_documented_one(decider):
 def test_a_long_option_list_is_read_once_across_states(decider):
     question = {"q": {"type": "choice", "criteria": {f"cached {n}": None for n in range(77)}}}
     decider.decide("card", question)
-    before = decider.engine.counters.tokens
+    before = decider.engine.statistics().tokens
     assert decider.decide("parcel", question)["usage"]["input_tokens"] > 500
-    assert decider.engine.counters.tokens - before < 40
+    assert decider.engine.statistics().tokens - before < 40
 
 
 def test_option_order_names_and_neighbours_do_not_matter(decider):

@@ -89,7 +89,7 @@ def test_a_repeated_state_or_question_is_not_computed_again(start, kind):
     for question, computed in [(0, 105), (1, 110), (1, 110)]:
         segment = branch(state, question)
         assert_plain(tiny.model(kind), [segment], submit(engine, segment))
-        assert engine.counters.tokens == computed
+        assert engine.statistics().tokens == computed
 
 
 @pytest.mark.parametrize(("kind", "costs"), [("dense", [121, 25, 25]), ("hybrid", [121, 121, 25])])
@@ -97,9 +97,9 @@ def test_a_shared_opening_is_reused(start, kind, costs):
     """A hybrid learns where the opening ends from the second state that has it."""
     engine = start(kind)
     for seed, cost in enumerate(costs):
-        before, segment = engine.counters.tokens, branch(tokens(96, "opening") + tokens(20, seed))
+        before, segment = engine.statistics().tokens, branch(tokens(96, "opening") + tokens(20, seed))
         assert_plain(tiny.model(kind), [segment], submit(engine, segment))
-        assert engine.counters.tokens - before == cost
+        assert engine.statistics().tokens - before == cost
 
 
 def test_caches_keep_variants_and_reads_apart(start):
@@ -118,7 +118,7 @@ def test_a_long_state_gives_the_same_answer_from_the_cache_every_time(start, kin
     assert_plain(stock, segments, first := submit(engine, *segments))
     for _ in range(20):
         torch.testing.assert_close(submit(engine, *segments).result(), first.result(), atol=1e-4, rtol=0)
-    assert engine.counters.tokens <= 4000 + 21 * 460
+    assert engine.statistics().tokens <= 4000 + 21 * 460
 
 
 def test_nothing_accumulates_over_many_varied_jobs(start):
@@ -142,7 +142,7 @@ def test_waiting_jobs_share_a_pass(start):
         futures = [submit(engine, branch(tokens(20, seed))) for seed in range(8)]
     for future in futures:
         future.result()
-    assert engine.counters.passes == 2
+    assert engine.statistics().passes == 2
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
@@ -173,16 +173,16 @@ def test_a_pass_does_not_repeat_what_the_one_beside_it_computes(start, run):
         futures = [submit(engine, branch(state, seed, 20)) for seed in range(2)]
     for future in futures:
         future.result()
-    assert engine.counters.tokens == 1 + 100 + 2 * 20
+    assert engine.statistics().tokens == 1 + 100 + 2 * 20
 
 
 def test_a_short_job_waits_for_one_pass_of_a_long_one(start):
     engine = start(batch=64)
     with paused(engine, branch(tokens(2000, 0))) as long:
-        short = engine.submit(Variant(), [branch(tokens(10, 1))], lambda _: engine.counters.passes)
+        short = engine.submit(Variant(), [branch(tokens(10, 1))], lambda _: engine.statistics().passes)
     assert short.result() == 2
     long.result()
-    assert engine.counters.tokens == 2005 + 15
+    assert engine.statistics().tokens == 2005 + 15
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
@@ -192,7 +192,7 @@ def test_long_jobs_that_cannot_share_the_cache_take_turns(start, kind):
         futures = [submit(engine, segment) for segment in segments]
     for segment, future in zip(segments, futures, strict=True):
         assert_plain(tiny.model(kind), [segment], future)
-    assert engine.counters.tokens == 1 + 3 * 505
+    assert engine.statistics().tokens == 1 + 3 * 505
 
 
 def test_an_abandoned_job_is_dropped_even_part_way(start):
@@ -201,7 +201,7 @@ def test_an_abandoned_job_is_dropped_even_part_way(start):
         assert submit(engine, branch(tokens(30, 1))).cancel()
         assert long.cancel()
     submit(engine, branch(tokens(10, 2))).result()
-    assert engine.counters.tokens == 64 + 15
+    assert engine.statistics().tokens == 64 + 15
 
 
 def test_a_full_queue_refuses_and_then_recovers(start):

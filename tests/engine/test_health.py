@@ -12,7 +12,7 @@ from faults import paused, poison_with_nan
 from running import serving, until
 
 from turnout.engine import Decider
-from turnout.engine.interface import Variant
+from turnout.engine.interface import Health, Variant
 from turnout.engine.machine.threads import in_passing_thread
 from turnout.engine.tree import engine as tree_engine
 from turnout.engine.tree.cpu import runner as cpu_runner
@@ -76,7 +76,7 @@ def test_reloads_under_load_lose_no_request(tmp_path):
             for _ in range(3):
                 os.utime(folder / "config.json")
                 in_passing_thread(decider.reload)
-                assert decider.engine.alive
+                assert decider.engine.health().ok
                 assert decider.engine.runner.threads == 2
         finally:
             stop.set()
@@ -99,7 +99,7 @@ def test_the_jobs_of_a_helper_thread_that_dies_are_run_again(dense, monkeypatch)
             expected = tiny.plain_hidden(tiny.stock(dense), [token] * 200)[-1:]
             torch.testing.assert_close(future.result(60), expected, atol=3e-4, rtol=0)
         assert deaths
-        assert decider.engine.alive
+        assert decider.engine.health().ok
 
 
 def test_an_engine_whose_thread_dies_fails_what_waits_and_is_replaced_by_a_reload(dense):
@@ -111,21 +111,22 @@ def test_an_engine_whose_thread_dies_fails_what_waits_and_is_replaced_by_a_reloa
         for future in futures:
             with pytest.raises(TurnoutError, match="stopped"):
                 future.result(60)
-        assert not engine.alive
+        assert engine.health() is Health.STOPPED
         with pytest.raises(TurnoutError, match="stopped"):
             decider.decide("late", QUESTIONS)
         decider.reload()
-        assert decider.engine.alive
+        assert decider.engine.health().ok
         assert decider.decide("late", QUESTIONS)["answers"]
 
 
 def test_health_fails_while_a_pass_is_stuck_and_never_while_idle(dense):
     with Decider(dense, **SETTINGS) as decider, serving(decider) as url:
         engine = decider.engine
-        engine._progress.patience_s = 0
-        until(lambda: engine.alive)
+        engine._watchdog.patience_s = 0
+        until(lambda: engine.health().ok)
         with paused(engine) as stuck:
             stuck.cancel()  # A caller that gives up does not make the engine well.
+            assert engine.health() is Health.STUCK
             assert httpx.get(f"{url}/health", trust_env=False).status_code == 503
         until(lambda: httpx.get(f"{url}/health", trust_env=False).status_code == 200)
 
@@ -136,10 +137,10 @@ def test_a_stuck_pass_holds_up_neither_a_close_nor_a_reload(dense, action):
         engine = decider.engine
         with paused(engine) as stuck:
             waiting = submit(engine, 1)
-            engine._progress.patience_s = 0
+            engine._watchdog.patience_s = 0
             getattr(decider, action)()
             assert all(isinstance(future.exception(0), TurnoutError) for future in (stuck, waiting))
-        assert decider.engine.alive == (action == "reload")
+        assert decider.engine.health().ok == (action == "reload")
 
 
 def test_a_device_on_which_every_pass_fails_is_unhealthy_until_it_recovers(dense):
@@ -150,8 +151,8 @@ def test_a_device_on_which_every_pass_fails_is_unhealthy_until_it_recovers(dense
         engine = decider.engine
         with engine.backbone.decoder.register_forward_pre_hook(fail):
             assert isinstance(submit(engine, 1).exception(60), RuntimeError)
-            until(lambda: not engine.alive)
-        until(lambda: engine.alive)  # With no request, since a balancer sends none to an unhealthy server.
+            until(lambda: engine.health() is Health.FAILING)
+        until(lambda: engine.health().ok)  # With no request, since a balancer sends none to an unhealthy server.
 
 
 def test_requests_that_fail_by_their_own_fault_leave_it_healthy(dense):
@@ -160,4 +161,4 @@ def test_requests_that_fail_by_their_own_fault_leave_it_healthy(dense):
         with engine.backbone.model.get_input_embeddings().register_forward_hook(poison_with_nan(9)):
             for _ in range(5):
                 assert isinstance(submit(engine, 9).exception(60), NotFinite)
-                assert engine.alive
+                assert engine.health().ok

@@ -95,7 +95,7 @@ def test_graphs_and_single_kernels_match_the_plain_path_cached_and_uncached(kind
                     assert_near(vectors, tiny.plain_vectors(stock, segment))
     finally:
         engine.close()
-    assert engine.counters.cached_tokens > 0
+    assert engine.statistics().cached_tokens > 0
 
 
 @pytest.mark.triton

@@ -46,7 +46,7 @@ def assert_same(model, adapters=None, tolerance=2e-3, **settings):
                 assert found["usage"] == expected["usage"]
                 for key, answer in expected["answers"].items():
                     assert probabilities(found["answers"][key]) == pytest.approx(probabilities(answer), abs=tolerance)
-        assert ours.counters.cached_tokens > 300
+        assert ours.statistics().cached_tokens > 300
         assert ours.engine.facts["engine"] == "vllm"
 
 
@@ -102,24 +102,24 @@ def test_it_is_alive_only_while_vllm_answers_and_leaves_no_request_waiting(base)
     with Decider(base, engine="vllm", cache_gib=0.25, **SETTINGS) as decider:
         engine, started = decider.engine, set(psutil.Process().children()) - earlier
         (core,) = [process for process in started if "EngineCor" in process.name()]
-        engine._progress.patience_s = 0
-        until(lambda: engine.alive)  # Idle is not stuck.
+        engine._watchdog.patience_s = 0
+        until(lambda: engine.health().ok)  # Idle is not stuck.
 
         core.suspend()
         pending = ask(0)
-        until(lambda: not engine.alive)
+        until(lambda: not engine.health().ok)
         pending.cancel()
-        until(lambda: engine._trial)
-        assert not engine.alive  # A caller that gives up does not make it well.
+        until(lambda: engine._probe)
+        assert not engine.health().ok  # A caller that gives up does not make it well.
         core.resume()
-        until(lambda: engine.alive)
+        until(lambda: engine.health().ok)
 
         core.suspend()
         pending = ask(1)
         core.kill()
         assert isinstance(pending.exception(60), TurnoutError)
-        engine._progress.patience_s = 600
-        assert not engine.alive
+        engine._watchdog.patience_s = 600
+        assert not engine.health().ok
 
 
 def test_auto_wants_vllm_for_quantised_weights_and_for_several_gpus(dense, tmp_path, monkeypatch):

@@ -105,9 +105,9 @@ def test_jeva_reads_its_options_once_and_keeps_its_limits(tmp_path):
     checkpoints.jeva(tmp_path, "text")
     with Decider(tmp_path, dtype="float32") as decider:
         decider.decide("first", {"q": QUESTIONS["many"]})
-        before = decider.counters.tokens
+        before = decider.statistics().tokens
         decider.decide("late", {"q": QUESTIONS["many"]})
-        assert decider.counters.tokens - before < 10
+        assert decider.statistics().tokens - before < 10
         with pytest.raises(TooManyTokens, match="300"):
             decider.decide("x", {"q": {"type": "choice", "criteria": {"a": tiny.words(400)}}})
         with pytest.raises(TooManyTokens, match="9,000"):

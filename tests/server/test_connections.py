@@ -122,7 +122,7 @@ def test_a_steady_upload_and_a_slow_answer_outlast_the_timeouts(decider):
     with serving(decider, read_timeout_s=1, idle_timeout_s=0.1) as url, ThreadPoolExecutor() as pool:
         with held(decider):
             reply = pool.submit(httpx.post, url + PATHS[0], content=slowly(), trust_env=False, timeout=60)
-            until(lambda: decider.engine.admissions.waiting == 2 or reply.done())
+            until(lambda: decider.engine.statistics().unanswered == 2 or reply.done())
             assert all_until_closed(connect(url)) == b""  # So the timeouts have passed once more.
         assert reply.result().status_code == 200
 
@@ -161,7 +161,7 @@ def test_connections_that_are_being_answered_leave_room_for_health(decider, monk
     with serving(decider) as url, ThreadPoolExecutor(9) as pool, ExitStack() as silent:
         with held(decider):
             replies = [pool.submit(post, url, state=f"room {n}") for n in range(9)]
-            until(lambda: decider.engine.admissions.waiting == 10)
+            until(lambda: decider.engine.statistics().unanswered == 10)
             for _ in range(30):
                 silent.enter_context(connect(url))
             assert get(f"{url}/health").status_code == 200
@@ -188,7 +188,7 @@ def test_a_drain_finishes_uploads_and_answers(decider):
         uploading = connect(url, HEADERS + BODY[:10])
         with held(decider):
             queued = pool.submit(post, url, state="in the queue")
-            until(lambda: decider.engine.admissions.waiting == 2)
+            until(lambda: decider.engine.statistics().unanswered == 2)
             server.should_exit = True
             until(lambda: not server.servers[0].is_serving())
             uploading.sendall(BODY[10:])
@@ -199,7 +199,7 @@ def test_a_drain_finishes_uploads_and_answers(decider):
 def test_a_drain_refuses_what_is_left_when_its_time_is_up(decider, caplog):
     with held(decider), running_server(decider, drain_timeout_s=0.2) as (server, url), ThreadPoolExecutor() as pool:
         stuck = pool.submit(post, url, state="never answered")
-        until(lambda: decider.engine.admissions.waiting == 2)
+        until(lambda: decider.engine.statistics().unanswered == 2)
         server.should_exit = True
         assert (stuck.result().status_code, "stopping" in stuck.result().text) == (503, True)
     assert "refused with 503: 1." in caplog.text

@@ -181,21 +181,21 @@ def test_the_key_guards_everything_but_health(decider):
 
 def test_a_full_queue_gives_529_and_a_caller_who_leaves_frees_a_place(dense):
     with Decider(dense, max_queue=2) as decider, serving(decider) as address:
-        body, before = json.dumps(GOOD).encode(), decider.engine.counters.tokens
+        body, before = json.dumps(GOOD).encode(), decider.engine.statistics().tokens
         with paused(decider.engine) as first:
             with socket.create_connection(("127.0.0.1", httpx.URL(address).port)) as caller:
                 caller.sendall(
                     b"POST /v1/systemone HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%s"
                     % (len(body), body)
                 )
-                until(lambda: decider.engine.admissions.waiting == 2)
+                until(lambda: decider.engine.statistics().unanswered == 2)
                 refused = ask(address, "x")
                 assert (refused.status_code, refused.headers["retry-after"]) == (529, "1")
                 assert httpx.get(f"{address}/health").status_code == 200
-            until(lambda: decider.engine.admissions.waiting == 1)
+            until(lambda: decider.engine.statistics().unanswered == 1)
         first.result()
         decider.close()
-        assert decider.engine.counters.tokens == before + 1
+        assert decider.engine.statistics().tokens == before + 1
         assert httpx.get(f"{address}/health").status_code == ask(address, "x").status_code == 503
 
 

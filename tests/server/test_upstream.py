@@ -68,7 +68,7 @@ def test_shadow_answers_whatever_happens_locally(local, hosted):
         with paused(local.engine):  # Stalled, and after one request overloaded.
             assert [post(url, key="our key", state=f"stalled {n}").status_code for n in range(4)] == [200] * 4
         assert post(url, key="our key", state=tiny.words(900)).status_code == 200
-        until(lambda: not local.engine.admissions.waiting)
+        until(lambda: not local.engine.statistics().unanswered)
         with embeddings.register_forward_hook(poison_with_nan(tiny.tokenizer().encode("Z")[0])):
             assert post(url, key="our key", state="Z").status_code == 200
         assert post(url, key="our key", names=[]).status_code == 422

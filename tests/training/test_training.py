@@ -220,10 +220,10 @@ def test_options_are_encoded_once_and_up_to_4096(trained):
         return {"q": {"type": "choice", "criteria": dict.fromkeys(map(str, range(start, start + count)))}}
 
     with Decider(trained, dtype="float32", calibrated=False) as decider:
-        cold, before = decider.decide("card", choice(4096)), decider.engine.counters.tokens
+        cold, before = decider.decide("card", choice(4096)), decider.engine.statistics().tokens
         assert decider.decide("card", choice(4096)) == cold
         decider.decide("order", choice(4096, start=1))
-        assert decider.engine.counters.tokens - before < 20
+        assert decider.engine.statistics().tokens - before < 20
         with pytest.raises(InvalidRequest, match="4,096"):
             decider.decide("card", choice(4097))
 

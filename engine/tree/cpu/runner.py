@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from turnout.engine.batching.passes import Pass
-from turnout.engine.interface import Variant, fail, settle
+from turnout.engine.futures import fail, settle
+from turnout.engine.interface import Variant
 from turnout.engine.machine.memory import release_freed_memory
 from turnout.engine.machine.threads import threads_restored_to, use_threads
 from turnout.engine.tree.backbone import Backbone, checked_read

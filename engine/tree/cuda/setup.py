@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from turnout.engine.batching.cache import BLOCK_TOKENS, PrefixCache, last_block
-from turnout.engine.batching.plan import Plan, Target
+from turnout.engine.batching.plan import Plan
+from turnout.engine.batching.reads import PendingSegment
 from turnout.engine.interface import Variant
 from turnout.engine.tree.backbone import Backbone, span_lengths
 from turnout.engine.tree.closeness import check_close
@@ -140,7 +141,7 @@ def _run(runner: Runner, variant: Variant, requests: list[list[Segment]], recurr
     for segments in requests:
         cache.begin([])
         plan = Plan(cache)
-        for target in (Target.of(segment, last_block(segment, {})) for segment in segments):
+        for target in (PendingSegment.of(segment, last_block(segment, {})) for segment in segments):
             plan.add(target, plan.missing(target))
         vectors.append(runner.start(variant, plan.build())() / span_lengths(segments))
         plan.commit()
