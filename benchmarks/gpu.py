@@ -34,9 +34,11 @@ from turnout.engine.tree.closeness import check_close
 from turnout.engine.tree.engine import TorchEngine
 from turnout.engine.tree.internals.of_transformers import without_kernel
 from turnout.engine.tree.setup import assemble
-from turnout.heads.bases.files import Source
 from turnout.heads.segments import Segment
 from turnout.training.fitting import lora
+from turnout.training.fitting.batches import PASS_TOKENS
+from turnout.training.fitting.causal import CausalModel
+from turnout.training.fitting.trainable import mixed_precision
 
 RESULTS = Path(__file__).parent / "results/gpu.json"
 CLIENTS = 64
@@ -270,17 +272,16 @@ class Bench:
 
     def training(self) -> None:
         """Forward and backward over four cases of five questions. Both sides recompute their activations."""
-        backbone, stock = Backbone(self.model("4B"), trains=True), self.model("4B")
-        backbone.checkpoint_layers()
+        ours, stock = CausalModel(self.model("4B")), self.model("4B")
         stock.gradient_checkpointing_enable({"use_reentrant": False})
-        padded = get_peft_model(stock, lora.attach(backbone, Source("", None, Path())).active_peft_config).train()
+        padded = get_peft_model(stock, ours.add_adapter(lora.RANK, PASS_TOKENS).active_peft_config).train()
         segments = [segment for _ in range(4) for segment in request(self.rng, Workload(300, 5, 40))]
 
         def step(vectors: Callable[[], Tensor]) -> None:
-            with lora.mixed_precision(backbone):
+            with mixed_precision(ours):
                 vectors().square().mean().backward()
 
-        self.note(train_step_ms=self.median_ms(partial(step, lambda: torch.cat(backbone.vectors(segments))), 2))
+        self.note(train_step_ms=self.median_ms(partial(step, lambda: torch.cat(ours.vectors(segments))), 2))
         with self.stock_kernels(stock):
             self.note(train_step_peft_ms=self.median_ms(partial(step, partial(self.stock, padded, segments)), 2))
 

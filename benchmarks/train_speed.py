@@ -11,13 +11,15 @@ from workloads import MIXED, SMALL_MODEL, text
 
 from turnout.engine.machine.memory import tune_memory
 from turnout.engine.models import weights
-from turnout.engine.tree.backbone import Backbone
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint.recognise import recognise
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.questions import parse
 from turnout.training.fitting import lora
+from turnout.training.fitting.batches import PASS_TOKENS
+from turnout.training.fitting.causal import CausalModel
 from turnout.training.fitting.labels_learner import LabelsLearner
+from turnout.training.fitting.trainable import mixed_precision
 
 QUESTIONS = dict(list(MIXED.items())[:5])
 LABELS = {"team": "billing", "refund": True, "urgency": 1, "repeat": False, "tone": "calm"}
@@ -31,17 +33,17 @@ def main() -> None:
     base, device, rng = recognise(args.model).base, weights.choose_device("auto"), random.Random(0)
     dtype = weights.choose_dtype("auto", device)
     tune_memory()
-    backbone = Backbone(weights.load_base(base, device, dtype), trains=True)
+    ours = CausalModel(weights.load_base(base, device, dtype))
     stock = weights.load_base(base, device, dtype)
     vocabulary = Vocabulary(weights.load_tokenizer(base), 8192)
-    padded = get_peft_model(stock, lora.attach(backbone, base.source).active_peft_config)
+    padded = get_peft_model(stock, ours.add_adapter(lora.RANK, PASS_TOKENS).active_peft_config)
 
     for tokens in (50, 300):
         data = [
             {"id": n, "state": text(rng, tokens), "questions": QUESTIONS, "labels": LABELS} for n in range(args.cases)
         ]
         cases = [parse(Case, case) for case in data]
-        learner = LabelsLearner(backbone, base, vocabulary, cases, cases, 0)
+        learner = LabelsLearner(ours, base, vocabulary, cases, cases, 0)
         rows = [torch.tensor(readout.segments[0].path()) for readout in learner.training.readouts]
 
         def tree_loss(learner: LabelsLearner = learner) -> torch.Tensor:
@@ -49,7 +51,7 @@ def main() -> None:
 
         def padded_loss(rows: list[torch.Tensor] = rows) -> torch.Tensor:
             # Right padding needs no mask, and only the last token meets the vocabulary matrix, and ten rows of that.
-            with lora.mixed_precision(backbone):
+            with mixed_precision(ours):
                 hidden = padded.get_decoder()(pad_sequence(rows, True).to(device), use_cache=False).last_hidden_state
             last = hidden[range(len(rows)), [len(row) - 1 for row in rows]]
             return -(last @ stock.lm_head.weight[:10].T).float().log_softmax(-1)[:, 0].sum()

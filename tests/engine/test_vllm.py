@@ -57,7 +57,7 @@ def test_label_rows_with_and_without_adapters(base, tmp_path):
 
 @pytest.mark.vllm
 def test_a_set_head_on_some_of_the_layers_with_its_adapter(base, tmp_path, monkeypatch):
-    monkeypatch.setattr("turnout.training.fitting.set_learner.DEPTH_SHARES", [1 / 2])
+    monkeypatch.setattr("turnout.training.fitting.set_depth.DEPTH_SHARES", [1 / 2])
     train(make_cases(200), tmp_path / "set", recipe(base, head="set", epochs=0.5))
     with Decider(tmp_path / "set") as decider:
         assert decider.default.variant.depth == 1

@@ -46,15 +46,16 @@ def trained(dense, tmp_path_factory):
 def test_every_backbone_learns_and_serves_the_trainers_probabilities(
     folder_of, tmp_path, monkeypatch, kind, head, device
 ):
-    learners, losses, fit = [], [], lora.fit
+    learners, losses, run = [], [], lora.AdapterTraining.run
 
-    def watched(learner, *args):
-        losses.append(lora._validate(learner))
-        fit(learner, *args)
-        losses.append(lora._validate(learner))
+    def watched(training):
+        learner = training._learner
+        losses.append(lora.validation_loss(learner))
+        run(training)
+        losses.append(lora.validation_loss(learner))
         learners.append(learner)
 
-    monkeypatch.setattr(lora, "fit", watched)
+    monkeypatch.setattr(lora.AdapterTraining, "run", watched)
     result = train(make_cases(60), tmp_path / "out", recipe(folder_of(kind), head=head, epochs=30, device=str(device)))
     assert losses[1] < 0.97 * losses[0] if head == "labels" else result["slices"]["all"]["accuracy"] > 0.9
     assert losses[1] <= losses[0]
@@ -63,11 +64,11 @@ def test_every_backbone_learns_and_serves_the_trainers_probabilities(
     with Decider(tmp_path / "out", dtype="float32", calibrated=False) as decider, torch.no_grad():
         served = ask(decider, case)["team"]
         readout = render(learner.format, case, 9999)[0][0]
-        vectors = [vector.cpu() for vector in learner.backbone.vectors(readout.segments)]
+        vectors = [vector.cpu() for vector in learner.model.vectors(readout.segments)]
         options = None
         if head == "set":
             learner.format.head = learner.head.cpu()
-            options = learner.format.encode_options(torch.cat(learner.backbone.vectors(readout.options.segments)).cpu())
+            options = learner.format.encode_options(torch.cat(learner.model.vectors(readout.options.segments)).cpu())
         logits = learner.format.logits(readout, vectors, options)
     assert [served["probabilities"][team] for team in sorted(TEAMS)] == pytest.approx(
         logits[:3].softmax(0).tolist(), abs=1e-4

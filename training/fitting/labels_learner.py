@@ -1,4 +1,7 @@
-"""Training the `labels` head."""
+"""Training the `labels` head, for which the options are listed in the prompt and the next token picks one.
+
+Nearly all of the learning is the adapter's. The head's only weights are one more output, for "none of these".
+"""
 
 import random
 from collections.abc import Sequence
@@ -7,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from turnout.engine.tree.backbone import Backbone
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint.recognise import Checkpoint
@@ -17,97 +19,105 @@ from turnout.heads.formats.rows import RowsFormat
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.questions import Choice, Question, Request
 from turnout.training.cases.truth import Truth, truths
-from turnout.training.fitting.batches import by_tokens
-from turnout.training.fitting.lora import PASS_TOKENS, mixed_precision
+from turnout.training.fitting.batches import in_passes
+from turnout.training.fitting.learner import Learner
 from turnout.training.fitting.losses import Target, Targets, answer_loss, none_loss
-from turnout.training.fitting.rendered import Rendered
+from turnout.training.fitting.rendered import RenderedCases
+from turnout.training.fitting.trainable import TrainableLanguageModel, mixed_precision
 
-REMOVED_SHARE = 0.1  # Of choices, how many lose their right option, to teach "none of these".
+REMOVED_SHARE = 0.1  # The share of choices that lose their right option in training, to teach "none of these".
 
 
-class Shuffled(Choice):
-    """Keeps its options in the order given."""
+class ShuffledChoice(Choice):
+    """Lists its options in the order given, where a `Choice` would sort them."""
 
     @property
     def outcomes(self) -> list[str]:
         return list(self.criteria)
 
 
-class LabelsLearner:
-    learning_rates = (5e-4, 1e-3)
+class LabelsLearner(Learner):
+    head: nn.Linear
+    adapter_learning_rate = 5e-4
+    head_learning_rate = 1e-3
 
     def __init__(
         self,
-        backbone: Backbone,
+        model: TrainableLanguageModel,
         base: BaseCheckpoint,
         vocabulary: Vocabulary,
         training: list[Case],
         validation: list[Case],
         seed: int,
     ) -> None:
-        self.backbone, self.seed = backbone, seed
-        weight, _ = backbone.output_rows([0])
-        none = nn.Linear(weight.shape[1], 1)
-        nn.init.zeros_(none.weight)
-        nn.init.zeros_(none.bias)
-        self.head: nn.Module = none
-        format = Checkpoint(base.source, base).format(vocabulary, backbone.output_rows)
+        self.model = model
+        self.seed = seed
+        self.head = nn.Linear(model.width, 1)
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+        format = Checkpoint(base.source, base).format(vocabulary, model.output_rows)
         if not isinstance(format, RowsFormat):
             raise TurnoutError(
-                f"{base.source.name} is not read at label rows, so its own head cannot be trained further. "
-                "Pass --head set to train a new head on it, or run `turnout calibrate`."
+                f"{base.source.name} has its own kind of head, which Turnout can run but cannot train further. "
+                "Pass --head set to train a new head on it, or run `turnout calibrate` to use it as it is."
             )
-        self.format, format.none = format, none
-        self.training, self.validation = (Rendered(cases, self.format, vocabulary) for cases in (training, validation))
-
-    def begin(self) -> None:
-        pass
-
-    def finish(self) -> None:
-        pass
-
-    def begin_step(self, step: int, resumed: bool) -> bool:
-        return True
+        format.none = self.head
+        self.format = format
+        self.training = RenderedCases(training, format, vocabulary)
+        self.validation = RenderedCases(validation, format, vocabulary)
 
     def loss(self, cases: Sequence[int], step: int) -> Tensor:
-        return self._loss([self.training.cases[index] for index in cases], step)
+        return self._summed_loss([self.training.cases[index] for index in cases], step)
 
     def validation_loss(self) -> float:
-        passes = by_tokens(self.validation.packs, PASS_TOKENS)
-        total = sum(float(self._loss([self.validation.cases[n] for n in cases], None)) for cases in passes)
+        total = 0.0
+        for indices in in_passes(self.validation.packs):
+            cases = [self.validation.cases[index] for index in indices]
+            total += float(self._summed_loss(cases, step=None))
         return total / len(self.validation.targets)
 
-    def _loss(self, cases: Sequence[Case], step: int | None) -> Tensor:
-        readouts, wanted = list[Readout](), list[Target]()
+    def _summed_loss(self, cases: Sequence[Case], step: int | None) -> Tensor:
+        """In a training step the questions are varied. With no step they are asked as they are."""
+        readouts: list[Readout] = []
+        wanted: list[Target] = []
         for case in cases:
             questions = {}
             for name, truth in truths(case).items():
-                questions[name] = case.questions[name]
+                question = case.questions[name]
                 if step is not None:
-                    questions[name], truth = self._vary(questions[name], truth, step)
-                wanted.append(Target.of(questions[name], truth, case.weight))
+                    question, truth = self._vary(question, truth, step)
+                questions[name] = question
+                wanted.append(Target.of(question, truth, case.weight))
             readouts += self.format.render(Request.model_construct(state=case.state, questions=questions))
+
+        # A row has a logit for each outcome. A choice's row ends with one more, for "none of these".
         rows = self._logits(readouts)
-        logits = pad_sequence([row[: t.count] for row, t in zip(rows, wanted, strict=True)], True, -torch.inf)
+        outcome_rows = [row[: target.count] for row, target in zip(rows, wanted, strict=True)]
+        logits = pad_sequence(outcome_rows, batch_first=True, padding_value=-torch.inf)
+        none_logits = torch.stack([row[-1] for row in rows])
         targets = Targets.of(wanted, logits.device)
-        none = none_loss(logits, torch.stack([row[-1] for row in rows]), ~targets.answerable) * targets.has_options
-        return (answer_loss(logits, targets) + none) @ targets.weights
+        none_losses = none_loss(logits, none_logits, ~targets.answerable) * targets.has_options
+        return (answer_loss(logits, targets) + none_losses) @ targets.weights
 
     def _logits(self, readouts: Sequence[Readout]) -> list[Tensor]:
-        with mixed_precision(self.backbone):
-            reads = self.backbone.vectors([segment for readout in readouts for segment in readout.segments])
-        parts = torch.stack(reads).cpu().split([len(readout.segments) for readout in readouts])
-        results = [self.format.logits(readout, list(part)) for readout, part in zip(readouts, parts, strict=True)]
-        unfinished = [result for result in results if isinstance(result, Readout)]
-        finals = iter(self._logits(unfinished) if unfinished else ())
-        return [next(finals) if isinstance(result, Readout) else result for result in results]
+        """Each readout's logits. Some published formats ask for a second round, by returning another readout."""
+        with mixed_precision(self.model):
+            vectors = self.model.vectors([segment for readout in readouts for segment in readout.segments])
+        by_readout = torch.stack(vectors).cpu().split([len(readout.segments) for readout in readouts])
+        results = [self.format.logits(readout, list(own)) for readout, own in zip(readouts, by_readout, strict=True)]
+        second_round = [result for result in results if isinstance(result, Readout)]
+        second_logits = iter(self._logits(second_round) if second_round else ())
+        return [next(second_logits) if isinstance(result, Readout) else result for result in results]
 
     def _vary(self, question: Question, truth: Truth, step: int) -> tuple[Question, Truth]:
+        """Shuffle a choice's options, so that no position is favoured, and sometimes remove the right ones."""
         if not isinstance(question, Choice):
             return question, truth
-        # One order for each step, so that its cases can still share a list that comes ahead of the state.
+        # One order for the whole step, so that its cases can still share a list that comes ahead of the state.
         names = random.Random(f"{self.seed} {step}").sample(question.outcomes, len(question.criteria))
-        if len(truth.shares) < len(names) and torch.rand(()) < REMOVED_SHARE:
-            names, truth = [name for name in names if name not in truth.shares], Truth(None, {})
+        has_wrong_option = len(truth.shares) < len(names)
+        if has_wrong_option and torch.rand(()) < REMOVED_SHARE:
+            names = [name for name in names if name not in truth.shares]
+            truth = Truth(label=None, shares={})
         criteria = {name: question.criteria[name] for name in names}
-        return Shuffled(type="choice", instructions=question.instructions, criteria=criteria), truth
+        return ShuffledChoice(type="choice", instructions=question.instructions, criteria=criteria), truth

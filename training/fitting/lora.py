@@ -1,160 +1,209 @@
-"""The LoRA loop that both heads share: seeded, resumable, and on as many GPUs as accelerate started."""
+"""The loop that trains a LoRA adapter together with a head: seeded, resumable, and on any number of GPUs."""
 
 import logging
 import math
 import time
 from collections.abc import Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
 
 import torch
 from accelerate import Accelerator
-from peft import LoraConfig, get_peft_model
+from peft import PeftModel
 from torch import Tensor, nn
+from torch.optim import AdamW, Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from tqdm import tqdm
+from transformers import get_wsd_schedule
 
-from turnout.engine.tree.backbone import Backbone
-from turnout.heads.bases.files import Source
 from turnout.heads.errors import TurnoutError
-from turnout.training.fitting.batches import Pack, by_tokens
+from turnout.training.fitting.batches import Pack, count_cases, in_passes
+from turnout.training.fitting.learner import Learner
 from turnout.training.output.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
 RANK = 16
-# Routers and gates stay as they are: a small change to them sends a token elsewhere.
-TARGETS = {"q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "in_proj_qkv", "in_proj_z", "out_proj"}
-MLP_TARGETS = {"gate_proj", "up_proj", "gate_up_proj", "down_proj"}
-PASS_TOKENS = 2048
-VALIDATIONS = 4
+WARM_UP_SHARE = 0.06  # Of the steps.
+VALIDATIONS = 4  # Evenly spaced, the last one at the end.
 SAVE_EVERY_S = 20
+PROGRESS_NAME = "lora"  # Under which the workspace keeps an interrupted run.
 
 
-class Learner(Protocol):
-    """A head's side of training."""
+@dataclass(frozen=True)
+class _Snapshot:
+    """A copy of the adapter's and the head's tensors, and how well they did."""
 
-    backbone: Backbone
-    learning_rates: tuple[float, float]  # The adapter's and the head's.
-
-    @property
-    def head(self) -> nn.Module: ...
-
-    def begin(self) -> None:
-        """Called once the weights as they stand are noted as the ones to beat."""
-
-    def finish(self) -> None:
-        """Called after the last step, before the last validation."""
-
-    def begin_step(self, step: int, resumed: bool) -> bool:
-        """Returns whether a run that resumed at this step would go on just as this one does."""
-
-    def loss(self, cases: Sequence[int], step: int) -> Tensor:
-        """The weighted sum over these training cases' labels."""
-
-    def validation_loss(self) -> float: ...
+    tensors: list[Tensor]
+    validation_loss: float
 
 
-def attach(backbone: Backbone, base: Source) -> Any:
-    """A new adapter on the layers that run."""
-    layers = backbone.decoder.layers
-    names = {name.rpartition(".")[2] for name, module in layers.named_modules() if isinstance(module, nn.Linear)}
-    has_experts = any("experts" in name for name, _ in layers.named_modules())
-    config = LoraConfig(
-        r=RANK,
-        lora_alpha=RANK,
-        target_modules=sorted(names & (TARGETS if has_experts else TARGETS | MLP_TARGETS)) or "all-linear",
-        layers_to_transform=list(range(len(layers))),
-        task_type="CAUSAL_LM",
+class AdapterTraining:
+    """`steps` holds each step's cases. Under accelerate, every process takes a share of each step."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        adapter: PeftModel,
+        steps: Sequence[Sequence[Pack]],
+        work: Workspace,
+        accelerator: Accelerator,
+        seed: int,
+    ) -> None:
+        self._learner = learner
+        self._adapter = adapter
+        self._steps = steps
+        self._work = work
+        self._accelerator = accelerator
+        self._seed = seed
+        adapter_weights, head_weights = _trained_weights(adapter), _trained_weights(learner.head)
+        self._weights = adapter_weights + head_weights
+        self._tensors = [*self._weights, *learner.head.buffers()]  # All that training changes.
+        groups = [{"params": adapter_weights}, {"params": head_weights}]
+        self._optimizer = AdamW(groups, weight_decay=0.01, fused=True)
+
+    def run(self) -> None:
+        """Leaves in place the weights that did best on the validation cases, which may be the untrained ones."""
+        total = len(self._steps)
+        first_step, best = self._resume() or self._start()
+        rates = [self._learner.adapter_learning_rate, self._learner.head_learning_rate]
+        schedule = learning_rate_schedule(self._optimizer, rates, total, first_step)
+        validate_after = {math.ceil(total * part / VALIDATIONS) for part in range(1, VALIDATIONS + 1)}
+        next_save = -math.inf
+        for step in tqdm(
+            range(first_step, total),
+            desc="Training the adapter",
+            total=total,
+            initial=first_step,
+            unit="step",
+            disable=not self._work.writes,
+        ):
+            self._learner.before_step(step, first_of_run=step == first_step)
+            if step > 0 and self._learner.can_resume_at(step) and time.monotonic() > next_save:
+                self._save(step, best)
+                next_save = time.monotonic() + SAVE_EVERY_S
+            self._train_step(step)
+            schedule.step()
+            steps_done = step + 1
+            if steps_done == total:
+                self._learner.after_training()
+            if steps_done in validate_after:
+                best = self._better_of_now_and(best, steps_done)
+        self._save(total, best)
+        _assign(self._tensors, best.tensors)
+        if _is_untrained(self._adapter):
+            log.warning(
+                "Training the adapter did not improve the answers on the validation cases, so it is left untrained "
+                "and changes nothing. The decider still works. More labelled cases may let the adapter help."
+            )
+
+    def _start(self) -> tuple[int, _Snapshot]:
+        """Returns the first step to take, and the weights to beat."""
+        self._average_over_processes(self._weights)
+        untrained = _Snapshot(_copy(self._tensors), validation_loss(self._learner))
+        log.info(
+            "Before the adapter is trained, the validation loss is %.4f (lower is better).", untrained.validation_loss
+        )
+        self._learner.before_training()
+        return 0, untrained
+
+    def _resume(self) -> tuple[int, _Snapshot] | None:
+        """As `_start`, from what an interrupted run saved. None if it saved nothing."""
+        saved = self._work.load(PROGRESS_NAME)
+        if saved is None:
+            return None
+        _assign(self._tensors, saved["weights"])
+        self._optimizer.load_state_dict(saved["optimizer"])
+        log.info("Resuming at step %d of %d, where an earlier run was interrupted.", saved["step"], len(self._steps))
+        return saved["step"], _Snapshot(saved["best"], saved["best_loss"])
+
+    def _save(self, next_step: int, best: _Snapshot) -> None:
+        progress = {
+            "step": next_step,
+            "weights": _copy(self._tensors),
+            "optimizer": self._optimizer.state_dict(),
+            "best": best.tensors,
+            "best_loss": best.validation_loss,
+        }
+        self._work.save(PROGRESS_NAME, progress)
+
+    def _train_step(self, step: int) -> None:
+        process, processes = self._accelerator.process_index, self._accelerator.num_processes
+        # A seed for each step, so that a resumed run draws the same numbers as an uninterrupted one.
+        torch.manual_seed(hash((self._seed, step, process)))
+        self._learner.head.train()
+        # Zeros and not None: a process whose cases never reach some weight must still take part in its average.
+        gradients = [torch.zeros_like(weight) for weight in self._weights]
+        for weight, gradient in zip(self._weights, gradients, strict=True):
+            weight.grad = gradient
+        packs = self._steps[step]
+        cases_per_process = count_cases(packs) / processes
+        for cases in in_passes(packs[process::processes]):
+            (self._learner.loss(cases, step) / cases_per_process).backward()
+        self._average_over_processes(gradients)
+        if not nn.utils.clip_grad_norm_(self._weights, 1.0).isfinite():
+            raise TurnoutError(
+                f"Training stopped at step {step + 1}, because a gradient became NaN or infinite. "
+                "Run it again with --dtype float32, which is more precise."
+            )
+        self._optimizer.step()
+
+    def _better_of_now_and(self, best: _Snapshot, steps_done: int) -> _Snapshot:
+        loss = validation_loss(self._learner)
+        improved = loss < best.validation_loss
+        verdict = "the best so far" if improved else f"no better than the earlier {best.validation_loss:.4f}"
+        with tqdm.external_write_mode():  # Or the line would be joined to the progress bar.
+            log.info(
+                "After step %d of %d, the validation loss is %.4f: %s.", steps_done, len(self._steps), loss, verdict
+            )
+        return _Snapshot(_copy(self._tensors), loss) if improved else best
+
+    @torch.no_grad()
+    def _average_over_processes(self, tensors: Sequence[Tensor]) -> None:
+        """In place. They travel as one flat tensor, since each exchange has a fixed cost."""
+        if self._accelerator.num_processes > 1:
+            flat = torch.cat([tensor.flatten().to(self._accelerator.device) for tensor in tensors])
+            averaged = self._accelerator.reduce(flat, "mean")
+            _assign(tensors, averaged.split([tensor.numel() for tensor in tensors]))
+
+
+def learning_rate_schedule(
+    optimizer: Optimizer, peak_rates: Sequence[float], total_steps: int, first_step: int
+) -> LRScheduler:
+    """Each parameter group's rate rises in a line to its peak, stays there for one step, and falls in a line to 0."""
+    for group, rate in zip(optimizer.param_groups, peak_rates, strict=True):
+        group["initial_lr"] = rate
+    warm_up_steps = WARM_UP_SHARE * total_steps  # Need not be whole.
+    return get_wsd_schedule(
+        optimizer,
+        num_warmup_steps=warm_up_steps,  # type: ignore[arg-type]
+        num_stable_steps=1,
+        num_decay_steps=total_steps - warm_up_steps,  # type: ignore[arg-type]
+        decay_type="linear",
+        # Step n takes the schedule's rate for n + 1. Its rate for 0 is zero, which would waste a step.
+        last_epoch=first_step,
     )
-    wrapped = get_peft_model(backbone.model, config, revision=base.revision)
-    wrapped.active_peft_config.base_model_name_or_path = base.name
-    return wrapped
-
-
-def mixed_precision(backbone: Backbone) -> torch.autocast:
-    """Trained weights are fp32, and multiply in the base's type."""
-    return torch.autocast(backbone.device.type, torch.bfloat16, enabled=backbone.dtype == torch.bfloat16)
-
-
-def fit(
-    learner: Learner, steps: Sequence[Sequence[Pack]], work: Workspace, accelerator: Accelerator, seed: int
-) -> None:
-    """Leaves in place the weights that did best on the validation split, which may be the untrained ones."""
-    model = learner.backbone.model
-    groups = [[weight for weight in part.parameters() if weight.requires_grad] for part in (model, learner.head)]
-    weights = [weight for group in groups for weight in group]
-    kept = [*weights, *learner.head.buffers()]
-    optimizer = torch.optim.AdamW([{"params": group} for group in groups], weight_decay=0.01, fused=True)
-    if saved := work.load("lora"):
-        _assign(kept, saved["weights"])
-        optimizer.load_state_dict(saved["optimizer"])
-        start, best, best_loss = saved["step"], saved["best"], saved["best_loss"]
-        log.info("Resuming at step %d of %d", start, len(steps))
-    else:
-        _average(weights, accelerator)
-        start, best, best_loss = 0, _copy(kept), _validate(learner)
-        learner.begin()
-
-    def save(step: int) -> None:
-        state = {"weights": _copy(kept), "optimizer": optimizer.state_dict(), "best": best, "best_loss": best_loss}
-        work.save("lora", state | {"step": step})
-
-    saved_at = -math.inf
-    checks = {math.ceil(len(steps) * part / VALIDATIONS) for part in range(1, VALIDATIONS + 1)}
-    bar = tqdm(range(start, len(steps)), "Training", len(steps), initial=start, unit="step", disable=not work.writes)
-    for step in bar:
-        if learner.begin_step(step, step == start) and step and time.monotonic() > saved_at + SAVE_EVERY_S:
-            save(step)
-            saved_at = time.monotonic()
-        torch.manual_seed(hash((seed, step, accelerator.process_index)))
-        for group, rate in zip(optimizer.param_groups, learner.learning_rates, strict=True):
-            group["lr"] = rate * min((step + 1) / (0.06 * len(steps)), (1 - step / len(steps)) / 0.94, 1)
-        _train_step(learner, steps[step], step, weights, accelerator)
-        optimizer.step()
-        if step + 1 == len(steps):
-            learner.finish()
-        if step + 1 in checks:
-            loss = _validate(learner)
-            log.info("Step %d of %d: validation loss %.4f (best before: %.4f)", step + 1, len(steps), loss, best_loss)
-            if loss < best_loss:
-                best, best_loss = _copy(kept), loss
-    save(len(steps))
-    _assign(kept, best)
-    if not any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name):  # B starts at zero.
-        log.warning("No step of the adapter's training did better on the validation split, so it is left untrained.")
-
-
-def _train_step(
-    learner: Learner, packs: Sequence[Pack], step: int, weights: list[Any], accelerator: Accelerator
-) -> None:
-    learner.head.train()
-    for weight in weights:
-        weight.grad = torch.zeros_like(weight)
-    count = sum(len(pack.cases) for pack in packs) / accelerator.num_processes
-    for cases in by_tokens(packs[accelerator.process_index :: accelerator.num_processes], PASS_TOKENS):
-        (learner.loss(cases, step) / count).backward()
-    _average([weight.grad for weight in weights], accelerator)
-    if not nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
-        raise TurnoutError(f"Training gave NaN or infinity at step {step + 1}. Try --dtype float32.")
 
 
 @torch.no_grad()
-def _validate(learner: Learner) -> float:
+def validation_loss(learner: Learner) -> float:
     learner.head.eval()
     return learner.validation_loss()
 
 
+def _trained_weights(module: nn.Module) -> list[Tensor]:
+    return [weight for weight in module.parameters() if weight.requires_grad]
+
+
+def _is_untrained(adapter: PeftModel) -> bool:
+    """LoRA adds the product of two matrices, A and B, to a weight. B starts at zero."""
+    return not any(weight.any() for name, weight in adapter.named_parameters() if "lora_B" in name)
+
+
+def _copy(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+
+
 @torch.no_grad()
-def _average(tensors: list[Tensor], accelerator: Accelerator) -> None:
-    if accelerator.num_processes > 1:
-        flat = torch.cat([tensor.flatten().to(accelerator.device) for tensor in tensors])
-        _assign(tensors, accelerator.reduce(flat, "mean").split([tensor.numel() for tensor in tensors]))
-
-
-def _copy(weights: Sequence[Tensor]) -> list[Tensor]:
-    return [weight.detach().to("cpu", copy=True) for weight in weights]
-
-
-@torch.no_grad()
-def _assign(weights: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-    for weight, value in zip(weights, values, strict=True):
-        weight.copy_(value.view_as(weight))
+def _assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.copy_(value.view_as(tensor))

@@ -7,14 +7,21 @@ from turnout.heads.calibration.keys import question_key
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
 from turnout.heads.formats.rows import MAX_OPTIONS
+from turnout.heads.questions import Question
 from turnout.training.judging.bounds import check_max_error
 
 CPU_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAINING_ROOM = 2.0  # The memory that a default base must find, in multiples of its weights.
-# Parameters times tokens. Work, not time, so that a seeded run is the same on every machine.
+# How much a default run may compute, in parameters times tokens. It counts work and not time, so that a seeded run is
+# the same on every machine.
 WORK_BUDGET = {"cpu": 3.5e13, "cuda": 1e17}
-EPOCHS, MIN_STEPS, MAX_EPOCHS = 4, 150, 10
-BATCH_CASES = 32
+USUAL_EPOCHS = 4
+MIN_STEPS = 150  # A small set gets more epochs to reach this many steps,
+MAX_EPOCHS = 10  # but no more than this.
+STEP_CASES = 32  # The cases in one optimizer step.
+# On a GPU, the set head is the default only for a list that outgrows the alphabet, and that has enough labels.
+LETTERS = 26
+MIN_LABELS_FOR_LONG_LIST = 2000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,10 +41,11 @@ class Recipe:
     def __post_init__(self) -> None:
         check_max_error(self.max_error)
         if self.head not in (None, "labels", "set"):
-            raise TurnoutError(f"--head is {self.head!r}; it is labels or set.")
+            raise TurnoutError(f"--head is {self.head!r}; it must be labels or set.")
         if self.frozen and self.head == "labels":
             raise TurnoutError(
-                "--frozen needs the set head. To use the labels head untrained, run `turnout calibrate`."
+                "--frozen cannot go with --head labels, which learns by training an adapter. Leave one of them out. "
+                "To use a model as it is, with thresholds fitted to your cases, run `turnout calibrate`."
             )
         if self.epochs is not None and not 0 < self.epochs <= 1000:
             raise TurnoutError(f"--epochs is {self.epochs}; it must be above 0, and at most 1,000.")
@@ -45,19 +53,32 @@ class Recipe:
 
 def choose_head(recipe: Recipe, cases: Sequence[Case], device: str, published: bool = False) -> str:
     """`set` learns the questions that it is shown, cheaply. `labels` keeps what the base knows of other ones."""
+    if recipe.head:
+        return recipe.head
     questions = [question for case in cases for question in case.questions.values()]
     most_options = max(len(question.criteria or ()) for question in questions)
-    if recipe.head or recipe.frozen or most_options > MAX_OPTIONS:
-        return recipe.head or "set"
-    if published:  # A new head would throw away what it was trained to do.
+    if recipe.frozen or most_options > MAX_OPTIONS:
+        return "set"
+    if published:  # A new head would throw away what the base was trained to do.
         return "labels"
-    options = {name for question in questions if question.type == "choice" for name in question.criteria}
-    if len(set(map(question_key, questions))) > len(questions) / 5 or len(options) > len(questions) / 2:
+    if _change_from_case_to_case(questions):
         return "labels"
-    return "set" if device == "cpu" or (most_options > 26 and len(questions) >= 2000) else "labels"
+    if device == "cpu":
+        return "set"
+    has_long_list = most_options > LETTERS and len(questions) >= MIN_LABELS_FOR_LONG_LIST
+    return "set" if has_long_list else "labels"
 
 
-def choose_epochs(cases: int, work_per_epoch: float, device: str) -> float:
+def _change_from_case_to_case(questions: Sequence[Question]) -> bool:
+    """Whether the average question is asked under five times, or there is a new option for every other question."""
+    distinct_questions = set(map(question_key, questions))
+    distinct_options = {name for question in questions if question.type == "choice" for name in question.criteria}
+    return len(distinct_questions) > len(questions) / 5 or len(distinct_options) > len(questions) / 2
+
+
+def choose_epochs(case_count: int, work_per_epoch: float, device: str) -> float:
     """A few epochs, more for a small set, and fewer, but at least one, where they would take very long."""
-    wanted = min(max(EPOCHS, MIN_STEPS * BATCH_CASES / cases), MAX_EPOCHS)
-    return max(1.0, min(wanted, round(WORK_BUDGET[device] / work_per_epoch, 1)))
+    epochs_for_min_steps = MIN_STEPS * STEP_CASES / case_count
+    wanted = min(max(USUAL_EPOCHS, epochs_for_min_steps), MAX_EPOCHS)
+    affordable = round(WORK_BUDGET[device] / work_per_epoch, 1)
+    return max(1.0, min(wanted, affordable))

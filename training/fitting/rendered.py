@@ -8,34 +8,36 @@ from turnout.heads.formats.format import Format, Readout, render
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.segments import Segment
 from turnout.training.cases.truth import labelled_part, truths
-from turnout.training.fitting.batches import packs
+from turnout.training.fitting.batches import make_packs
 from turnout.training.fitting.losses import Target
 
 
-class Rendered:
-    """`readouts` and `targets` have one row for each label; `rows` says which are each case's."""
+class RenderedCases:
+    """A row is one labelled question of one case. `readouts` and `targets` have an entry for each row."""
 
     def __init__(self, cases: Sequence[Case], format: Format, vocabulary: Vocabulary) -> None:
         self.cases = cases
         self.readouts: list[Readout] = []
         self.targets: list[Target] = []
-        self.rows: list[range] = []
+        self._rows_by_case: list[range] = []
         for case in cases:
-            known = truths(case)
+            first_row = len(self.targets)
             self.readouts += render_case(labelled_part(case), format, vocabulary)
-            self.targets += [Target.of(case.questions[name], truth, case.weight) for name, truth in known.items()]
-            self.rows.append(range(len(self.targets) - len(known), len(self.targets)))
-        self.packs = packs(cases, [self.segments_of(rows) for rows in self.rows])
+            for name, truth in truths(case).items():
+                self.targets.append(Target.of(case.questions[name], truth, case.weight))
+            self._rows_by_case.append(range(first_row, len(self.targets)))
+        self.packs = make_packs(cases, [self.segments_of(rows) for rows in self._rows_by_case])
 
     def segments_of(self, rows: Sequence[int]) -> list[Segment]:
         return [segment for row in rows for segment in self.readouts[row].segments]
 
     def rows_of(self, cases: Sequence[int]) -> list[int]:
-        return [row for case in cases for row in self.rows[case]]
+        return [row for case in cases for row in self._rows_by_case[case]]
 
 
 def render_case(case: Case, format: Format, vocabulary: Vocabulary) -> list[Readout]:
     try:
-        return render(format, case, vocabulary.max_tokens)[0]
+        readouts, _ = render(format, case, vocabulary.max_tokens)
     except TurnoutError as error:
         raise TurnoutError(f"Case {case.id!r}: {error}") from None
+    return readouts

@@ -1,63 +1,62 @@
-"""The hidden states that the `set` head is trained on."""
+"""The `set` head's inputs: the base model's vectors for cases and for options, computed with no gradient."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
-from turnout.engine.batching.plan import whole_pass
-from turnout.engine.interface import Variant
-from turnout.engine.tree.backbone import Backbone, means
 from turnout.heads.segments import Segment
-from turnout.training.fitting.batches import Pack, by_tokens
-from turnout.training.fitting.lora import PASS_TOKENS, mixed_precision
-from turnout.training.fitting.rendered import Rendered
+from turnout.training.fitting.batches import Pack, in_passes
+from turnout.training.fitting.rendered import RenderedCases
+from turnout.training.fitting.trainable import TrainableModel, mixed_precision
 
 
 @dataclass(frozen=True)
 class Features:
-    """Some of the rows of `data`, at one depth."""
+    """The head's input for some rows (labelled questions) of `data`."""
 
-    data: Rendered
+    data: RenderedCases
     rows: list[int]
-    values: Tensor  # [rows, features]
+    values: Tensor  # [rows, reads x width]: the vectors of a row's state and question, side by side.
 
-    def only(self, places: Tensor) -> "Features":
-        return Features(self.data, [self.rows[place] for place in places.tolist()], self.values[places])
+    @property
+    def has_every_row(self) -> bool:
+        return len(self.rows) == len(self.data.targets)
+
+    def select(self, positions: Tensor) -> "Features":
+        """`positions` are indices into `rows` and `values`."""
+        return Features(self.data, [self.rows[position] for position in positions.tolist()], self.values[positions])
 
 
 def read_cases(
-    backbone: Backbone, data: Rendered, packs: Sequence[Pack], depths: list[int], title: str | None = None
-) -> list[Features]:
-    """One for each depth."""
-    passes = [data.rows_of(cases) for cases in by_tokens(packs, PASS_TOKENS)]
-    parts = [
-        _read(backbone, data.segments_of(rows), depths).view(len(depths), len(rows), -1)
-        for rows in tqdm(passes, title, unit="pass", disable=title is None)
-    ]
-    return [Features(data, [row for rows in passes for row in rows], values) for values in torch.cat(parts, dim=1)]
+    model: TrainableModel,
+    data: RenderedCases,
+    packs: Sequence[Pack],
+    depths: Sequence[int],
+    progress_title: str | None = None,
+) -> dict[int, Features]:
+    """The features of the cases in `packs`, by depth. A progress bar is shown if it has a title."""
+    rows_by_pass = [data.rows_of(cases) for cases in in_passes(packs)]
+    parts = []
+    for rows in tqdm(rows_by_pass, desc=progress_title, unit="batch", disable=progress_title is None):
+        vectors = _read(model, data.segments_of(rows), depths)
+        parts.append(vectors.view(len(depths), len(rows), -1))
+    all_rows = [row for rows in rows_by_pass for row in rows]
+    by_depth = zip(depths, torch.cat(parts, dim=1), strict=True)
+    return {depth: Features(data, all_rows, values) for depth, values in by_depth}
 
 
-def read_options(backbone: Backbone, options: Sequence[Segment], depths: list[int]) -> Tensor:
-    """[depths, options, width]"""
-    passes = by_tokens([Pack([n], len(segment.tokens)) for n, segment in enumerate(options)], PASS_TOKENS)
-    return torch.cat([_read(backbone, [options[n] for n in chosen], depths) for chosen in passes], dim=1)
+def read_options(model: TrainableModel, options: Sequence[Segment], depths: Sequence[int]) -> dict[int, Tensor]:
+    """[options, width], by depth."""
+    one_pack_each = [Pack([index], len(option.tokens)) for index, option in enumerate(options)]
+    parts = [_read(model, [options[index] for index in indices], depths) for indices in in_passes(one_pack_each)]
+    return dict(zip(depths, torch.cat(parts, dim=1), strict=True))
 
 
 @torch.no_grad()
-def _read(backbone: Backbone, segments: list[Segment], depths: list[int]) -> Tensor:
-    """[depths, reads, width] from one pass. A shallower depth is that layer's output under the final norm."""
-    backbone.select(Variant(depth=depths[-1]))
-    batch, inner = whole_pass(segments, backbone.recurrent), list[Tensor]()
-
-    def tap(_: nn.Module, __: object, output: Tensor) -> None:
-        inner.append(backbone.decoder.norm(output[0]))
-
-    with ExitStack() as hooks, mixed_precision(backbone):
-        for depth in depths[:-1]:
-            hooks.enter_context(backbone.layers[depth - 1].register_forward_hook(tap))
-        final = backbone.hidden(batch)
-    return torch.stack([means(hidden, batch, segments) for hidden in (*inner, final)]).cpu()
+def _read(model: TrainableModel, segments: Sequence[Segment], depths: Sequence[int]) -> Tensor:
+    """[depths, reads, width], on the CPU."""
+    with mixed_precision(model):
+        return model.vectors_by_depth(segments, depths).cpu()

@@ -1,147 +1,166 @@
-"""Training the `set` head: first alone on a frozen base, which also settles the depth, then with a LoRA."""
+"""Training the `set` head, which scores each option's vector against a vector for the state and the question.
+
+The head is first fitted alone on the frozen base model, which also settles how many layers to use. It may then be
+trained further, together with an adapter.
+"""
 
 import logging
 import math
-import random
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
-from turnout.engine.interface import Variant
-from turnout.engine.tree.backbone import Backbone
 from turnout.heads.cases import Case
+from turnout.heads.formats.format import Readout
 from turnout.heads.formats.set import SetFormat, SetHead
 from turnout.heads.formats.vocabulary import Vocabulary
-from turnout.training.fitting.batches import Pack
-from turnout.training.fitting.lora import mixed_precision
-from turnout.training.fitting.recipe import BATCH_CASES
-from turnout.training.fitting.rendered import Rendered
+from turnout.heads.segments import Segment
+from turnout.training.fitting.batches import count_tokens
+from turnout.training.fitting.learner import Learner
+from turnout.training.fitting.recipe import STEP_CASES
+from turnout.training.fitting.rendered import RenderedCases
+from turnout.training.fitting.set_depth import choose_depth, depths_to_try, trial_sample
 from turnout.training.fitting.set_features import Features, read_cases, read_options
-from turnout.training.fitting.set_fitting import Objective
+from turnout.training.fitting.set_fitting import HeadFit, SetObjective
+from turnout.training.fitting.trainable import TrainableModel, mixed_precision
 
 log = logging.getLogger(__name__)
 
-DEPTH_SHARES = (1 / 8, 1 / 4, 1 / 2, 1)
-TRIAL_CASES, TRIAL_TOKENS = 1500, 120_000  # Depths are compared on this much of the training split.
-HEAD_EPOCHS, BRIEF_EPOCHS = 30, 4
+# A head is fitted for each of these lengths. The brief fit wins where the long one learns the cases by heart.
+BRIEF_EPOCHS = 4
+LONG_EPOCHS = 30
 
 
-class SetLearner:
-    learning_rates = (1e-3, 1.5e-4)
+class FrozenFit(TypedDict):
+    """The result of the first stage. It is a plain dict, so that it can be saved and loaded without pickled code."""
+
+    depth: int
+    best: dict[str, Tensor]  # The weights of the head that did best on the validation cases.
+    brief: dict[str, Tensor]  # Those of the briefly fitted head, from which the adapter's training starts.
+
+
+class SetLearner(Learner):
+    head: SetHead
+    adapter_learning_rate = 1e-3
+    head_learning_rate = 1.5e-4
 
     def __init__(
-        self, backbone: Backbone, vocabulary: Vocabulary, training: list[Case], validation: list[Case], seed: int
+        self, model: TrainableModel, vocabulary: Vocabulary, training: list[Case], validation: list[Case], seed: int
     ) -> None:
-        self.backbone, self.seed = backbone, seed
-        self.head = SetHead(backbone.output_rows([0])[0].shape[1]).to(backbone.device)
-        self.format = SetFormat(vocabulary, self.head)  # For its layout only.
-        self.training, self.validation = (Rendered(cases, self.format, vocabulary) for cases in (training, validation))
-        lists = {r.options.key: r.options for r in self.training.readouts + self.validation.readouts if r.options}
-        self.options = list({s.key: s for options in lists.values() for s in options.segments}.values())
-        index = {segment.key: n for n, segment in enumerate(self.options)}
-        self._members = {key: torch.tensor([index[s.key] for s in options.segments]) for key, options in lists.items()}
-        # Options take no gradient, and are encoded again often enough to cost a fraction of what the states do.
-        step_tokens = BATCH_CASES * sum(pack.tokens for pack in self.training.packs) / len(training)
-        self._refresh_steps = math.ceil(2 * sum(len(s.tokens) for s in self.options) / step_tokens)
+        self.model = model
+        self.seed = seed
+        self.depth = model.layer_count
+        self.head = SetHead(model.width).to(model.device)
+        self.format = SetFormat(vocabulary, self.head)
+        self.training = RenderedCases(training, self.format, vocabulary)
+        self.validation = RenderedCases(validation, self.format, vocabulary)
+        self._options, self._option_indices = _distinct_options(self.training.readouts + self.validation.readouts)
+        # Options take no gradient, so their vectors go stale as the adapter changes. They are computed again as often
+        # as keeps their cost within half of the states'.
+        option_tokens = sum(len(option.tokens) for option in self._options)
+        step_tokens = STEP_CASES * count_tokens(self.training.packs) / len(training)
+        self._steps_between_refreshes = math.ceil(2 * option_tokens / step_tokens)
 
-    def fit_frozen(self, max_work: float, for_adapter: bool) -> dict[str, Any]:
-        """Choose a depth and fit the head there. The result is for `take`, and can be saved.
+    # The first stage: the head alone.
 
-        Deep cuts are tried only if an epoch on them, in parameters times tokens, is within `max_work`.
-        """
-        layers, tokens = self.backbone.layers, sum(pack.tokens for pack in self.training.packs)
-        cuts = sorted({max(1, round(share * len(layers))) for share in DEPTH_SHARES})
-        depths = cuts[:2] + [
-            d for d in cuts[2:] if tokens * sum(w.numel() for w in layers[:d].parameters()) <= max_work
-        ]
+    def fit_frozen(self, max_work: float, adapter_follows: bool) -> FrozenFit:
+        """Choose a depth and fit a head there. `max_work` bounds an epoch's parameters times tokens."""
+        depths = depths_to_try(self.model, count_tokens(self.training.packs), max_work)
+        log.info("Finding how many of the base model's %d layers to use. Fewer are faster.", self.model.layer_count)
+        self._use_layers(depths[-1])
         objectives = self._objectives(depths)
-        trial, checks = (
-            read_cases(self.backbone, data, self._sample(data.packs, share), depths, "Comparing depths")
-            for data, share in ((self.training, 1), (self.validation, 1 / 2))
-        )
-        losses = {d: objectives[n].fit(trial[n], checks[n], HEAD_EPOCHS, self.seed)[0] for n, d in enumerate(depths)}
-        best = min(losses.values(), key=lambda loss: float(loss.mean()))
-        # Within two standard errors of the paired difference, the data cannot tell two depths apart. A frozen
-        # base then takes the cheaper one. An adapter gains from more layers, so it takes the best.
-        margin = 0 if for_adapter else 2
-        depth = next(d for d, loss in losses.items() if (loss - best).mean() <= margin * _standard_error(loss - best))
-        scores = ", ".join(f"{loss.mean():.3f} at {d}" for d, loss in losses.items())
-        log.info("Validation loss by depth: %s. Using %d of %d layers.", scores, depth, len(self.backbone.layers))
+        training_samples = self._read_sample(self.training, 1, depths, "Reading training cases")
+        validation_samples = self._read_sample(self.validation, 1 / 2, depths, "Reading validation cases")
+        trials = {
+            depth: objectives[depth].fit(training_samples[depth], validation_samples[depth], LONG_EPOCHS, self.seed)
+            for depth in depths
+        }
+        self._use_layers(choose_depth(trials, adapter_follows))
+        losses = ", ".join(f"{trial.loss:.3f} with {depth}" for depth, trial in trials.items())
+        log.info("Using %d of them. The validation loss (lower is better) was %s.", self.depth, losses)
 
-        chosen = depths.index(depth)
-        whole = (self._whole(sampled[chosen], depth) for sampled in (trial, checks))
-        (brief_loss, brief), (loss, long) = self._fit_heads(objectives[chosen], *whole)
-        log.info(
-            "Validation loss with the base frozen: %.4f after a brief fit, %.4f after a long one", brief_loss, loss
-        )
-        return {"depth": depth, "best": brief if brief_loss < loss else long, "brief": brief}
+        training, validation = training_samples[self.depth], validation_samples[self.depth]
+        if not training.has_every_row:
+            training = self._read_training("Reading all training cases")
+        if not validation.has_every_row:
+            validation = self._read_validation()
+        brief, long = self._fit_brief_and_long(objectives[self.depth], training, validation)
+        best = brief if brief.loss < long.loss else long
+        log.info("Trained the head, with the base model unchanged. Its validation loss is %.4f.", best.loss)
+        return FrozenFit(depth=self.depth, best=best.weights, brief=brief.weights)
 
-    def take(self, fitted: dict[str, Any]) -> int:
-        """Take up the result of `fit_frozen`, and return its depth."""
-        self.head.to(self.backbone.device).load_state_dict(fitted["best"])
-        self._brief = fitted["brief"]
-        self.backbone.select(Variant(depth=fitted["depth"]))
-        return int(fitted["depth"])
+    def use_frozen_fit(self, fit: FrozenFit) -> None:
+        self._use_layers(fit["depth"])
+        self.head.load_state_dict(fit["best"])
+        self._brief_weights = fit["brief"]
 
-    def begin(self) -> None:
-        # A head that already knows the training split by heart would leave the adapter nothing to learn from.
-        self.head.load_state_dict(self._brief)
+    # The second stage: the head and an adapter together.
 
-    def finish(self) -> None:
-        # The head has had only the adapter's few epochs. With the adapter fixed, it can have as many as it needs.
-        depth, objective = self._depth, self._objective_now()
-        training, validation = (self._read(data, depth) for data in (self.training, self.validation))
-        fits = [(float(objective.check(self.head, validation).mean()), self.head.state_dict())]
-        fits += self._fit_heads(objective, training, validation)
-        self.head.load_state_dict(min(fits, key=lambda fit: fit[0])[1])
+    def before_training(self) -> None:
+        # A head that already knows the training cases by heart would leave the adapter nothing to learn from.
+        self.head.load_state_dict(self._brief_weights)
 
-    def begin_step(self, step: int, resumed: bool) -> bool:
-        if fresh := step % self._refresh_steps == 0 or resumed:
-            self._objective = self._objective_now()
-        return fresh
+    def before_step(self, step: int, first_of_run: bool) -> None:
+        if first_of_run or self._refreshes_options(step):
+            self._step_objective = self._current_objective()
+
+    def can_resume_at(self, step: int) -> bool:
+        return self._refreshes_options(step)  # Stale option vectors are not saved.
 
     def loss(self, cases: Sequence[int], step: int) -> Tensor:
         rows = self.training.rows_of(cases)
-        with mixed_precision(self.backbone):
-            values = torch.cat(self.backbone.vectors(self.training.segments_of(rows))).view(len(rows), -1)
-        return self._objective.losses(self.head, Features(self.training, rows, values)).sum()
+        with mixed_precision(self.model):
+            vectors = self.model.vectors(self.training.segments_of(rows))
+        features = Features(self.training, rows, torch.cat(vectors).view(len(rows), -1))
+        return self._step_objective.losses(self.head, features).sum()
 
     def validation_loss(self) -> float:
-        return float(self._objective_now().check(self.head, self._read(self.validation, self._depth)).mean())
+        return float(self._current_objective().validation_losses(self.head, self._read_validation()).mean())
 
-    @property
-    def _depth(self) -> int:
-        return len(self.backbone.decoder.layers)
+    def after_training(self) -> None:
+        """The head has had only the adapter's few epochs. With the adapter fixed, new heads are cheap to try."""
+        objective = self._current_objective()
+        training = self._read_training("Reading training cases with the adapter")
+        validation = self._read_validation()
+        current = HeadFit(self.head.state_dict(), objective.validation_losses(self.head, validation))
+        candidates = [current, *self._fit_brief_and_long(objective, training, validation)]
+        self.head.load_state_dict(min(candidates, key=lambda fit: fit.loss).weights)
 
-    def _objectives(self, depths: list[int]) -> list[Objective]:
-        return [Objective(self.backbone, self._members, at) for at in read_options(self.backbone, self.options, depths)]
+    # What both stages use.
 
-    def _objective_now(self) -> Objective:
-        return self._objectives([self._depth])[0]
+    def _use_layers(self, depth: int) -> None:
+        self.depth = depth
+        self.model.use_layers(depth)
 
-    def _read(self, data: Rendered, depth: int) -> Features:
-        title = "Reading cases" if data is self.training else None
-        return read_cases(self.backbone, data, data.packs, [depth], title)[0]
+    def _refreshes_options(self, step: int) -> bool:
+        return step % self._steps_between_refreshes == 0
 
-    def _whole(self, sampled: Features, depth: int) -> Features:
-        return sampled if len(sampled.rows) == len(sampled.data.targets) else self._read(sampled.data, depth)
+    def _objectives(self, depths: Sequence[int]) -> dict[int, SetObjective]:
+        by_depth = read_options(self.model, self._options, depths)
+        return {depth: SetObjective(self.model, vectors, self._option_indices) for depth, vectors in by_depth.items()}
 
-    def _fit_heads(self, objective: Objective, training: Features, validation: Features) -> list[tuple[float, Any]]:
-        """New heads, fitted briefly and at length, each after its validation loss."""
-        fits = (objective.fit(training, validation, epochs, self.seed) for epochs in (BRIEF_EPOCHS, HEAD_EPOCHS))
-        return [(float(losses.mean()), state) for losses, state in fits]
+    def _current_objective(self) -> SetObjective:
+        return self._objectives([self.depth])[self.depth]
 
-    def _sample(self, packs: Sequence[Pack], share: float) -> list[Pack]:
-        chosen, cases, tokens = [], 0, 0
-        for pack in random.Random(self.seed).sample(packs, len(packs)):
-            if cases >= share * TRIAL_CASES or tokens >= share * TRIAL_TOKENS:
-                break
-            chosen.append(pack)
-            cases, tokens = cases + len(pack.cases), tokens + pack.tokens
-        return chosen
+    def _read_sample(self, data: RenderedCases, share: float, depths: list[int], title: str) -> dict[int, Features]:
+        return read_cases(self.model, data, trial_sample(data.packs, share, self.seed), depths, title)
+
+    def _read_training(self, title: str) -> Features:
+        return read_cases(self.model, self.training, self.training.packs, [self.depth], title)[self.depth]
+
+    def _read_validation(self) -> Features:
+        return read_cases(self.model, self.validation, self.validation.packs, [self.depth])[self.depth]
+
+    def _fit_brief_and_long(self, objective: SetObjective, training: Features, validation: Features) -> list[HeadFit]:
+        return [objective.fit(training, validation, epochs, self.seed) for epochs in (BRIEF_EPOCHS, LONG_EPOCHS)]
 
 
-def _standard_error(values: Tensor) -> float:
-    return float(values.std(correction=0)) / math.sqrt(len(values))
+def _distinct_options(readouts: Sequence[Readout]) -> tuple[list[Segment], dict[bytes, Tensor]]:
+    """Every option once, and by the key of each list of options, the indices of its members."""
+    lists = {readout.options.key: readout.options.segments for readout in readouts if readout.options}
+    distinct = {option.key: option for options in lists.values() for option in options}
+    index_of = {key: index for index, key in enumerate(distinct)}
+    indices = {key: torch.tensor([index_of[option.key] for option in options]) for key, options in lists.items()}
+    return list(distinct.values()), indices

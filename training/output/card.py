@@ -1,24 +1,48 @@
 """The model card in a decider's folder."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from textwrap import indent
+
+from huggingface_hub import ModelCard, ModelCardData
 
 from turnout.heads.checkpoint.folder import ADAPTER, Manifest
 
+TEMPLATE = """\
+---
+{{ card_data }}
+---
 
-def write_card(directory: Path, manifest: Manifest, sections: Mapping[str, Sequence[str]]) -> None:
-    base = manifest.base
-    header = ["tags: [turnout, decision-model]", *([f"base_model: {json.dumps(base.name)}"] if base.revision else [])]
-    parts = [
-        "\n".join(["---", *header, "---"]),
-        f"# {directory.name}",
-        f"A Turnout decider: a `{manifest.head}` head{' and a LoRA adapter' * (ADAPTER in manifest.files)} on "
-        f"{f'the first {manifest.depth} layers of ' * bool(manifest.depth)}`{base.name}`"
-        f"{f' at revision `{base.revision}`' * bool(base.revision)}. The base's licence applies to it.",
-        f"Serve it with `turnout serve {directory.name}`. Its thresholds hold for traffic like its calibration cases.",
-    ]
-    for title, lines in sections.items():
-        # Indented as code, so that a question's name is never read as markup.
-        parts += [f"## {title}", "\n".join(f"    {line}" for line in "\n".join(lines).splitlines())]
-    (directory / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+# {{ name }}
+
+A Turnout decider: a `{{ manifest.head }}` head
+{%- if has_adapter %} and a LoRA adapter{% endif %} on
+{%- if manifest.depth %} the first {{ manifest.depth }} layers of{% endif %} `{{ manifest.base.name }}`
+{%- if manifest.base.revision %} at revision `{{ manifest.base.revision }}`{% endif -%}
+. The base's licence applies to it.
+
+Serve it with `turnout serve {{ name }}`. Its thresholds hold for traffic like its calibration cases.
+{% for title, text in sections.items() %}
+## {{ title }}
+
+{{ text }}
+{% endfor %}"""
+
+
+def write_card(directory: Path, manifest: Manifest, sections: Mapping[str, Iterable[str]]) -> None:
+    """`sections` gives the lines of text under each heading."""
+    is_on_the_hub = manifest.base.revision is not None  # The Hub refuses a card whose base is a local path.
+    card = ModelCard.from_template(
+        ModelCardData(tags=["turnout", "decision-model"], base_model=manifest.base.name if is_on_the_hub else None),
+        template_str=TEMPLATE,
+        name=directory.name,
+        manifest=manifest,
+        has_adapter=ADAPTER in manifest.files,
+        sections={title: _as_code_block(lines) for title, lines in sections.items()},
+    )
+    card.save(directory / "README.md")
+
+
+def _as_code_block(lines: Iterable[str]) -> str:
+    """So that a question's name is never read as markup. Text can close a fence, but cannot undo an indent."""
+    return indent("\n".join(lines), "    ")
