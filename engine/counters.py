@@ -33,6 +33,10 @@ class Histogram:
         counts = tuple(ours + theirs for ours, theirs in zip(self.counts, other.counts, strict=True))
         return Histogram(self.bounds, counts, self.total + other.total)
 
+    def __sub__(self, earlier: Histogram) -> Histogram:
+        counts = tuple(now - then for now, then in zip(self.counts, earlier.counts, strict=True))
+        return Histogram(self.bounds, counts, self.total - earlier.total)
+
 
 NO_SECONDS = Histogram.empty(SECONDS)
 NO_TOKENS = Histogram.empty(TOKENS)

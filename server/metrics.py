@@ -40,6 +40,7 @@ class Metrics(Collector):
         )
         self._records = Counter("records", "Requests written to the recording, or why not.", ["result"], **shared)
         self._created_at = time.time()
+        self._before_serving = decider.statistics()  # The histograms leave out the warm-up.
         self._requests = Tally[tuple[str, str, str]]()
         self._questions: dict[str, Tally[str]] = defaultdict(Tally)
         ProcessCollector(registry=self.registry)
@@ -98,9 +99,12 @@ class Metrics(Collector):
             yield family
 
     def _engine_metrics(self, totals: counters.Statistics) -> Iterator[Metric]:
-        yield self._histogram("turnout_queue_seconds", "Time before a request's first pass.", totals.queue_s)
-        yield self._histogram("turnout_batch_tokens", "Tokens in a pass.", totals.pass_tokens)
-        yield self._histogram("turnout_batch_requests", "Requests in a pass.", totals.pass_jobs)
+        queue_s = totals.queue_s - self._before_serving.queue_s
+        pass_tokens = totals.pass_tokens - self._before_serving.pass_tokens
+        pass_jobs = totals.pass_jobs - self._before_serving.pass_jobs
+        yield self._histogram("turnout_queue_seconds", "Time before a request's first pass.", queue_s)
+        yield self._histogram("turnout_batch_tokens", "Tokens in a pass.", pass_tokens)
+        yield self._histogram("turnout_batch_requests", "Requests in a pass.", pass_jobs)
         yield GaugeMetricFamily("turnout_waiting_requests", "Requests in the engine.", totals.unanswered)
         yield CounterMetricFamily("turnout_computed_tokens", "Tokens that went through the model.", totals.tokens)
         yield CounterMetricFamily("turnout_cache_hit_tokens", "Tokens from the prefix cache.", totals.cached_tokens)
