@@ -1,37 +1,21 @@
 """`turnout decide`"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
-from turnout.cli.options import (
-    CacheGib,
-    Device,
-    Dtype,
-    Engine,
-    MaxTokens,
-    Overwrite,
-    Quantize,
-    TensorParallel,
-    engine_settings,
-)
+from turnout.cli.options import SERVER_ONLY, Overwrite, engine_options
 from turnout.heads.errors import TurnoutError
 
 
+@engine_options(without=SERVER_ONLY)
 def decide(
-    context: Context,
     cases: Annotated[Path, Argument(help="JSON Lines, each with a state and questions. May be gzipped.")],
     output: Annotated[Path, Option("--output", "-o", help="JSON Lines: one reply for each case, in order.")],
     model: Annotated[str | None, Option(envvar="TURNOUT_MODEL", help="A Hub id or a folder.")] = None,
     overwrite: Overwrite = False,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
-    engine: Engine = "auto",
-    tensor_parallel: TensorParallel = 1,
-    quantize: Quantize = "none",
-    cache_gib: CacheGib = None,
-    max_tokens: MaxTokens = None,
+    **engine_settings: Any,
 ) -> None:
     """Answer a file of cases. Run it again to go on after an interruption, or to retry passing failures."""
     from turnout.heads.cases import read_cases
@@ -41,7 +25,7 @@ def decide(
     from turnout.engine import Decider
     from turnout.engine.answer_file import answer_file
 
-    with Decider(model, **engine_settings(context)) as decider:
+    with Decider(model, **engine_settings) as decider:
         refused = answer_file(decider, cases, output, total=total, overwrite=overwrite)
     if refused:
         raise TurnoutError(

@@ -1,28 +1,42 @@
-"""Options that several commands share. Each is also a TURNOUT_* variable."""
+"""Options that several commands share. The engine's are made from the fields of its `Settings`."""
 
-from typing import Annotated, Any
+from collections.abc import Callable, Collection
+from inspect import Parameter, signature
+from typing import Annotated, Any, Literal, TypeVar, get_origin
 
-from typer import Context, Option
+from typer import Option
 
-Device = Annotated[str, Option(envvar="TURNOUT_DEVICE", help="auto, cpu, cuda or cuda:N.")]
-Dtype = Annotated[str, Option(envvar="TURNOUT_DTYPE", help="auto, bfloat16, float16 or float32.")]
-CacheGib = Annotated[
-    float | None,
-    Option(envvar="TURNOUT_CACHE_GIB", min=0, help="Memory for all caches. The default suits the model and device."),
-]
-MaxTokens = Annotated[
-    int | None,
-    Option(envvar="TURNOUT_MAX_TOKENS", min=1, help="A lower limit on the tokens of a state and one question."),
-]
+from turnout.engine.settings import Settings
+
+Command = TypeVar("Command", bound=Callable[..., None])
+SERVER_ONLY = ("max_batch_tokens", "max_queue")
+
+
+def _option_for(setting: str) -> Any:
+    field = Settings.model_fields[setting]
+    least = next((limit.ge for limit in field.metadata), None)
+    return Option(envvar=f"TURNOUT_{setting.upper()}", help=field.description, min=least)
+
+
+def engine_options(*, without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command the engine's options. It receives them in its `**` parameter, ready for `Decider`."""
+
+    def add_options(command: Command) -> Command:
+        # typer reads a command's options from its signature.
+        parameters = [each for each in signature(command).parameters.values() if each.kind != Parameter.VAR_KEYWORD]
+        for name, field in Settings.model_fields.items():
+            if field.description and name not in without:
+                # A choice stays text here, so that `Settings` refuses a wrong one as it does in Python.
+                kind = str if get_origin(field.annotation) is Literal else field.annotation
+                annotation = Annotated[kind, _option_for(name)]  # type: ignore[valid-type]
+                parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation))
+        command.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
+        return command
+
+    return add_options
+
+
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
-Engine = Annotated[str, Option(envvar="TURNOUT_ENGINE", help="auto, torch or vllm.")]
-TensorParallel = Annotated[int, Option(envvar="TURNOUT_TENSOR_PARALLEL", min=1, help="GPUs for one copy, on vLLM.")]
-Quantize = Annotated[str, Option(envvar="TURNOUT_QUANTIZE", help="none, int8 (on a CPU) or fp8 (on a GPU).")]
-
-# Fields of the engine's `Settings`, named here because importing the engine takes seconds.
-SETTINGS = "engine tensor_parallel device dtype quantize cache_gib max_tokens max_batch_tokens max_queue".split()
-
-
-def engine_settings(context: Context) -> dict[str, Any]:
-    """Those of the running command's options that are keywords of `Decider`."""
-    return {name: value for name, value in context.params.items() if name in SETTINGS}
+# For training, which loads a model but starts no engine.
+Device = Annotated[str, _option_for("device")]
+Dtype = Annotated[str, _option_for("dtype")]

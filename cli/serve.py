@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Context, Option
+from typer import Argument, BadParameter, Option
 
-from turnout.cli.options import CacheGib, Device, Dtype, Engine, MaxTokens, Quantize, TensorParallel, engine_settings
+from turnout.cli.options import engine_options
 from turnout.server.intake.access import check_exposure
 from turnout.server.options import ServerOptions, keys_of
 
@@ -14,8 +14,8 @@ def _option(variable: str, help: str, *flags: str, **checks: Any) -> Any:
     return Option(*flags, envvar=f"TURNOUT_{variable}", help=help, **checks)
 
 
+@engine_options()
 def serve(
-    context: Context,
     model: Annotated[str | None, Argument(envvar="TURNOUT_MODEL", help="A Hub id or a folder.")] = None,
     host: Annotated[str, _option("HOST", "Any but a loopback address needs a key.")] = "127.0.0.1",
     port: Annotated[int, _option("PORT", "0 takes a free one.", min=0, max=65535)] = 8000,
@@ -45,20 +45,10 @@ def serve(
     record: Annotated[Path | None, _option("RECORD", "Record requests and answers in this SQLite file.")] = None,
     record_gib: Annotated[float, _option("RECORD_GIB", "The size at which recording stops.", min=0)] = 2.0,
     replicas: Annotated[int | None, _option("REPLICAS", "Run this many copies on Ray Serve.", min=1)] = None,
-    engine: Engine = "auto",
-    tensor_parallel: TensorParallel = 1,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
-    quantize: Quantize = "none",
-    cache_gib: CacheGib = None,
-    max_tokens: MaxTokens = None,
-    max_batch_tokens: Annotated[
-        int | None, _option("MAX_BATCH_TOKENS", "Tokens in one pass of the model.", min=32)
-    ] = None,
-    max_queue: Annotated[int, _option("MAX_QUEUE", "Waiting requests before a 529.", min=1)] = 256,
     drain_timeout: Annotated[
         float, _option("DRAIN_TIMEOUT", "Seconds that requests get to finish after SIGTERM.", min=0)
     ] = ServerOptions.drain_timeout_s,
+    **engine_settings: Any,
 ) -> None:
     """Answer decision requests over HTTP. SIGHUP reloads the model and adapters, and SIGTERM drains."""
     options = ServerOptions(
@@ -79,7 +69,7 @@ def serve(
     settings = {
         "model": model,
         "adapters": _named_paths(adapter or []),
-        **engine_settings(context),
+        **engine_settings,
         "background": bool(upstream) and upstream_mode == "shadow",
     }
 

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Context, Option
+from typer import Argument, BadParameter, Option
 
-from turnout.cli.options import Device, Dtype, Engine, MaxTokens, Overwrite, Quantize, TensorParallel, engine_settings
+from turnout.cli.options import SERVER_ONLY, Device, Dtype, Overwrite, engine_options
 
 MaxError = Annotated[float, Option(help="The share of accepted answers that may be wrong.")]
 Folder = Annotated[Path, Option("--output", "-o", help="The folder to write the decider to.")]
@@ -87,19 +87,14 @@ def train(
         print("", *result["thresholds"], "", *as_lines([result]), "", f"Next: turnout serve {output}", sep="\n")
 
 
+@engine_options(without=[*SERVER_ONLY, "cache_gib"])
 def calibrate(
-    context: Context,
     model: Annotated[str, Argument(help="A Hub id or a folder.")],
     cases: Annotated[Path, Argument(help="Labelled cases that it was not trained on.")],
     output: Folder,
     max_error: MaxError = 0.05,
     overwrite: Overwrite = False,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
-    engine: Engine = "auto",
-    tensor_parallel: TensorParallel = 1,
-    quantize: Quantize = "none",
-    max_tokens: MaxTokens = None,
+    **engine_settings: Any,
 ) -> None:
     """Fit each question's temperature, and the threshold behind x_accept."""
     from turnout.training.cases.truth import read_labelled
@@ -108,12 +103,12 @@ def calibrate(
 
     from turnout.training import calibrate as calibrator
 
-    lines = calibrator.calibrate(model, labelled, output, max_error, overwrite, **engine_settings(context))
+    lines = calibrator.calibrate(model, labelled, output, max_error, overwrite, **engine_settings)
     print(*lines, f"Next: turnout serve {output}", sep="\n")
 
 
+@engine_options(without=[*SERVER_ONLY, "cache_gib"])
 def eval_(
-    context: Context,
     models: Annotated[list[str], Argument(metavar="MODEL_OR_URL...", help="Hub ids, folders, or URL[#MODEL].")],
     cases: Annotated[Path, Option(help="Labelled cases.")],
     json_file: Annotated[Path | None, Option("--json", help="Also write the figures here.")] = None,
@@ -121,12 +116,7 @@ def eval_(
     key: Annotated[
         list[str] | None, Option(metavar="URL=VARIABLE", help="Send this URL the API key in that variable. Repeatable.")
     ] = None,
-    device: Device = "auto",
-    dtype: Dtype = "auto",
-    engine: Engine = "auto",
-    tensor_parallel: TensorParallel = 1,
-    quantize: Quantize = "none",
-    max_tokens: MaxTokens = None,
+    **engine_settings: Any,
 ) -> None:
     """Measure deciders side by side, on this machine or behind any compatible URL."""
     from turnout.training.cases.truth import read_labelled
@@ -144,7 +134,7 @@ def eval_(
     from turnout.training.judging.evaluate import compare
     from turnout.training.judging.report import as_html, as_lines
 
-    results = compare(models, labelled, keys, **engine_settings(context))
+    results = compare(models, labelled, keys, **engine_settings)
     print(*as_lines(results), sep="\n")
     if json_file:
         json_file.write_text(json.dumps(results, indent=1), encoding="utf-8")

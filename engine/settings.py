@@ -1,33 +1,53 @@
-"""How a model is to be run. docs/serving.md describes each setting."""
+"""How a model is to be run. Each setting is declared here alone.
 
-from dataclasses import dataclass
+Each is a keyword of `Decider`. One with a description is also a command-line option, with that as its help, and a
+TURNOUT_* variable. This module must not import torch, since `turnout --help` reads it.
+"""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, ValidationError, model_validator
 
 from turnout.heads.errors import LoadError
 
-CHOICES = {"engine": ("auto", "torch", "vllm"), "quantize": ("none", "int8", "fp8")}
-LEAST = {"max_tokens": 1, "max_batch_tokens": 32, "max_queue": 1, "tensor_parallel": 1}
 
+class Settings(BaseModel):
+    """None means a value that suits the model and the device. A wrong value raises `LoadError`."""
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """None means a value that suits the model and the device."""
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    engine: str = "auto"
-    device: str = "auto"
-    dtype: str = "auto"
-    quantize: str = "none"
-    tensor_parallel: int = 1
-    cache_gib: float | None = None
-    max_tokens: int | None = None
-    max_batch_tokens: int | None = None
-    max_queue: int = 256
+    engine: Literal["auto", "torch", "vllm"] = Field(default="auto", description="auto, torch or vllm.")
+    tensor_parallel: int = Field(default=1, ge=1, description="GPUs for one copy, on vLLM.")
+    # `models/weights.py` checks these two when it resolves them, for training as well.
+    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
+    dtype: str = Field(default="auto", description="auto, bfloat16, float16 or float32.")
+    quantize: Literal["none", "int8", "fp8"] = Field(
+        default="none", description="none, int8 (on a CPU) or fp8 (on a GPU)."
+    )
+    cache_gib: float | None = Field(
+        default=None, ge=0, description="Memory for the engine's caches. The default suits the model and device."
+    )
+    max_tokens: int | None = Field(
+        default=None, ge=1, description="Refuse a state and one question that come to more tokens than this."
+    )
+    max_batch_tokens: int | None = Field(default=None, ge=32, description="Tokens in one pass of the model.")
+    max_queue: int = Field(default=256, ge=1, description="Waiting requests before a 529.")
+
     background: bool = False  # True gives way to the process's other threads, for work that nobody waits for.
     calibrated: bool = True  # False gives the head's own probabilities, which is what a new calibration is fitted to.
 
-    def __post_init__(self) -> None:
-        for name, least in LEAST.items():
-            if (value := getattr(self, name)) is not None and value < least:
-                raise LoadError(f"{name} is {value}; it must be at least {least}.")
-        for name, choices in CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
-                raise LoadError(f"Unknown {name} {value!r}: use {', '.join(choices)}.")
+    @model_validator(mode="wrap")
+    @classmethod
+    def _explain_errors(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        try:
+            return validate(given)
+        except ValidationError as invalid:
+            sentences = []
+            for problem in invalid.errors():
+                name = problem["loc"][0]
+                if problem["type"] == "extra_forbidden":
+                    sentences.append(f"There is no setting {name}. The settings are {', '.join(cls.model_fields)}.")
+                else:
+                    fix = problem["msg"].replace("Input should", "it must", 1)
+                    sentences.append(f"{name} is {problem['input']!r}; {fix}.")
+            raise LoadError(" ".join(sentences)) from None

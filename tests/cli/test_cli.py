@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import time
-from dataclasses import fields
 
 import httpx
 import pytest
@@ -15,10 +14,10 @@ import tiny
 from faults import poison_with_huge_allocation
 from running import banner, disk_limit, started, turnout
 from tickets import make_cases, write
+from typer.main import get_command
 from typesafe_sdk import TypeSafeClient
 
 from turnout.cli.main import app
-from turnout.cli.options import SETTINGS
 from turnout.engine import Decider
 from turnout.engine.answer_file import answer_file
 from turnout.engine.settings import Settings
@@ -83,7 +82,7 @@ def test_a_taken_port_is_named_without_a_traceback(dense):
 
 
 def test_the_engine_needs_no_fastapi_and_help_needs_no_torch():
-    for module, absent in [("turnout.engine", "fastapi"), ("turnout.cli.main", "torch")]:
+    for module, absent in [("turnout.engine.decider", "fastapi"), ("turnout.cli.main", "torch")]:
         check = f"import sys, {module}; sys.exit({absent!r} in sys.modules)"
         assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
@@ -101,8 +100,26 @@ def test_engine_options_reach_the_engine(dense, tmp_path, command, option):
         app([command, *map(str, arguments), f"--{option}", "nonsense"], standalone_mode=False)
 
 
-def test_the_options_that_are_passed_on_are_the_engines_settings():
-    assert set(SETTINGS) == {field.name for field in fields(Settings)} - {"background", "calibrated"}
+def test_every_setting_that_is_for_users_is_an_option_of_serve_and_a_variable():
+    options = {option.name: option for option in get_command(app).commands["serve"].params}
+    for name in Settings.model_fields.keys() - {"background", "calibrated"}:
+        assert options[name].envvar == f"TURNOUT_{name.upper()}"
+        assert options[name].default == getattr(Settings(), name)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_batch_tokens": 8}, "max_batch_tokens is 8; it must be greater than or equal to 32."),
+        ({"quantize": "int4"}, "quantize is 'int4'; it must be 'none', 'int8' or 'fp8'."),
+        ({"cache_gib": float("inf")}, "cache_gib is inf; it must be a finite number."),
+        ({"max_token": 5}, "There is no setting max_token. The settings are engine, "),
+    ],
+)
+def test_a_wrong_setting_is_named_with_its_value_and_the_fix(settings, message):
+    with pytest.raises(TurnoutError) as refusal:
+        Settings(**settings)
+    assert str(refusal.value).startswith(message)
 
 
 def test_decide_resumes_after_a_kill(dense, decider, tmp_path):
