@@ -9,7 +9,7 @@ from pydantic_core import to_json
 
 from turnout.heads.answers import Decision
 from turnout.heads.errors import TooManyTokens, TurnoutError
-from turnout.server.dialects import Call
+from turnout.server.dialects import ApiCall
 from turnout.server.intake import body
 
 # 128 bytes for each token that a request may have. Building a prompt copies its text several times, at up to four
@@ -24,13 +24,13 @@ def new_id() -> str:
 @dataclass(eq=False)
 class Exchange:
     path: str
-    dialect: type[Call]
+    dialect: type[ApiCall]
     headers: Mapping[str, str]
     id: str = field(default_factory=new_id)
-    raw: bytes = b""
+    raw: bytes = b""  # The body as it came, which may be compressed.
     unpacked_bytes: int = 0  # Known once it is parsed.
-    call: Call | None = None  # None until it is parsed, and for a request that we cannot read.
-    decision: Decision | None = None
+    call: ApiCall | None = None  # None until it is parsed, and for a request that we cannot read.
+    decision: Decision | None = None  # The local model's answers.
     opinions: dict[str, dict[str, Any]] = field(default_factory=dict)  # The upstream's answers, in our words.
     upstream_model: str | None = None
     upstream_id: str | None = None
@@ -41,14 +41,15 @@ class Exchange:
         return body.decode(self.raw, self.headers)
 
     def parse_ahead(self) -> None:
-        """Do the work of the next `parse` now. A refusal is kept for that, since an upstream may take the request."""
+        """Parse on this thread, but leave any refusal for the next `parse` to raise: an upstream may still answer."""
         try:
             self.parse()
         except TurnoutError as error:
             error.__traceback__ = error.__context__ = None  # They hold all that was parsed.
             self._refusal_to_raise = error
 
-    def parse(self) -> Call:
+    def parse(self) -> ApiCall:
+        """The request, read in its dialect. The work is done once."""
         if self._refusal_to_raise:
             try:
                 raise self._refusal_to_raise

@@ -1,10 +1,10 @@
-"""The routes read their own bodies, so FastAPI cannot infer their schemas or the key's."""
+"""Completing the OpenAPI document. The routes read their own bodies and keys, so FastAPI cannot describe those."""
 
 from fastapi import FastAPI
 
 from turnout.server.dialects import ROUTES
 from turnout.server.dialects.typesafe import EXAMPLE, SystemOneRequest
-from turnout.server.recording.recorder import Feedback
+from turnout.server.recording.feedback import Feedback
 
 
 def document_requests(app: FastAPI) -> None:
@@ -15,5 +15,7 @@ def document_requests(app: FastAPI) -> None:
     for path, model in models.items():
         schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
         document["components"]["schemas"] |= schema.pop("$defs", {})
-        content = {"schema": schema} | ({"example": EXAMPLE} if model is SystemOneRequest else {})
+        content = {"schema": schema}
+        if model is SystemOneRequest:
+            content["example"] = EXAMPLE
         document["paths"][path]["post"]["requestBody"] = {"required": True, "content": {"application/json": content}}

@@ -26,10 +26,10 @@ class ServerOptions:
 
     def __post_init__(self) -> None:
         if self.upstream_mode not in ("shadow", "fallback"):
-            raise TurnoutError(f"--upstream-mode is {self.upstream_mode!r}; it is shadow or fallback.")
+            raise TurnoutError(f"--upstream-mode is {self.upstream_mode!r}. Choose shadow or fallback.")
         if self.upstream is None:
             if self.upstream_mode == "fallback":
-                raise TurnoutError("--upstream-mode fallback needs --upstream.")
+                raise TurnoutError("--upstream-mode fallback needs a server to fall back on. Give --upstream URL.")
             return
         url = urlsplit(self.upstream)
         if url.scheme not in ("http", "https") or not url.hostname or url.username or url.query or url.fragment:
@@ -39,5 +39,6 @@ class ServerOptions:
             )
 
 
-def keys_of(first: str | None, further: str) -> tuple[str, ...]:
-    return tuple(filter(None, [first, *map(str.strip, further.split(","))]))
+def all_keys(api_key: str | None, comma_separated: str) -> tuple[str, ...]:
+    further = [key.strip() for key in comma_separated.split(",")]
+    return tuple(key for key in [api_key, *further] if key)

@@ -21,6 +21,10 @@ from turnout.server.options import ServerOptions
 log = logging.getLogger(__name__)
 
 CLOSING_S = 10  # After the drain, for the recording to be flushed and the engine to stop.
+ROLE_OF_UPSTREAM = {
+    "shadow": "it answers every request, and this model's answers are only compared with its own",
+    "fallback": "it answers the questions that this model is not sure of",
+}
 
 
 def run(listener: socket.socket, settings: dict[str, Any], options: ServerOptions) -> None:
@@ -33,10 +37,12 @@ def run(listener: socket.socket, settings: dict[str, Any], options: ServerOption
         server.on_stopping = lambda: faulthandler.dump_traceback_later(options.drain_timeout_s + CLOSING_S, exit=True)
         gc.freeze()  # Otherwise a full collection walks all of torch's objects in the middle of a request.
         signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=_reload, args=[decider], daemon=True).start())
-        # uvicorn drains on this signal and then raises it again, which must not cut the rest of the exit short.
-        signal.signal(signal.SIGTERM, server.handle_exit)
+        server.drain_on_sigterm()
         if options.upstream_mode == "fallback" and not decider.default.calibrator.applies:
-            log.warning("This decider has no thresholds, so every question goes upstream. Calibrate it.")
+            log.warning(
+                "This decider has no thresholds for accepting its own answers, so every question goes to the "
+                "upstream. `turnout calibrate` fits them from labelled cases."
+            )
         listener.listen()
         example = example_request(decider.default, max_questions=1)
         print(f"\n{decider.summary()}\n{invitation(local_url(listener), options, example)}", flush=True)
@@ -45,27 +51,36 @@ def run(listener: socket.socket, settings: dict[str, Any], options: ServerOption
 
 
 def invitation(url: str, options: ServerOptions, example: dict[str, Any]) -> str:
+    """The end of the start-up text: how the server is set up, and a command to try."""
+    lines = []
+    if options.upstream:
+        mode = options.upstream_mode
+        lines.append(f"Upstream {options.upstream}, in {mode} mode: {ROLE_OF_UPSTREAM[mode]}")
+    if options.record:
+        lines.append(f"Records  requests and answers in {options.record}, until it holds {options.record_gib:g} GiB")
     key = ' -H "Authorization: Bearer $TURNOUT_API_KEY"' if options.keys else ""
     if example["questions"]:
-        advice, command = "Try:", f"curl {url}/v1/systemone{key} --json {shlex.quote(json.dumps(example))}"
+        advice = "Try:"
+        command = f"curl {url}/v1/systemone{key} --json {shlex.quote(json.dumps(example))}"
     else:
         advice = (
             "This decider answers only the questions that it was trained on, and its folder does not hold their "
             "wording. Send them to /v1/systemone as they are in its cases. To see that it is up:"
         )
         command = f"curl {url}/v1/models{key}"
-    return (
-        (f"Upstream {options.upstream}, in {options.upstream_mode} mode\n" if options.upstream else "")
-        + (f"Records  {options.record}, up to {options.record_gib:g} GiB\n" if options.record else "")
-        + f"Listening on {url} (a console at /, API docs at /docs). {advice}\n\n{command}\n"
-    )
+    lines.append(f"Listening on {url} (a console at /, API docs at /docs). {advice}")
+    return "\n".join(lines) + f"\n\n{command}\n"
 
 
 def _reload(decider: Decider) -> None:
     try:
         decider.reload()
     except Exception as error:
-        log.error("Not reloaded, so the old model goes on: %s", error, exc_info=not isinstance(error, TurnoutError))
+        log.error(
+            "The reload failed, so the model that was loaded before still answers: %s",
+            error,
+            exc_info=not isinstance(error, TurnoutError),
+        )
         return
     gc.unfreeze()  # The old weights are among what was frozen.
     gc.collect()

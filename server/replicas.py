@@ -6,26 +6,24 @@ import signal
 import socket
 import threading
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from turnout.heads.errors import TurnoutError
-from turnout.server.intake.access import check_exposure
+from turnout.server.intake.access import require_key
 from turnout.server.listening.capacity import allow_more_open_files
 from turnout.server.listening.listen import local_url
-from turnout.server.options import ServerOptions, keys_of
+from turnout.server.options import ServerOptions, all_keys
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")  # Or Ray reports its use to its makers.
 try:
     import ray
     from ray import serve
-    from ray._private import ray_constants
-    from ray._private.node import Node
-    from ray.serve._private import replica
 except ImportError:
     raise TurnoutError("--replicas needs Ray Serve. Install turnout[ray].") from None
+
+from turnout.server import ray_internals
 
 
 @serve.ingress()
@@ -33,9 +31,7 @@ class Replica:
     def __init__(self, settings: dict[str, Any], options: ServerOptions) -> None:
         from turnout.engine import Decider
 
-        if not ray_constants.ENABLE_RAY_CLUSTER:  # Ray would open this replica's own port to every address.
-            add_port = replica.add_port_to_grpc_server
-            replica.add_port_to_grpc_server = lambda server, _: add_port(server, "127.0.0.1:0")
+        ray_internals.keep_replica_on_loopback()
         logging.basicConfig(format="%(message)s")
         logging.getLogger("turnout").setLevel(logging.INFO)
         self.decider, self.options = Decider(**settings), options
@@ -63,13 +59,15 @@ def application(arguments: dict[str, Any]) -> Any:
 
     Keys come from the environment, since Ray shows a config to anyone who can reach its dashboard.
     """
-    settings = {name: value for name, value in arguments.items() if name not in ServerOptions.__dataclass_fields__}
-    given: dict[str, Any] = {
-        name: Path(value) if name == "record" else value for name, value in arguments.items() if name not in settings
-    }
-    keys = keys_of(os.environ.get("TURNOUT_API_KEY"), os.environ.get("TURNOUT_API_KEYS", ""))
-    options = replace(ServerOptions(**given), keys=keys, upstream_key=os.environ.get("TURNOUT_UPSTREAM_KEY"))
-    check_exposure("of a Ray cluster", keys, options.allow_no_key)
+    option_names = {field.name for field in fields(ServerOptions)}
+    settings = {name: value for name, value in arguments.items() if name not in option_names}
+    given = {name: value for name, value in arguments.items() if name in option_names}
+    if "record" in given:
+        given["record"] = Path(given["record"])
+    given["keys"] = all_keys(os.environ.get("TURNOUT_API_KEY"), os.environ.get("TURNOUT_API_KEYS", ""))
+    given["upstream_key"] = os.environ.get("TURNOUT_UPSTREAM_KEY")
+    options = ServerOptions(**given)
+    require_key("a Ray cluster", options.keys, options.allow_no_key)
     return _deployment(settings, options).bind(settings, options)
 
 
@@ -80,11 +78,8 @@ def run_replicas(listener: socket.socket, count: int, settings: dict[str, Any], 
     url, (host, port) = local_url(listener), listener.getsockname()[:2]
     allow_more_open_files()  # Ray's processes inherit the limit.
     listener.close()  # Ray's proxy opens the port itself.
-    # Ray's own ports run any code that they are sent, so they stay on loopback whatever --host is.
-    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR], ray_constants.ENABLE_RAY_CLUSTER = "0", False
-    # With no dashboard, all that is left of the API server is usage reporting. Even when that is off, it asks the
-    # clouds' metadata addresses where it is running.
-    with patch.object(Node, "start_api_server"):
+    ray_internals.keep_ray_on_loopback()
+    with ray_internals.without_api_server():
         ray.init("local", include_dashboard=False, object_store_memory=256 << 20)
     try:
         resources = _resources(count, settings)
@@ -106,7 +101,8 @@ def run_replicas(listener: socket.socket, count: int, settings: dict[str, Any], 
 
 
 def _deployment(settings: dict[str, Any], options: ServerOptions) -> Any:
-    # Ray's default of five requests at a time would starve the batches. Past the queue's limit, we say 529.
+    # Ray's default of five requests at a time would starve the batches. Twice the engine's queue lets
+    # a replica see that it is overloaded, and reply 529.
     return serve.deployment(
         Replica,
         name="Turnout",
@@ -117,13 +113,13 @@ def _deployment(settings: dict[str, Any], options: ServerOptions) -> Any:
 
 
 def _resources(count: int, settings: dict[str, Any]) -> dict[str, Any]:
-    available, each = ray.cluster_resources(), settings["tensor_parallel"]
+    available, gpus_each = ray.cluster_resources(), settings["tensor_parallel"]
     gpus = 0 if settings["device"] == "cpu" else int(available.get("GPU", 0))
-    if gpus and gpus < count * each:
-        raise TurnoutError(f"{count} replicas need {count * each} GPUs, and there are {gpus}.")
+    if gpus and gpus < count * gpus_each:
+        raise TurnoutError(f"{count} replicas need {count * gpus_each} GPUs, and there are {gpus}. Lower --replicas.")
     threads = max(1, int(available["CPU"]) // count)
     return {
         "num_cpus": 0,
-        "num_gpus": each * bool(gpus),
+        "num_gpus": gpus_each if gpus else 0,
         "runtime_env": {"env_vars": {"OMP_NUM_THREADS": str(threads)}},
     }

@@ -25,7 +25,10 @@ def answering(**changed):
 
 @contextmanager
 def scripted(status, content, headers=None):
-    """It notes what it is sent. `content` is bytes, a JSON value, or a function of the request."""
+    """It notes what it is sent. `content` is bytes, a JSON value, or a function of the request.
+
+    For a test that changes the reply as it goes, `status` may be a function, and `headers` may be edited.
+    """
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -33,7 +36,7 @@ def scripted(status, content, headers=None):
             sent = self.rfile.read(int(self.headers["content-length"]))
             seen.append((self.headers, sent))
             reply = content(json.loads(sent)) if callable(content) else content
-            self.send_response(status)
+            self.send_response(status() if callable(status) else status)
             for name, value in {"location": "/elsewhere", **(headers or {})}.items():
                 self.send_header(name, value)
             self.end_headers()

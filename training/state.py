@@ -12,12 +12,20 @@ from pydantic_core import to_json
 from turnout.heads.errors import TurnoutError
 from turnout.heads.masking.text import mask_text
 from turnout.training.episodes import chat
-from turnout.training.episodes.episode import Call, Message
+from turnout.training.episodes.episode import Message, ToolCall
 
 # Stored cases and deciders depend on these words and on the state's layout.
 NEXT_TOOL, CALL_WORKS, REPLY = "next_tool", "call_works", "reply_to_user"
 BYTES_PER_TOKEN = 3  # No tokenizer is at hand here. English and JSON need fewer tokens than this says.
 MIN_STATE_TOKENS, STATE_TOKENS = 128, 768
+# The most that one piece of text may take, as a share of the state's budget.
+TASK_SHARE = 1 / 5
+MESSAGE_SHARE = 1 / 7
+TOOL_TEXT_SHARE = 1 / 8  # A call's arguments, its result, or a tool's description.
+EARLIER_CALLS_SHARE = 1 / 8
+PROPOSED_CALL_SHARE = 1 / 4
+SHARE_LEFT_AFTER_DROPPING = 0.6  # A state that outgrows its budget drops its oldest steps until it is this small.
+# What a tool's result looks like when it failed, for formats that have no flag for that.
 ERROR_PATTERN = (
     r"(?i)\A\W{0,3}(?:(?:error|exception|fatal)\b(?!\W{1,4}(?:null|none|false)\b|\W{1,3}\"\"|\ (?:rate|count|log))"
     r"|failed\ to\b|traceback\b|an\ error\ occurred|tool_use_error|[\w.]{1,60}(?:error|exception)[:(])"
@@ -38,7 +46,9 @@ class StateOptions:
 
     def __post_init__(self) -> None:
         if self.state_tokens < MIN_STATE_TOKENS:
-            raise TurnoutError(f"The state budget is {self.state_tokens} tokens; the least is {MIN_STATE_TOKENS}.")
+            raise TurnoutError(
+                f"A budget of {self.state_tokens} tokens is too small for a state. Give {MIN_STATE_TOKENS} or more."
+            )
         try:
             re.compile(self.error_pattern)
         except re.error as error:
@@ -47,20 +57,23 @@ class StateOptions:
     def failed(self, result: Message) -> bool:
         if result.failed is not None:
             return result.failed
-        possible = self.error_pattern != ERROR_PATTERN or _MAY_BE_ERROR.search(result.text.encode(errors="replace"))
-        return bool(possible and re.search(self.error_pattern, result.text))
+        if self.error_pattern == ERROR_PATTERN and not _MAY_BE_ERROR.search(result.text.encode(errors="replace")):
+            return False
+        return bool(re.search(self.error_pattern, result.text))
 
     def clean(self, text: str, share: float) -> str:
         """Masked, then cut in the middle to a share of the budget. The cut is marked."""
         text = self._masked(text)
-        most = keep = int(share * self.state_tokens * BYTES_PER_TOKEN)
-        if len(text) <= most and _text_size(text) <= most:
+        max_bytes = int(share * self.state_tokens * BYTES_PER_TOKEN)
+        if len(text) <= max_bytes and _text_size(text) <= max_bytes:
             return text
+        kept_chars = max_bytes
         while True:
-            keep = min(keep * 9 // 10, len(text) - 1)
-            shown = f"{text[: keep * 2 // 3]} [...] {text[len(text) - keep // 3 :]}"
+            kept_chars = min(kept_chars * 9 // 10, len(text) - 1)
+            head, tail = text[: kept_chars * 2 // 3], text[len(text) - kept_chars // 3 :]
+            shown = f"{head} [...] {tail}"
             # A cut may leave what reads as a secret, and that would be masked again on its way to the model.
-            if _text_size(shown) <= most and self._masked(shown) == shown:
+            if _text_size(shown) <= max_bytes and self._masked(shown) == shown:
                 return shown
 
     def _masked(self, text: str) -> str:
@@ -77,8 +90,8 @@ class History:
     def __init__(self, options: StateOptions) -> None:
         self.options = options
         self._task: str | None = None
-        self._system = ""
-        self._earlier_calls: list[str] = []
+        self._system = ""  # It stands in for the task until a user has spoken.
+        self._earlier_calls: list[str] = []  # The tools called in steps that were dropped, the newest last.
         self._steps: list[dict[str, str]] = []
         self._step_sizes: list[int] = []
         self._last_call: dict[str, str] = {}  # Said again at the end, where a small model finds it.
@@ -89,18 +102,20 @@ class History:
         if message.role == "system":
             self._system = self._system or message.text
         elif message.role == "user" and self._task is None:
-            self._task = clean(message.text, 1 / 5)
+            self._task = clean(message.text, TASK_SHARE)
         elif message.role == "tool":
             failed = self.options.failed(message)
             self._after_error |= failed
-            self._append({"error" if failed else "result": clean(message.text, 1 / 8)})
+            self._append({"error" if failed else "result": clean(message.text, TOOL_TEXT_SHARE)})
         elif message.calls:  # Text beside a call is the agent thinking aloud, which logs keep only sometimes.
-            self._after_error, self._last_call = False, {"last_call": message.calls[-1].name}
+            self._after_error = False
+            self._last_call = {"last_call": message.calls[-1].name}
             for call in message.calls:
-                self._append({"call": call.name, "arguments": clean(call.arguments, 1 / 8)})
+                self._append({"call": call.name, "arguments": clean(call.arguments, TOOL_TEXT_SHARE)})
         else:
-            self._after_error &= message.role == "user"
-            self._append({message.role: clean(message.text, 1 / 7)})
+            if message.role == "assistant":  # The agent has reacted to the error. A user's message leaves it open.
+                self._after_error = False
+            self._append({message.role: clean(message.text, MESSAGE_SHARE)})
         self._fit_budget()
 
     def state(self) -> dict[str, Any]:
@@ -108,7 +123,7 @@ class History:
 
     def _state_with(self, steps: list[dict[str, str]]) -> dict[str, Any]:
         earlier = {"earlier_calls": list(self._earlier_calls)} if self._earlier_calls else {}
-        task = self.options.clean(self._system, 1 / 5) if self._task is None else self._task
+        task = self.options.clean(self._system, TASK_SHARE) if self._task is None else self._task
         return {"task": task, **earlier, "steps": steps, **self._last_call, "after_error": self._after_error}
 
     def _append(self, step: dict[str, str]) -> None:
@@ -122,11 +137,11 @@ class History:
         budget = self.options.state_tokens * BYTES_PER_TOKEN
         if len(self._steps) < 2 or self._state_size() <= budget:
             return
-        while len(self._steps) > 1 and self._state_size() > budget * 0.6:
+        while len(self._steps) > 1 and self._state_size() > budget * SHARE_LEFT_AFTER_DROPPING:
             self._step_sizes.pop(0)
             if name := self._steps.pop(0).get("call"):
                 self._earlier_calls = [*(other for other in self._earlier_calls if other != name), name]
-                while _size(self._earlier_calls) > budget / 8:
+                while _size(self._earlier_calls) > budget * EARLIER_CALLS_SHARE:
                     self._earlier_calls.pop(0)
 
 
@@ -156,16 +171,17 @@ def next_tool_question(tools: Any, **options: Any) -> dict[str, Any]:
 
 @lru_cache(4096)  # The same tools come with every episode.
 def _description(options: StateOptions, text: str) -> str:
-    return options.clean(text, 1 / 8)
+    return options.clean(text, TOOL_TEXT_SHARE)
 
 
 def call_works_question(name: str, arguments: Any, **options: Any) -> dict[str, Any]:
-    return proposal(Call(None, name, chat.arguments_text(arguments)), StateOptions(**options))
+    """The yes/no question of whether a call that the agent proposes will work."""
+    return question_about_call(ToolCall(None, name, chat.arguments_text(arguments)), StateOptions(**options))
 
 
-def proposal(call: Call, options: StateOptions) -> dict[str, Any]:
+def question_about_call(call: ToolCall, options: StateOptions) -> dict[str, Any]:
     """The call is in the criteria, since a threshold belongs to the instructions, and they must stay the same."""
-    proposed = f"{call.name} {options.clean(call.arguments, 1 / 4)}"
+    proposed = f"{call.name} {options.clean(call.arguments, PROPOSED_CALL_SHARE)}"
     return {"type": "noul", "instructions": "Will this call work?", "criteria": {"true": proposed}}
 
 

@@ -1,4 +1,8 @@
-"""What a dialect is. The defaults suit one whose questions and answers are maps by name."""
+"""What a dialect is: a subclass of `ApiCall`, which reads one hosted API's requests and words its replies.
+
+The defaults suit an API whose questions and answers are maps by name, as TypeSafe's are. "Wire" means the API's own
+JSON, as opposed to Turnout's.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
@@ -12,17 +16,18 @@ from turnout.heads.questions import Request
 Json = dict[str, Any]
 
 
-class Call(ABC):
+class ApiCall(ABC):
     """One caller's request. Making one validates it, and sets `request` and `model`."""
 
     name: ClassVar[str]
     schema: ClassVar[type[BaseModel]]
-    invalid_status: ClassVar[int] = 400
+    invalid_status: ClassVar[int] = 400  # For a body that does not fit the schema.
+    model_header: ClassVar[str | None] = None  # Set if the model is named in a header, and not in the body.
     request: Request
     model: str
 
     def __init__(self, data: Any, headers: Mapping[str, str]) -> None:
-        self.data = data
+        self.data = data  # The body's JSON, as it came.
 
     @abstractmethod
     def envelope(self, model: str, input_tokens: int, request_id: str) -> Json:
@@ -45,13 +50,14 @@ class Call(ABC):
         return reply | {"answers": answers}
 
     def answers_in(self, reply: Json, names: Collection[str]) -> dict[str, Json]:
-        """From an upstream's reply to `only(names)`."""
+        """From an upstream's reply to `with_only(names)`."""
         return {name: reply["answers"][name] for name in names}
 
-    def only(self, names: Collection[str]) -> Json:
+    def with_only(self, names: Collection[str]) -> Json:
         """The request as it came, with just these questions."""
         return self.data | {"questions": {name: self.data["questions"][name] for name in names}}
 
 
-def additions(answer: Json) -> Json:
+def extra_fields(answer: Json) -> Json:
+    """Those that Turnout adds to the hosted APIs' answers, such as `x_accept`."""
     return {key: value for key, value in answer.items() if key.startswith("x_")}

@@ -8,8 +8,8 @@ from pydantic_core import PydanticCustomError, to_json
 
 from turnout.heads.errors import BadRequest, TurnoutError
 from turnout.heads.questions import FIRST_BAD_ITEM_ONLY, Content, Request, Schema, parse
-from turnout.server.dialects.call import Call, Json, additions
-from turnout.server.errors import message
+from turnout.server.dialects.call import ApiCall, Json, extra_fields
+from turnout.server.errors import error_message
 
 MODEL_HEADER = "ai-model-id"
 ERROR_TYPES = {401: "authentication_error", 529: "rate_limit_exceeded"}
@@ -29,11 +29,11 @@ class FilePart(Schema):
     type: Literal["file"]
 
 
-Part = Annotated[TextPart | JsonPart | FilePart, Field(discriminator="type")]
+StatePart = Annotated[TextPart | JsonPart | FilePart, Field(discriminator="type")]
 
 
 class GatewayRequest(Schema):
-    parts: Annotated[list[Part], FIRST_BAD_ITEM_ONLY] | None = Field(None, alias="stateParts")
+    parts: Annotated[list[StatePart], FIRST_BAD_ITEM_ONLY] | None = Field(None, alias="stateParts")
     state: Content | None = Field(None, description="What older clients send in place of `stateParts`.")
     questions: Annotated[dict[str, dict[str, Any]], FIRST_BAD_ITEM_ONLY] = Field(
         description="As in /v1/systemone, with `boolean` for `noul`."
@@ -46,9 +46,10 @@ class GatewayRequest(Schema):
         return self
 
 
-class GatewayCall(Call):
+class GatewayCall(ApiCall):
     name = "gateway"
     schema = GatewayRequest
+    model_header = MODEL_HEADER
 
     def __init__(self, data: Any, headers: Mapping[str, str]) -> None:
         super().__init__(data, headers)
@@ -67,11 +68,11 @@ class GatewayCall(Call):
     @staticmethod
     def error_body(error: TurnoutError, status: int, kind: str) -> Json:
         usual = "internal_server_error" if status >= 500 else "invalid_request_error"
-        return {"error": {"message": message(error, kind), "type": ERROR_TYPES.get(status, usual)}}
+        return {"error": {"message": error_message(error, kind), "type": ERROR_TYPES.get(status, usual)}}
 
     def to_wire(self, name: str, answer: Json) -> Json:
         if answer["type"] == "noul":
-            return {"type": "boolean", "probability": answer["noul"]} | additions(answer)
+            return {"type": "boolean", "probability": answer["noul"]} | extra_fields(answer)
         return {key: value for key, value in answer.items() if key != "legend"}
 
     def from_wire(self, name: str, answer: Json) -> Json:
@@ -84,16 +85,18 @@ class GatewayCall(Call):
         confidence = {name: answer["confidence"] for name, answer in answers.items() if "confidence" in answer}
         metadata |= {
             "typesafe": typesafe | {"confidence": (typesafe.get("confidence") or {}) | confidence},
-            "turnout": {name: additions(answer) for name, answer in answers.items()},
+            "turnout": {name: extra_fields(answer) for name, answer in answers.items()},
         }
         return reply | {"answers": answers, "providerMetadata": metadata}
 
 
-def _joined(parts: list[Part]) -> Any:
+def _joined(parts: list[StatePart]) -> Any:
     """As the SDK's own TypeSafe provider joins them, so that both routes give one answer."""
-    values = [p.text if isinstance(p, TextPart) else p.value for p in parts if not isinstance(p, FilePart)]
-    if len(values) < len(parts):
-        raise BadRequest("stateParts: files are not supported; Turnout reads text and JSON only.")
+    values = []
+    for part in parts:
+        if isinstance(part, FilePart):
+            raise BadRequest("stateParts: files are not supported; Turnout reads text and JSON only.")
+        values.append(part.text if isinstance(part, TextPart) else part.value)
     if len(values) == 1 and isinstance(values[0], dict | list):
         return values[0]
     return "\n".join(value if isinstance(value, str) else to_json(value).decode() for value in values)

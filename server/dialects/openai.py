@@ -9,14 +9,9 @@ from pydantic import Field
 
 from turnout.heads.errors import BadRequest, InvalidRequest, TurnoutError
 from turnout.heads.questions import FIRST_BAD_ITEM_ONLY, MAX_SCORE_LEVELS, Request, Schema, option_text, parse
-from turnout.server.dialects.call import Call, Json, additions
-from turnout.server.errors import message
-
-# For each kind of part or item, the fields that the model reads.
-PART_FIELDS = {"input_text": "text", "output_text": "text", "refusal": "refusal", "input_json": "data"}
-CALL_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
-OUTPUT_TYPES = ("function_call_output", "custom_tool_call_output")
-ROLES = ("user", "assistant", "system", "developer")
+from turnout.server.dialects.call import ApiCall, Json, extra_fields
+from turnout.server.dialects.openai_input import content_of, state_of
+from turnout.server.errors import error_message
 
 Parts = str | Annotated[list[dict[str, Any]], FIRST_BAD_ITEM_ONLY]
 
@@ -59,7 +54,7 @@ class DecisionsRequest(Schema):
     questions: Annotated[list[AnyQuestion], FIRST_BAD_ITEM_ONLY] = Field(min_length=1)
 
 
-class OpenAICall(Call):
+class OpenAICall(ApiCall):
     name = "openai"
     schema = DecisionsRequest
 
@@ -69,7 +64,7 @@ class OpenAICall(Call):
         self._asked = dict(zip(_names(given.questions), given.questions, strict=True))
         self._values = {name: _values(asked) for name, asked in self._asked.items() if isinstance(asked, Choices)}
         questions = {name: self._question(name) for name in self._asked}
-        self.request = parse(Request, {"state": _state(given.input), "questions": questions})
+        self.request = parse(Request, {"state": state_of(given.input), "questions": questions})
         self.model = given.model
 
     def envelope(self, model: str, input_tokens: int, request_id: str) -> Json:
@@ -85,14 +80,16 @@ class OpenAICall(Call):
     @staticmethod
     def error_body(error: TurnoutError, status: int, kind: str) -> Json:
         param = ".".join(map(str, error.problems[0].loc)) if isinstance(error, InvalidRequest) else None
-        broad = "server_error" if status >= 500 else "invalid_request_error"
-        return {"error": {"message": message(error, kind), "type": broad, "param": param or None, "code": kind}}
+        error_type = "server_error" if status >= 500 else "invalid_request_error"
+        return {
+            "error": {"message": error_message(error, kind), "type": error_type, "param": param or None, "code": kind}
+        }
 
     def to_wire(self, name: str, answer: Json) -> Json:
         asked = self._asked[name]
         wire: Json = {"type": asked.type, "name": asked.name}
         if isinstance(asked, Predicate):
-            return wire | {"probability": answer["noul"]} | additions(answer)
+            return wire | {"probability": answer["noul"]} | extra_fields(answer)
         shares = answer["probabilities"]
         if isinstance(asked, Choices):
             wire["choice"] = self._values[name][answer["choice"]]
@@ -100,9 +97,10 @@ class OpenAICall(Call):
         else:
             wire["score"] = answer["score"]
             listed = [
-                {"value": n, "label": at.label, "probability": shares[str(n)]} for n, at in enumerate(asked.levels)
+                {"value": number, "label": level.label, "probability": shares[str(number)]}
+                for number, level in enumerate(asked.levels)
             ]
-        return wire | {"confidence": answer["confidence"], "probabilities": listed} | additions(answer)
+        return wire | {"confidence": answer["confidence"], "probabilities": listed} | extra_fields(answer)
 
     def from_wire(self, name: str, answer: Json) -> Json:
         if answer["type"] == "predicate":
@@ -121,17 +119,16 @@ class OpenAICall(Call):
     def answers_in(self, reply: Json, names: Collection[str]) -> dict[str, Json]:
         return dict(zip(names, reply["answers"], strict=True))
 
-    def only(self, names: Collection[str]) -> Json:
+    def with_only(self, names: Collection[str]) -> Json:
         as_sent = dict(zip(self._asked, self.data["questions"], strict=True))
         return self.data | {"questions": [as_sent[name] for name in names]}
 
     def _question(self, name: str) -> Json:
         asked = self._asked[name]
-        question = {"type": asked.type, "instructions": _content(asked.instructions)}
+        question = {"type": asked.type, "instructions": content_of(asked.instructions)}
         if isinstance(asked, Choices):
-            return question | {
-                "criteria": {k: o.description for k, o in zip(self._values[name], asked.choices, strict=True)}
-            }
+            descriptions = [option.description for option in asked.choices]
+            return question | {"criteria": dict(zip(self._values[name], descriptions, strict=True))}
         if isinstance(asked, Levels):
             return question | {"criteria": [option_text(level.label, level.description) for level in asked.levels]}
         return question | {"type": "noul"}
@@ -140,8 +137,13 @@ class OpenAICall(Call):
 def _names(questions: Collection[Asked]) -> list[str]:
     """Names are optional here, and may repeat. Such a question goes by its place, as `#0`."""
     counts = Counter(asked.name for asked in questions)
-    usable = [(name := asked.name) and counts[name] == 1 and not name.startswith("#") and name for asked in questions]
-    return [name or f"#{n}" for n, name in enumerate(usable)]
+    names = []
+    for place, asked in enumerate(questions):
+        if asked.name and counts[asked.name] == 1 and not asked.name.startswith("#"):
+            names.append(asked.name)
+        else:
+            names.append(f"#{place}")
+    return names
 
 
 def _values(asked: Choices) -> dict[str, str | bool]:
@@ -152,34 +154,3 @@ def _values(asked: Choices) -> dict[str, str | bool]:
     if len(named) < len(values):
         raise BadRequest("questions: the values of a question's choices must all differ.")
     return named
-
-
-def _state(given: Parts) -> Any:
-    """A user's message alone is just its content, so that it gets the same answer in every dialect."""
-    if isinstance(given, str):
-        return given
-    items = [_item(item) for item in given]
-    return items[0]["content"] if len(items) == 1 and items[0].get("role") == "user" else items
-
-
-def _item(item: Json) -> Json:
-    match item:
-        case {"type": str(kind), "call_id": str(id_), "name": str(name)} if CALL_FIELDS.get(kind) in item:
-            return {"call_id": id_, "call": name, "arguments": item[CALL_FIELDS[kind]]}
-        case {"type": kind, "call_id": str(id_), "output": str() | list() as output} if kind in OUTPUT_TYPES:
-            return {"call_id": id_, "output": _content(output)}
-        case {"role": role, "content": str() | list() as content} if role in ROLES:
-            return {"role": role, "content": _content(content)}
-    raise BadRequest("input: each item must be a message, a tool call or a tool call's output, with all its fields.")
-
-
-def _content(parts: str | list[Any]) -> Any:
-    if isinstance(parts, str):
-        return parts
-    values = []
-    for part in parts:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if not isinstance(kind, str) or not isinstance(part.get(PART_FIELDS.get(kind)), str | dict | list):
-            raise BadRequest(f"A part of type {str(kind)[:40]!r} is incomplete, or is not text or JSON, like images.")
-        values.append(part[PART_FIELDS[kind]])
-    return values[0] if len(values) == 1 else values

@@ -6,7 +6,7 @@ from typing import Any
 from turnout.heads.errors import BadRequest, TurnoutError
 from turnout.server.dialects.call import Json
 from turnout.server.dialects.typesafe import TypeSafeCall
-from turnout.server.errors import message
+from turnout.server.errors import error_message
 
 MEDIA = ("image_url", "input_audio", "video_url")
 
@@ -17,7 +17,8 @@ class OpenRouterCall(TypeSafeCall):
 
     def __init__(self, data: Any, headers: Mapping[str, str]) -> None:
         super().__init__(data, headers)
-        for part in self.request.state if isinstance(self.request.state, list) else ():
+        parts = self.request.state if isinstance(self.request.state, list) else []
+        for part in parts:
             if isinstance(part, dict) and part.get("type") in MEDIA and part["type"] in part:
                 raise BadRequest(f"state: {part['type']} parts are not supported; Turnout reads text and JSON only.")
 
@@ -26,4 +27,4 @@ class OpenRouterCall(TypeSafeCall):
 
     @staticmethod
     def error_body(error: TurnoutError, status: int, kind: str) -> Json:
-        return {"error": {"code": status, "message": message(error, kind), "metadata": {"error_type": kind}}}
+        return {"error": {"code": status, "message": error_message(error, kind), "metadata": {"error_type": kind}}}

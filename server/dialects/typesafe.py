@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field
 from turnout.heads.answers import Decision
 from turnout.heads.errors import InvalidRequest, TurnoutError
 from turnout.heads.questions import Content, Request, parse
-from turnout.server.dialects.call import Call, Json
-from turnout.server.errors import message
+from turnout.server.dialects.call import ApiCall, Json
+from turnout.server.errors import error_message
 
 EXAMPLE = {
     "model": "jev-latest",
@@ -95,7 +95,7 @@ class ErrorReply(BaseModel):
     detail: list[FieldError] | OtherError
 
 
-class TypeSafeCall(Call):
+class TypeSafeCall(ApiCall):
     name = "typesafe"
     schema = SystemOneRequest
     invalid_status = 422
@@ -112,4 +112,4 @@ class TypeSafeCall(Call):
     def error_body(error: TurnoutError, status: int, kind: str) -> Json:
         if isinstance(error, InvalidRequest):
             return {"detail": [{"loc": ["body", *p.loc], "msg": p.msg, "type": p.type} for p in error.problems]}
-        return {"detail": {"error_type": kind, "message": message(error, kind)}}
+        return {"detail": {"error_type": kind, "message": error_message(error, kind)}}

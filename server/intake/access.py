@@ -1,27 +1,24 @@
 """Who may reach the server."""
 
 import hmac
-import ipaddress
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from hashlib import sha256
 
 from turnout.heads.errors import TurnoutError
-from turnout.server.errors import Unauthorized
+from turnout.heads.urls import is_loopback
+from turnout.server.errors import ForeignHost, Unauthorized
 
 HOST_HEADER = re.compile(r"(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_.-]+?)\.?)(?::\d*)?")
 
 
-class ForeignHost(TurnoutError):
-    """A server with no key was called by a name that is not a loopback one."""
-
-
-def check_exposure(host: str, keys: Sequence[str], allow_no_key: bool) -> None:
-    if not (keys or allow_no_key or is_loopback(host)):
+def require_key(where: str, keys: Sequence[str], allow_no_key: bool) -> None:
+    """Before starting a server that other machines can reach. `where` names its place in the error."""
+    if not (keys or allow_no_key):
         raise TurnoutError(
-            f"Other machines can reach the address {host!r}. Set TURNOUT_API_KEY, "
-            "or pass --allow-no-key if something in front of Turnout checks callers."
+            f"Other machines can reach {where}, and with no API key anyone there could use this server. "
+            "Set TURNOUT_API_KEY, or pass --allow-no-key if something in front of Turnout checks callers."
         )
 
 
@@ -57,10 +54,3 @@ def check_key(headers: Mapping[str, str], keys: Sequence[str]) -> None:
     matches = sum(hmac.compare_digest(digest, sha256(key.encode()).digest()) for key in keys)
     if scheme.lower() != "bearer" or not matches:
         raise Unauthorized("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -9,7 +9,7 @@ from starlette.requests import Request
 
 from turnout.heads.errors import BadRequest, InvalidRequest, Problem, TooManyTokens, TurnoutError
 from turnout.heads.questions import MAX_NESTING
-from turnout.server.errors import BodyTooLarge, Disconnected
+from turnout.server.errors import BodyTooLarge, BodyTooSlow, Disconnected
 from turnout.server.intake.compression import decompress
 
 MAX_BODY_BYTES = 32 << 20
@@ -21,12 +21,12 @@ MAX_STRUCTURE_BYTES = 1 << 20
 SLICE_BYTES = 128 << 10  # Other threads can run between slices.
 
 
-class BodyTooSlow(TurnoutError):
-    """The body stopped arriving, or only trickles in."""
-
-
 async def receive(request: Request, timeout_s: float, keep: Callable[[bytes], None]) -> None:
-    """Pass each chunk to `keep`. The caller may fall `timeout_s` behind the least pace, and cannot save time up."""
+    """Pass each chunk of the body to `keep`.
+
+    The caller starts with `timeout_s` in hand, and earns a second for each `MIN_BYTES_PER_S` that it sends. It never
+    has more than `timeout_s` in hand, so a fast start does not pay for a long stall.
+    """
     _check_size(int(request.headers.get("content-length", 0)))
     now = asyncio.get_running_loop().time
     size, deadline, more = 0, now() + timeout_s, True
@@ -49,12 +49,12 @@ async def receive(request: Request, timeout_s: float, keep: Callable[[bytes], No
 
 
 def is_large(body: bytes, headers: Mapping[str, str]) -> bool:
-    """Before or after decompression. It is quick enough for the event loop."""
+    """Whether it is large before or after decompression. This check is quick enough for the event loop."""
     if len(body) > LARGE_BODY_BYTES:
         return True
     try:
         return len(decompress(body, _encoding(headers), LARGE_BODY_BYTES)) > LARGE_BODY_BYTES
-    except TurnoutError:  # Reading it in earnest will say why.
+    except TurnoutError:  # `unpack` will raise it again, and the caller hears of it then.
         return False
 
 

@@ -41,7 +41,8 @@ class Intake:
         self._max_requests = max_connections(options) * 3 // 4
         self._requests = 0
         self._held_bytes = 0
-        # Parsing takes several times a body's size in memory. So large ones take turns, ahead of no ordinary request.
+        # Parsing takes several times a body's size in memory. So large ones take turns on a thread of
+        # their own, where no ordinary request waits behind them.
         self.large_body_thread = ThreadPoolExecutor(1, "turnout-large-bodies")
 
     @asynccontextmanager
@@ -68,6 +69,9 @@ class Intake:
         await asyncio.wrap_future(self.large_body_thread.submit(exchange.parse_ahead))
         if exchange.call:  # Its parsed form stays in memory for as long as it is queued.
             upload.hold(max(0, exchange.unpacked_bytes - len(exchange.raw)))
+
+    def close(self) -> None:
+        self.large_body_thread.shutdown(wait=False, cancel_futures=True)
 
     def _hold(self, more_bytes: int, bytes_of_request: int) -> None:
         self._held_bytes += more_bytes

@@ -1,7 +1,7 @@
 """Callers' connections. uvicorn waits for a caller without limit, and accepts callers until no file is left to open.
 
 A connection is either being answered, and then it is left alone, or it waits for its caller: for a request, for the
-rest of one, or for a reply to be read. Each such wait is bounded. The wait for a body is bounded in `body.py`.
+rest of one, or for a reply to be read. Each such wait is bounded. The wait for a body is bounded in `intake/body.py`.
 """
 
 import asyncio
@@ -11,88 +11,31 @@ import math
 import os
 import time
 from http import HTTPStatus
-from typing import Any
-
-from pydantic_core import to_json
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from typing import Protocol
 
 from turnout.server.listening.capacity import max_connections
 from turnout.server.options import ServerOptions
 
 log = logging.getLogger(__name__)
 
-MAX_HEADER_BYTES = 64 << 10
 SHARE_CLOSED_FOR_ROOM = 1 / 16  # Several go at once, so that a flood does not cost a sort for each newcomer.
 WARNING_INTERVAL_S = 10
+DRAIN_CHECK_INTERVAL_S = 0.1
+STALLED_IN_DRAIN_S = 3  # A server that is stopping waits no longer for a caller who has gone quiet.
+STOPPING = "The server is stopping. Retry."
 
 
-class Connection(HttpToolsProtocol):
-    """It only notes times, since a timer for each request would cost more. `Connections` acts on them."""
+class Connection(Protocol):
+    """One caller's connection. Its times are from `time.monotonic`."""
 
-    def __init__(self, group: "Connections", **uvicorn_arguments: Any) -> None:
-        super().__init__(**uvicorn_arguments)
-        self._group, self._options = group, group.options
-        self.quiet_since = time.monotonic()
-        self.close_at = self.quiet_since + self._options.read_timeout_s  # If it is waiting for its caller by then.
-        self._reading_headers = False
-        self._header_bytes = 0
+    quiet_since: float
+    close_at: float  # If it is still waiting for its caller by then.
 
     @property
-    def owes_reply(self) -> bool:
-        return self.cycle is not None and not self.cycle.response_complete
-
-    @property
-    def being_answered(self) -> bool:
-        has_whole_request = self.owes_reply and (not self.cycle.more_body or bool(self.pipeline))
-        return has_whole_request and not self.flow.write_paused
+    def being_answered(self) -> bool: ...
 
     def drop(self, status: HTTPStatus, message: str) -> None:
         """Close it now, even if a reply is still unread. A caller who has begun a request is told why."""
-        if (self._reading_headers or self.owes_reply) and not self.transport.is_closing():
-            self.transport.write(_last_reply(status, message))
-        self._group.open.discard(self)
-        self.transport.abort()
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._group.admit(self)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._group.open.discard(self)
-        super().connection_lost(exc)
-
-    def data_received(self, data: bytes) -> None:
-        self.quiet_since = time.monotonic()
-        self._header_bytes += len(data)  # Back to 0 if the parser finds a body in it, or the end of the headers.
-        super().data_received(data)
-        if self._header_bytes > MAX_HEADER_BYTES:
-            self.drop(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, f"The headers are over {MAX_HEADER_BYTES:,} bytes.")
-
-    def on_message_begin(self) -> None:
-        self._reading_headers = True
-        self.close_at = self.quiet_since + self._options.read_timeout_s
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._reading_headers, self._header_bytes = False, 0
-        self.close_at = math.inf  # The route takes over.
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self._header_bytes = 0
-        super().on_body(body)
-
-    def on_response_complete(self) -> None:
-        self._start_idling()
-        super().on_response_complete()
-
-    def pause_writing(self) -> None:
-        self._start_idling()
-        super().pause_writing()
-
-    def _start_idling(self) -> None:
-        self.quiet_since = time.monotonic()
-        self.close_at = self.quiet_since + self._options.idle_timeout_s
 
 
 class Connections:
@@ -124,6 +67,23 @@ class Connections:
             if error.errno in (errno.EMFILE, errno.ENFILE):
                 self._make_room(f"No file is left to open, with {len(self.open):,} connections")
 
+    async def limit_drain(self) -> None:
+        """While the server stops: drop callers who have gone quiet, and all that are left when the time is up."""
+        deadline = time.monotonic() + self.options.drain_timeout_s
+        while (now := time.monotonic()) < deadline:
+            for connection in self.waiting_for_caller():
+                if now - connection.quiet_since > STALLED_IN_DRAIN_S:
+                    connection.drop(HTTPStatus.SERVICE_UNAVAILABLE, STOPPING)
+            await asyncio.sleep(DRAIN_CHECK_INTERVAL_S)
+        if unfinished := list(self.open):
+            log.warning(
+                "Requests still unfinished after --drain-timeout of %g s, and refused with 503: %d.",
+                self.options.drain_timeout_s,
+                len(unfinished),
+            )
+        for connection in unfinished:  # A request whose connection is gone is abandoned.
+            connection.drop(HTTPStatus.SERVICE_UNAVAILABLE, STOPPING)
+
     def waiting_for_caller(self) -> list[Connection]:
         return [each for each in self.open if not each.being_answered]
 
@@ -134,15 +94,3 @@ class Connections:
         if time.monotonic() - self._warned_at > WARNING_INTERVAL_S:
             self._warned_at = time.monotonic()
             log.warning("%s. Closing those that have been quiet longest. To keep more, raise `ulimit -n`.", cause)
-
-
-def _last_reply(status: HTTPStatus, message: str) -> bytes:
-    """The route, and so the dialect, may be unknown. Every client finds a message in this shape."""
-    content = to_json({"error": {"code": status.value, "message": message, "type": status.name.lower()}})
-    lines = [
-        f"HTTP/1.1 {status.value} {status.phrase}",
-        "content-type: application/json",
-        f"content-length: {len(content)}",
-        "connection: close",
-    ]
-    return "\r\n".join([*lines, "", ""]).encode() + content

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from turnout.heads.questions import Choice, MalformedAnswer, Noul
-from turnout.server.dialects.call import Call, Json
+from turnout.server.dialects.call import ApiCall, Json
 from turnout.server.exchange import Reply
 
 
@@ -34,12 +34,12 @@ def well_formed() -> Iterator[None]:
         raise MalformedAnswer("an answer or one of its fields is missing, or does not fit the question") from None
 
 
-def read_answers(call: Call, reply: Reply, names: Collection[str]) -> UpstreamAnswers:
+def read_answers(call: ApiCall, reply: Reply, names: Collection[str]) -> UpstreamAnswers:
     """From a reply to these questions of the call. It raises `MalformedAnswer` if the reply as a whole is unusable."""
     envelope = _read_json(reply)
     with well_formed():
         given = call.answers_in(envelope, names)
-    read = UpstreamAnswers(envelope, {}, {}, {})
+    read = UpstreamAnswers(envelope, answers={}, opinions={}, faults={})
     for name, answer in given.items():
         try:
             with well_formed():

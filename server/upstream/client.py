@@ -4,21 +4,21 @@ import asyncio
 import logging
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from http.client import responses
-from urllib.parse import urlsplit
-from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from pydantic_core import to_json
 
+from turnout.heads.questions import MalformedAnswer
+from turnout.heads.urls import endpoint_url, proxy_for
 from turnout.server.dialects import ROUTES
-from turnout.server.dialects.gateway import MODEL_HEADER, GatewayCall
 from turnout.server.errors import RETRY_HEADERS, UpstreamFailed, UpstreamUnusable
 from turnout.server.exchange import Exchange, Reply
-from turnout.server.intake.access import is_loopback
 from turnout.server.options import ServerOptions
+from turnout.server.upstream.answers import UpstreamAnswers, read_answers, well_formed
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +28,11 @@ SENT_HEADERS = re.compile(
     "|ai-(model-id|gateway-protocol-version|.*-specification-version)"
 )
 RETURNED_HEADERS = ("content-type", *RETRY_HEADERS)
-HOPS_HEADER = "x-turnout-hops"
+HOPS_HEADER = "x-turnout-hops"  # It holds one "+" for each Turnout that the request has passed through.
 MAX_HOPS = 3
+ERROR_CODE = re.compile(rb'"(?:error_type|code|type)": ?"(?P<code>[a-z]+(?:_[a-z]+){1,5})"')  # As in "no_credit".
 
-# These are about our key, our URL or our proxy, so the caller can do nothing about them, and must not read them.
+# These statuses are about our key, our URL or our proxy, so the caller can do nothing, and must not read why.
 ABOUT_OUR_SETTINGS = {*range(300, 400), 401, 403, 404, 405, 407}
 NEVER_WORKS = {501, 505}  # "Not implemented" and "version not supported".
 CHECK_SETTINGS = "A retry would not help: check the server's --upstream and its key."
@@ -42,19 +43,19 @@ class Upstream:
         assert options.upstream
         self.options = options
         self._count_failure = count_failure
-        self._urls = {route: address(options.upstream, route) for route in ROUTES}
+        self._proxy = proxy_for(options.upstream)
+        self._urls = {route: endpoint_url(options.upstream, route) for route in ROUTES}
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
         """Made on first use, since it needs the running event loop."""
-        options, url = self.options, urlsplit(self.options.upstream or "")
-        direct = is_loopback(url.hostname or "") or proxy_bypass(url.netloc)
+        key = self.options.upstream_key
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),  # Many servers drop an idle one at 5 s.
             timeout=aiohttp.ClientTimeout(),  # None of its own, since it rounds them up to a whole second.
-            headers={"authorization": f"Bearer {options.upstream_key}"} if options.upstream_key else {},
+            headers={"authorization": f"Bearer {key}"} if key else {},
             cookie_jar=aiohttp.DummyCookieJar(),
-            proxy=None if direct else getproxies().get(url.scheme),
+            proxy=self._proxy,
         )
 
     async def post(self, exchange: Exchange, names: Collection[str] | None = None) -> Reply:
@@ -63,7 +64,7 @@ class Upstream:
         if reply.status == 200:
             return reply
         what = _describe_status(reply)
-        self.report(exchange, str(reply.status), what)
+        self._report(exchange, str(reply.status), what)
         if reply.status in ABOUT_OUR_SETTINGS:
             raise UpstreamUnusable(f"The upstream {what}. {CHECK_SETTINGS}")
         # In shadow mode the caller sees what it would see without us.
@@ -73,7 +74,38 @@ class Upstream:
             raise UpstreamUnusable(f"The upstream {what}, and a retry would not help.")
         raise UpstreamFailed(f"The upstream {what}. Retry.", reply.headers)
 
-    def report(self, exchange: Exchange, cause: str, what: str) -> None:
+    def take_answers(
+        self, exchange: Exchange, reply: Reply, asked: Collection[str], needed: Collection[str]
+    ) -> UpstreamAnswers:
+        """Read a reply, and note its answers in `exchange.opinions`. One with any malformed answer gives no opinions.
+
+        It fails only for a fault in a `needed` answer, so that an audit cannot fail the request that it travels with.
+        """
+        with self.malformed_as_failure(exchange):
+            theirs = read_answers(exchange.parse(), reply, asked)
+            exchange.upstream_model, exchange.upstream_id = theirs.field("model"), theirs.field("id")
+            for name, fault in theirs.faults.items():
+                if name in needed:
+                    raise fault
+        if theirs.faults:
+            first_fault = next(iter(theirs.faults.values()))
+            self._report(exchange, "malformed", _describe_fault(first_fault))
+        else:
+            exchange.opinions = theirs.opinions
+        return theirs
+
+    @contextmanager
+    def malformed_as_failure(self, exchange: Exchange) -> Iterator[None]:
+        """Around code that reads a reply: one of the wrong shape is logged, counted and raised as `UpstreamFailed`."""
+        try:
+            with well_formed():
+                yield
+        except MalformedAnswer as fault:
+            what = _describe_fault(fault)
+            self._report(exchange, "malformed", what)
+            raise UpstreamFailed(f"The upstream {what}. Retry.") from None
+
+    def _report(self, exchange: Exchange, cause: str, what: str) -> None:
         """Log and count a failure. `what` finishes the sentence "The upstream ...", and holds no text of a caller's."""
         log.warning("request=%s The upstream %s.", exchange.id, what)
         self._count_failure(cause)
@@ -82,9 +114,9 @@ class Upstream:
         headers = {name: value for name, value in exchange.headers.items() if SENT_HEADERS.fullmatch(name)}
         headers[HOPS_HEADER] = exchange.headers.get(HOPS_HEADER, "") + "+"
         if len(headers[HOPS_HEADER]) > MAX_HOPS:
-            self.report(exchange, "loop", "leads back to this server")
+            self._report(exchange, "loop", "leads back to this server")
             raise UpstreamUnusable("The request is going round in a loop: --upstream leads back to this server.")
-        content = self._body(exchange, names, headers)
+        content = self._body_to_send(exchange, names, headers)
         url, timeout_s = self._urls[exchange.path], self.options.upstream_timeout_s
         try:
             async with (
@@ -94,11 +126,11 @@ class Upstream:
                 body = await response.read()
         except TimeoutError:
             what = f"did not answer within {timeout_s:g} seconds"
-            self.report(exchange, "timeout", what)
+            self._report(exchange, "timeout", what)
             raise UpstreamFailed(f"The upstream {what}. Retry.") from None
         except aiohttp.ClientError as error:
             what = f"could not be reached ({_describe_error(error)})"
-            self.report(exchange, "unreachable", what)
+            self._report(exchange, "unreachable", what)
             if isinstance(error, aiohttp.ClientSSLError):  # A certificate that is not trusted, or no TLS at all.
                 raise UpstreamUnusable(f"The upstream {what}. {CHECK_SETTINGS}") from None
             raise UpstreamFailed(f"The upstream {what}. Retry.") from None
@@ -108,36 +140,35 @@ class Upstream:
     async def close(self) -> None:
         await self._session.close()
 
-    def _body(self, exchange: Exchange, names: Collection[str] | None, headers: dict[str, str]) -> bytes:
-        model = self.options.upstream_model
-        if model and exchange.dialect is GatewayCall:
-            headers[MODEL_HEADER], model = model, None
-        if names is None and (not model or headers.get("content-type", "").lower().startswith("multipart/")):
+    def _body_to_send(self, exchange: Exchange, names: Collection[str] | None, headers: dict[str, str]) -> bytes:
+        """The caller's own bytes, unless the questions or the model must change. It edits `headers` to match."""
+        model_in_body = self.options.upstream_model
+        if model_in_body and exchange.dialect.model_header:
+            headers[exchange.dialect.model_header] = model_in_body
+            model_in_body = None
+        if names is not None:
+            data = exchange.parse().with_only(names)
+        elif model_in_body and not headers.get("content-type", "").lower().startswith("multipart/"):
+            data = exchange.decode()
+        else:
             return exchange.raw
-        data = exchange.decode() if names is None else exchange.parse().only(names)
+        if model_in_body and isinstance(data, dict):
+            data = data | {"model": model_in_body}
         headers.pop("content-encoding", None)
         headers["content-type"] = "application/json"
-        return to_json(data | {"model": model} if model and isinstance(data, dict) else data)
+        return to_json(data)
 
 
-def address(base: str, route: str) -> str:
-    """`base` may be what any of the clients would be given: an origin, a prefix of the route, or a whole endpoint."""
-    url = urlsplit(base)
-    path = url.path.rstrip("/")
-    if path.endswith(route):
-        return url._replace(path=path).geturl()
-    path = next((path.removesuffix(whole) for whole in sorted(ROUTES, key=len)[::-1] if path.endswith(whole)), path)
-    if route.startswith("/api/alpha"):
-        path = path.removesuffix("/v1")
-    overlaps = (route[: slash.start()] for slash in re.finditer("/", route))
-    return url._replace(path=path.removesuffix(max(filter(path.endswith, overlaps), key=len)) + route).geturl()
+def _describe_fault(fault: MalformedAnswer) -> str:
+    return f"sent a malformed reply: {fault}"
 
 
 def _describe_status(reply: Reply) -> str:
     """With the error's code, if the body has one. Its message may repeat our key or a caller's text, so is left out."""
-    code = re.search(rb'"(?:error_type|code|type)": ?"([a-z]+(?:_[a-z]+){1,5})"', reply.body[:2000])
-    phrase = responses.get(reply.status, "")
-    return f"replied {reply.status} {phrase}".rstrip() + (f" ({code[1][:60].decode()})" if code else "")
+    description = f"replied {reply.status} {responses.get(reply.status, '')}".rstrip()
+    if found := ERROR_CODE.search(reply.body[:2000]):
+        description += f" ({found['code'][:60].decode()})"
+    return description
 
 
 def _describe_error(error: aiohttp.ClientError) -> str:

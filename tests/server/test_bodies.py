@@ -19,11 +19,11 @@ from running import serving, until
 
 from turnout.heads.errors import BadRequest
 from turnout.heads.formats.format import MAX_REQUEST_TOKENS
-from turnout.server.app import FeedbackRequest
 from turnout.server.dialects import ROUTES
 from turnout.server.exchange import Exchange
 from turnout.server.intake import body as bodies
 from turnout.server.intake.compression import MAX_FRAMES, decompress, zstd
+from turnout.server.recording.feedback import Feedback
 
 TYPESAFE, _, OPENAI, GATEWAY = PATHS
 PACKERS = {"gzip": gzip.compress, "zstd": zstd.compress}
@@ -116,7 +116,7 @@ def many_bad_items():
 @pytest.mark.parametrize(("path", "change"), list(many_bad_items()))
 def test_validation_stops_at_the_first_bad_item(client, path, change):
     with pytest.raises(ValidationError) as refused:
-        (ROUTES[path].schema if path in ROUTES else FeedbackRequest).model_validate(body(path) | change)
+        (ROUTES[path].schema if path in ROUTES else Feedback).model_validate(body(path) | change)
     assert refused.value.error_count() <= 4  # One for each type that the item could have had.
     assert client.post(path, json=body(path) | change).status_code in (400, 422)
 

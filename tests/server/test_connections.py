@@ -1,6 +1,7 @@
 """Callers that stall, flood or use another name, and a server that is told to stop. All over raw sockets."""
 
 import gzip
+import inspect
 import itertools
 import json
 import os
@@ -20,13 +21,19 @@ from faults import paused
 from running import banner, running_server, serving, started, until
 
 from turnout.heads.segments import Segment
-from turnout.server.listening import capacity
-from turnout.server.listening.connections import MAX_HEADER_BYTES
+from turnout.server.listening import capacity, uvicorn_internals
+from turnout.server.listening.uvicorn_internals import MAX_HEADER_BYTES
 
 BODY = json.dumps(body(PATHS[0])).encode()
 HEADERS = b"POST /v1/systemone HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n" % len(BODY)
 HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n"
 NEW_LENGTHS = itertools.count(2)
+
+
+@pytest.fixture(autouse=True)
+def frequent_checks(monkeypatch):
+    """So that no test waits a whole second for an overdue connection to be noticed."""
+    monkeypatch.setattr(uvicorn_internals, "TICKS_BETWEEN_CHECKS", 1)
 
 
 def connect(url, sent=b""):
@@ -50,6 +57,23 @@ def held(decider):
 
 def get(url, **headers):
     return httpx.get(url, headers=headers, trust_env=False, timeout=30)
+
+
+def test_uvicorn_still_has_the_methods_and_fields_that_we_build_on(decider):
+    overridden = {
+        uvicorn_internals.HttpServer: "on_tick shutdown",
+        uvicorn_internals.TimedConnection: "connection_made connection_lost data_received pause_writing "
+        "on_message_begin on_headers_complete on_body on_response_complete",
+    }
+    for ours, names in overridden.items():
+        for name in names.split():
+            theirs = getattr(ours.__base__, name)
+            assert inspect.signature(theirs).parameters.keys() == inspect.signature(vars(ours)[name]).parameters.keys()
+    with running_server(decider) as (server, url), connect(url, HEADERS + BODY[:10]):
+        until(lambda: any(each.owes_reply for each in list(server.connections.open)))
+        [connection] = server.connections.open
+        assert callable(server.handle_exit)
+        assert (connection.cycle.more_body, connection.flow.write_paused, len(connection.pipeline)) == (True, False, 0)
 
 
 def test_a_server_with_no_key_answers_only_to_loopback_names(decider):
@@ -225,7 +249,8 @@ def test_a_flood_of_stalled_callers_stops_neither_health_nor_sigterm(dense):
 
 SERVE_AND_HANG = """
 import sys, threading
-from turnout.server import listen, options, process
+from turnout.server import options, process
+from turnout.server.listening import listen
 
 process.CLOSING_S = 0.5
 threading.Thread(target=threading.Event().wait).start()  # An exit waits for it, as for an engine whose pass hangs.

@@ -1,7 +1,6 @@
 """Every hosted API's routes, with that vendor's own client."""
 
 import json
-import os
 import subprocess
 from pathlib import Path
 
@@ -15,10 +14,12 @@ from running import BIN, ENV, serving
 from typesafe_sdk import TypeSafeClient
 
 from turnout.engine import Decider
+from turnout.heads.errors import BadRequest
+from turnout.server.dialects.openai_input import state_of
 from turnout.server.dialects.typesafe import SystemOneReply
+from turnout.training.state import agent_state
 
 LONG = tiny.words(400)  # Long enough for the SDKs to compress.
-RECORDED = os.environ.get("HOSTED_EXCHANGES")  # JSON Lines of a hosted API's `request`, `status` and `response`.
 
 
 @pytest.fixture(scope="module")
@@ -156,18 +157,76 @@ def test_echo_model(local):
         assert [post(address, path).json()["model"] for path in PATHS[1:3]] == ["jev-latest", "gpt-6-luna"]
 
 
-@pytest.mark.skipif(not RECORDED, reason="needs HOSTED_EXCHANGES")
-def test_replies_have_the_shape_of_the_hosted_ones(url):
-    def covers(ours, theirs):
-        if isinstance(theirs, dict):
-            return all(key in ours and covers(ours[key], value) for key, value in theirs.items())
-        return isinstance(ours, int | float if isinstance(theirs, float) else type(theirs))
+def test_replies_have_every_field_of_the_hosted_ones(url):
+    """These fields and types are those of replies recorded from TypeSafe's API."""
+    hosted_answers = {
+        "team": {"type": "choice", "choice": str, "confidence": float, "probabilities": {"shipping": float}},
+        "sure": {"type": "noul", "noul": float},
+        "rush": {
+            "type": "score",
+            "score": float,
+            "confidence": float,
+            "legend": {"0": str},
+            "probabilities": {"0": float},
+        },
+    }
+    hosted_reply = {"model": str, "answers": hosted_answers, "usage": {"input_tokens": int, "output_tokens": int}}
+    hosted_refusal = {"detail": {"error_type": "authentication_error", "message": str}}
 
-    for exchange in map(json.loads, Path(RECORDED).read_text().splitlines()):
-        headers = {"authorization": "Bearer key"} if exchange["status"] == 200 else {}
-        response = httpx.post(f"{url}/v1/systemone", json=exchange["request"], headers=headers, trust_env=False)
-        assert response.status_code == exchange["status"]
-        assert covers(response.json(), exchange["response"])
+    def assert_covers(ours, hosted):
+        if isinstance(hosted, dict):
+            for field, inner in hosted.items():
+                assert_covers(ours[field], inner)
+        elif isinstance(hosted, type):
+            assert type(ours) is hosted
+        else:
+            assert ours == hosted
+
+    assert_covers(post(url, key="key").json(), hosted_reply)
+    assert_covers(post(url, key="wrong").json(), hosted_refusal)
+
+
+OPENAI_ITEMS = [
+    {"role": "developer", "content": "Be brief."},
+    {"role": "user", "content": [{"type": "input_text", "text": "Where"}, {"type": "input_json", "data": {"id": 7}}]},
+    {"type": "function_call", "id": "f", "call_id": "a", "name": "find", "arguments": '{"id":7}'},
+    {"type": "function_call_output", "id": "o", "call_id": "a", "output": [{"type": "input_text", "text": "late"}]},
+    {"type": "custom_tool_call", "call_id": "b", "name": "shell", "input": "ls"},
+    {"type": "custom_tool_call_output", "call_id": "b", "output": ""},
+    {"type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]},
+]
+
+
+def test_openai_items_give_the_two_states_that_stored_deciders_were_trained_on():
+    assert state_of(OPENAI_ITEMS) == [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": ["Where", {"id": 7}]},
+        {"call_id": "a", "call": "find", "arguments": '{"id":7}'},
+        {"call_id": "a", "output": "late"},
+        {"call_id": "b", "call": "shell", "arguments": "ls"},
+        {"call_id": "b", "output": ""},
+        {"role": "assistant", "content": "No."},
+    ]
+    assert agent_state(OPENAI_ITEMS) == {
+        "task": 'Where\n{"type": "input_json", "data": {"id": 7}}',
+        "steps": [
+            {"call": "find", "arguments": '{"id": 7}'},
+            {"result": "late"},
+            {"call": "shell", "arguments": "ls"},
+            {"result": ""},
+            {"assistant": '{"type": "refusal", "refusal": "No."}'},
+        ],
+        "last_call": "shell",
+        "after_error": False,
+    }
+
+
+def test_an_openai_item_that_lacks_a_field_is_refused():
+    for item in OPENAI_ITEMS:
+        optional = {"id", "type"} if "role" in item else {"id"}
+        for field in item.keys() - optional:
+            with pytest.raises(BadRequest, match="with all its fields"):
+                state_of([item | {field: None}])
 
 
 def choice(criteria, instructions="Which?"):

@@ -80,7 +80,7 @@ def test_outcomes_and_opinions_are_imported_apart(decider, folder_of, tmp_path):
     without_opinions = list(Import(paths=[path], opinions=False).cases())
     assert [case["id"] for case in without_opinions] == [case.id for case in cases[::2]]
     assert not any("opinions" in case for case in without_opinions)
-    assert "outcomes on which the upstream was" in summary[1]
+    assert " of the 8 questions with both its answer and a true outcome" in summary[-1]
 
 
 def test_opinions_never_count_as_truth(dense, tmp_path):
@@ -101,28 +101,32 @@ def test_a_full_file_fails_no_request_and_counts_what_it_missed(decider, tmp_pat
         written, missed = recorded(url, "written"), recorded(url, "file_full")
     assert 0 < written == 40 - missed < 40
     assert path.stat().st_size <= 128 << 10
-    assert (
-        f"Skipped {missed:.0f} requests that the server could not record"
-        in Import(paths=[path]).write(tmp_path / "c")[2]
-    )
+    summary = "\n".join(Import(paths=[path]).write(tmp_path / "cases.jsonl"))
+    assert f"Skipped requests that the server could not record (file_full): {missed:.0f}," in summary
 
 
-def test_it_survives_a_kill_and_a_full_disk(dense, tmp_path):
+def test_it_survives_a_kill_and_a_full_disk(dense, decider, tmp_path):
     path, confirmed = tmp_path / "recording.db", []
 
-    for limit in (None, disk_limit(400_000), None):
-        with started("serve", dense, "--port", 0, "--record", path, preexec_fn=limit) as process:
-            url = banner(process)[1]
-            for n in range(40 if limit else 3):
-                request_id = post(url, state=tiny.words(300, n)).raise_for_status().headers["x-request-id"]
-                confirmed += [request_id] * feedback(url, request_id, sure=True).is_success
-            if limit:
-                until(lambda: recorded(url, "write_failed"))  # noqa: B023
-            post(url)  # Killed with this one on its way to the disk.
+    def send_with_feedback(url, count):
+        for n in range(count):
+            request_id = post(url, state=tiny.words(300, n)).raise_for_status().headers["x-request-id"]
+            if feedback(url, request_id, sure=True).is_success:
+                confirmed.append(request_id)
+
+    with serving(decider, record=path) as url:
+        send_with_feedback(url, 3)
+    with started("serve", dense, "--port", 0, "--record", path, preexec_fn=disk_limit(400_000)) as process:
+        url = banner(process)[1]
+        send_with_feedback(url, 40)
+        until(lambda: recorded(url, "write_failed"))
+        post(url)  # Killed with this one on its way to the disk.
+    with serving(decider, record=path) as url:
+        send_with_feedback(url, 3)
     assert query(path, "PRAGMA integrity_check") == [("ok",)]
     joined = query(path, "SELECT id FROM requests JOIN outcomes ON id = request_id ORDER BY requests.rowid")
     assert [request_id for (request_id,) in joined] == confirmed
-    assert len(confirmed) >= 6
+    assert 6 < len(confirmed) < 46
 
 
 def test_no_secret_reaches_the_disk_and_feedback_may_still_name_its_option(decider, tmp_path):
@@ -178,6 +182,7 @@ def test_a_kill_in_shadow_mode_loses_nothing_that_was_answered(dense, tmp_path):
         url = banner(process)[1]
         answered = [post(url, state=tiny.words(2000, n)).headers["x-request-id"] for n in range(20)]
     assert [case["id"] for case in Import(paths=[tmp_path / "db"]).cases()] == [f"{id_}.upstream" for id_ in answered]
+    assert query(tmp_path / "db", "PRAGMA integrity_check") == [("ok",)]
 
 
 def test_replies_go_on_while_the_file_is_locked(local, tmp_path):
@@ -213,7 +218,7 @@ def test_each_label_has_the_chance_that_it_had_in_its_own_run(local, tmp_path):
         assert all(case.get("chances") == (chances if case in audited else None) for case in opinions)
         assert len(outcomes) == 10 and not any("chances" in case for case in outcomes)
         assert all(case.get("opinion_chances") == (chances if "opinions" in case else None) for case in outcomes)
-    assert "40 accepted questions" in summary[-1] and "nothing was audited" in summary[-1]
+    assert "own answer to 40 of the questions" in summary[-1] and "checked none" in summary[-1]
 
 
 def test_a_version_1_recording_imports_whole_and_is_not_changed(tmp_path):
@@ -227,7 +232,7 @@ def test_a_version_1_recording_imports_whole_and_is_not_changed(tmp_path):
     assert outcome.opinions == {"sure": True, "rush": 1, "team": "billing"}
     sound = [case for case in then if case.state != "percentages"]
     assert [case.model_copy(update={"chances": {}, "imported_with": None}) for case in now] == sound
-    assert "1 malformed answers" in summary and "estimated" in summary
+    assert summary.count("Skipped malformed answers") == 1 and "estimated" in summary
     audited = [case for case in now if case.state.startswith("fallback") and "sure" in case.questions]
     assert all(case.chances == ({"sure": len(audited) / 50} if case in audited else {}) for case in now)
     assert next(Import(paths=[path], state=StateOptions(mask_secrets=False)).cases())["state"]["password"] == 12345678

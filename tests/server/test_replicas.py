@@ -1,5 +1,6 @@
 """Two replicas on Ray Serve, on loopback."""
 
+import inspect
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,19 @@ from typesafe_sdk import TypeSafeClient
 from turnout.heads.errors import TurnoutError
 
 pytestmark = pytest.mark.ray
+
+
+def test_ray_still_has_the_private_names_that_keep_it_to_this_machine():
+    from turnout.server import ray_internals
+
+    node, constants, replica = ray_internals.Node, ray_internals.ray_constants, ray_internals.replica
+    assert "ENABLE_RAY_CLUSTER = env_bool(\n    ENABLE_RAY_CLUSTERS_ENV_VAR" in inspect.getsource(constants)
+    assert " = add_port_to_grpc_server(" in inspect.getsource(replica)
+    assert "self.start_api_server(" in inspect.getsource(node.start_head_processes)
+    original = node.start_api_server
+    with ray_internals.without_api_server():
+        assert node.start_api_server(None, include_dashboard=False, raise_on_failure=False) is None
+    assert node.start_api_server is original
 
 
 def test_replicas_answer_as_one_server_does_and_losing_one_loses_no_request(dense, decider):

@@ -4,6 +4,7 @@ import json
 import logging
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -20,8 +21,8 @@ from typesafe_sdk import TypeSafeAPIError, TypeSafeClient
 from upstreams import ANSWERS, answering, scripted
 
 from turnout.engine import Decider
+from turnout.heads.urls import endpoint_url
 from turnout.server.listening.listen import bind, local_url
-from turnout.server.upstream.client import address
 from turnout.training.importing.job import Import
 from turnout.training.train import train
 
@@ -155,6 +156,26 @@ SDK_ERRORS = (TypeSafeAPIError, openrouter.errors.OpenRouterError, openai.APISta
 REFUSAL = {"error": {"code": "no_credit_left", "message": "their key has no credit"}}
 
 
+@pytest.fixture(scope="module")
+def refusing(local):
+    """A function that makes one upstream refuse as it is told. It returns a server before it, and what it is sent."""
+    script = SimpleNamespace(status=None, headers={})
+    with (
+        scripted(lambda: script.status, REFUSAL, script.headers) as (broken, seen),
+        serving(local, upstream=broken, upstream_mode="shadow") as shadow,
+        serving(local, upstream=broken, upstream_mode="fallback") as fallback,
+    ):
+
+        def refuse(mode, status, headers):
+            script.status = status
+            script.headers.clear()
+            script.headers.update(headers)
+            seen.clear()
+            return {"shadow": shadow, "fallback": fallback}[mode], seen
+
+        yield refuse
+
+
 @pytest.mark.parametrize(
     ("mode", "status", "headers", "shown"),
     [
@@ -165,16 +186,13 @@ REFUSAL = {"error": {"code": "no_credit_left", "message": "their key has no cred
         ("fallback", 503, {"x-should-retry": "false"}, 424),
     ],
 )
-def test_no_sdk_retries_what_is_permanent_and_the_log_has_the_cause(local, caplog, mode, status, headers, shown):
-    with (
-        scripted(status, REFUSAL, headers) as (broken, seen),
-        serving(local, upstream=broken, upstream_mode=mode) as url,
-    ):
-        for number, call in enumerate(sdk_calls(url), 1):
-            with pytest.raises(SDK_ERRORS):
-                call()
-            assert len(seen) == number
-        response = post(url)
+def test_no_sdk_retries_what_is_permanent_and_the_log_has_the_cause(refusing, caplog, mode, status, headers, shown):
+    url, seen = refusing(mode, status, headers)
+    for number, call in enumerate(sdk_calls(url), 1):
+        with pytest.raises(SDK_ERRORS):
+            call()
+        assert len(seen) == number
+    response = post(url)
     assert response.status_code == shown
     if shown == 424:
         assert response.headers["x-should-retry"] == "false" and "their key" not in response.text
@@ -325,4 +343,5 @@ def test_images_go_upstream_and_the_callers_key_and_text_go_nowhere_else(local, 
     ],
 )
 def test_the_upstream_is_named_as_its_clients_name_it(base, route, path):
-    assert address(f"http://127.0.0.1:1{base}", route) == f"http://127.0.0.1:1{path}"
+    assert endpoint_url(f"http://127.0.0.1:1{base}", route) == f"http://127.0.0.1:1{path}"
+    assert endpoint_url(f"http://127.0.0.1:1{path}", route) == f"http://127.0.0.1:1{path}"

@@ -244,7 +244,7 @@ def test_groups_weights_and_missing_tools(tmp_path):
     cases, summary = imported(tmp_path, runs)
     assert [(case.group, case.weight) for case in cases[::3]] == [("0", 0.5), ("0", 1), ("1", 0.5), ("1", 1)]
     assert list(cases[0].questions["next_tool"].criteria) == ["find", "track", "reply_to_user"]
-    assert "the 2 that were called stand in" in summary
+    assert "their options are the 2 tools that those runs called" in summary
     assert imported(tmp_path, runs, group_by="team,task_id")[0][-1].group == "a/1"
     with pytest.raises(TurnoutError, match=r"in\.jsonl:1 has no field 'ticket'"):
         imported(tmp_path, runs, group_by="ticket")
@@ -390,7 +390,13 @@ def test_table_faults_are_named(tmp_path):
         tmp_path, "body,spam\nhi,No\nbuy,YES\na,b,no\nunlabelled,\n", "in.csv", columns=Columns(label="spam")
     )
     assert [case.labels["label"] for case in cases] == [False, True]
-    assert "more cells than the header: " in summary and "in.csv:4" in summary and "in.csv:5" in summary
+    assert summary.splitlines() == [
+        "Read 1 file (table)",
+        "Made 2 cases",
+        "  2 with an answer to the question 'label'",
+        f"Skipped rows with more cells than the header: 1, in {tmp_path}/in.csv:4",
+        f"Skipped rows with no text, or without exactly one label: 1, in {tmp_path}/in.csv:5",
+    ]
     with pytest.raises(TurnoutError, match="--label-column"):
         imported(tmp_path, "a,b\n1,2\n", "in.csv")
     with pytest.raises(TurnoutError, match=r"in\.csv:3: a quotation mark"):
@@ -401,7 +407,7 @@ def test_the_sample_imports_and_errors_can_be_made_from_it(tmp_path):
     run = turnout(
         "import", EXAMPLES / "traces.jsonl", "--tools", EXAMPLES / "tools.json", "-o", tmp_path / "cases.jsonl.gz"
     )
-    assert "700 episodes" in run.stdout, run.stderr
+    assert "from 700 runs of an agent" in run.stdout, run.stderr
     cases = read_labelled([tmp_path / "cases.jsonl.gz"])
     assert not made_errors(cases, 0)  # It has enough real ones.
     calm = {case.id: case for case in cases if not case.tags}

@@ -11,7 +11,16 @@ from typing import Any
 from pydantic_core import from_json
 
 from turnout.heads.questions import as_text
-from turnout.training.episodes.episode import Call, Message
+from turnout.training.episodes.episode import Message, ToolCall
+from turnout.training.episodes.items import (
+    CALL_TYPES,
+    RESULT_TYPES,
+    TEXT_TYPES,
+    THOUGHT_TYPES,
+    read_call,
+    read_result,
+    type_of,
+)
 
 ROLES: dict[str, Any] = {
     **dict.fromkeys(["system", "developer"], "system"),
@@ -19,23 +28,25 @@ ROLES: dict[str, Any] = {
     **dict.fromkeys(["assistant", "model", "ai", "agent"], "assistant"),
     **dict.fromkeys(["tool", "function"], "tool"),
 }
-CALLS = {"tool_use", "tool_call", "function_call", "custom_tool_call"}
-RESULTS = {"tool_result", "tool_call_response", "function_call_output", "custom_tool_call_output"}
-THOUGHTS = {"thinking", "redacted_thinking", "reasoning"}
+MEDIA_WORDS = ("image", "audio", "file", "document", "blob", "uri")  # In the type of a part that is not text.
+NOT_SHOWN_AS_TEXT = CALL_TYPES | RESULT_TYPES | THOUGHT_TYPES
 
 
 def messages(items: list[Any]) -> list[Message]:
     """An assistant's consecutive messages are one step, however many pieces the log has for it."""
     joined: list[Message] = []
-    for message in (message for item in items for message in _from_item(item)):
-        if joined and joined[-1].role == message.role == "assistant":
-            text = "\n".join(filter(None, [joined[-1].text, message.text]))
-            message = replace(message, text=text, calls=joined.pop().calls + message.calls)
-        joined.append(message)
+    for item in items:
+        for message in _from_item(item):
+            if joined and joined[-1].role == message.role == "assistant":
+                earlier = joined.pop()
+                text = "\n".join(filter(None, [earlier.text, message.text]))
+                message = replace(message, text=text, calls=earlier.calls + message.calls)
+            joined.append(message)
     return joined
 
 
 def tools(definitions: Any) -> dict[str, str | None]:
+    """Descriptions by name, from a list of definitions or from such a map."""
     if not isinstance(definitions, Mapping):
         unwrapped = [tool.get("function") or tool.get("custom") or tool for tool in map(decoded, definitions or ())]
         definitions = {tool.get("name") or tool["type"]: tool.get("description") or None for tool in unwrapped}
@@ -61,62 +72,61 @@ def arguments_text(arguments: Any) -> str:
 
 
 def text_of(content: Any) -> str:
-    if isinstance(content, list) and all(isinstance(part, str) or _kind(part) for part in content):
+    if isinstance(content, list) and all(isinstance(part, str) or type_of(part) for part in content):
         return "\n".join(filter(None, map(_part_text, content)))
     return "" if content is None else as_text(content)
 
 
 def _from_item(item: Mapping[str, Any]) -> Iterator[Message]:
-    if "role" not in item:
-        if item["type"] in CALLS:
-            yield Message("assistant", calls=(_call(item),))
-        elif item["type"] in RESULTS:
-            yield _result(item)
-        elif item["type"] not in THOUGHTS:
-            yield Message("assistant", f"[{item['type']}]")
-        return
-    role, content = ROLES[item["role"].strip().lower()], item.get("content", item.get("parts"))
+    if "role" in item:
+        yield from _from_message(item)
+    elif item["type"] in CALL_TYPES:
+        yield Message("assistant", calls=(_call(item),))
+    elif item["type"] in RESULT_TYPES:
+        yield _result(item)
+    elif item["type"] not in THOUGHT_TYPES:
+        yield Message("assistant", f"[{item['type']}]")
+
+
+def _from_message(item: Mapping[str, Any]) -> Iterator[Message]:
+    """Its parts may hold tools' results, which become messages of their own, and calls."""
+    role = ROLES[item["role"].strip().lower()]
+    content = item.get("content", item.get("parts"))
     if content is None and role == "user":
         raise ValueError("a user's message has no content")
     parts = content if isinstance(content, list) else []
-    results = [_result(part) for part in parts if _kind(part) in RESULTS]
+    results = [_result(part) for part in parts if type_of(part) in RESULT_TYPES]
     yield from results
     if role == "tool":
         if not results:
             yield _result(item)
         return
-    calls = [*(item.get("tool_calls") or ()), *(part for part in parts if _kind(part) in CALLS)]
-    calls += [item["function_call"]] if item.get("function_call") else []
-    if (text := text_of(content) or item.get("refusal") or "") or calls:
+    calls = list(item.get("tool_calls") or ())
+    calls += [part for part in parts if type_of(part) in CALL_TYPES]
+    if item.get("function_call"):  # From before OpenAI had `tool_calls`.
+        calls.append(item["function_call"])
+    text = text_of(content) or item.get("refusal") or ""
+    if text or calls:
         yield Message(role, text, tuple(map(_call, calls)))
 
 
-def _call(item: Mapping[str, Any]) -> Call:
-    function = item.get("function") or item.get("custom") or item
-    arguments = function.get("arguments", function.get("input"))
-    if not isinstance(function["name"], str) or not function["name"]:
-        raise ValueError("a tool call has no name")
-    return Call(item.get("call_id") or item.get("id"), function["name"], arguments_text(arguments))
+def _call(item: Mapping[str, Any]) -> ToolCall:
+    sent = read_call(item)
+    return ToolCall(sent.id, sent.name, arguments_text(sent.arguments))
 
 
 def _result(item: Mapping[str, Any]) -> Message:
-    call_id = next((item[key] for key in ("tool_call_id", "tool_use_id", "call_id", "id") if item.get(key)), None)
-    content = next((item[key] for key in ("content", "output", "response", "result") if key in item), None)
-    # Anthropic's format always has the flag, and leaves it out when it is false.
-    failed = item.get("is_error", False if item.get("type") == "tool_result" else item.get("error"))
-    return Message("tool", text_of(content), call_id=call_id, failed=None if failed is None else bool(failed))
-
-
-def _kind(part: Any) -> str | None:
-    return part.get("type") if isinstance(part, Mapping) and isinstance(part.get("type"), str) else None
+    sent = read_result(item)
+    return Message("tool", text_of(sent.content), call_id=sent.call_id, failed=sent.failed)
 
 
 def _part_text(part: Any) -> str:
     if isinstance(part, str):
         return part
-    if part["type"] in CALLS | RESULTS | THOUGHTS:
+    kind = part["type"]
+    if kind in NOT_SHOWN_AS_TEXT:
         return ""
-    if part["type"] in ("text", "input_text", "output_text"):
+    if kind in TEXT_TYPES:
         return as_text(part.get("text", part.get("content", "")))
-    is_media = any(word in part["type"] for word in ("image", "audio", "file", "document", "blob", "uri"))
-    return f"[{part['type']}]" if is_media else as_text(part)
+    is_media = any(word in kind for word in MEDIA_WORDS)
+    return f"[{kind}]" if is_media else as_text(part)

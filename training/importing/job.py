@@ -1,9 +1,7 @@
-"""`turnout import`: trace files and tables to a file of cases."""
+"""`turnout import`: trace files, tables and recordings to a file of cases."""
 
 import gzip
 import re
-import unicodedata
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -20,21 +18,22 @@ from turnout.heads.errors import TurnoutError
 from turnout.heads.recording import is_sqlite
 from turnout.training.cases.masking import masked
 from turnout.training.episodes import chat
-from turnout.training.episodes.episode import Episode, Skips, whole_episodes
-from turnout.training.importing.readers import atif, claude_code, conversations, langfuse, otel, recording, table
-from turnout.training.importing.readers.records import readable, records
-from turnout.training.importing.steps import group_name, step_cases
+from turnout.training.episodes.episode import Episode, whole_episodes
+from turnout.training.importing.readers import TRACE_READERS, TraceReader, recording, table
+from turnout.training.importing.readers.json_records import read_records, skip_if_malformed
+from turnout.training.importing.steps import step_cases
+from turnout.training.importing.summary import Skips, Summary, counted
+from turnout.training.importing.table_cases import table_cases
 from turnout.training.state import StateOptions
 
-READERS = (atif, otel, langfuse, claude_code, conversations)
-TRACE_NAME = re.compile(r"[^.].*\.(json|jsonl|ndjson|csv|tsv)(\.gz)?", re.IGNORECASE)
-RECOGNISE_RECORDS = 200
-MAX_LABELS = 4096
-YES_NO = [{"yes": True, "no": False}, {"true": True, "false": False}]
+NAME_IN_FOLDER = re.compile(r"[^.].*\.(json|jsonl|ndjson|csv|tsv)(\.gz)?", re.IGNORECASE)
+RECORDS_TO_RECOGNISE_BY = 200
 
 
 @dataclass(kw_only=True)
 class Import:
+    """Making one finds the input files and recognises their formats."""
+
     paths: Sequence[Path]
     state: StateOptions = field(default_factory=StateOptions)
     tools: Path | None = None
@@ -44,141 +43,141 @@ class Import:
     instructions: str = "Which label fits this text?"
 
     def __post_init__(self) -> None:
-        self.skips, self.counts, self.notes = Skips(), Counter[str](), dict[str, None]()
-        found = (
-            sorted(p for p in path.rglob("*") if TRACE_NAME.fullmatch(p.name)) if path.is_dir() else [path]
-            for path in self.paths
-        )
-        files = {path.resolve(): path for paths in found for path in paths}
-        self.readers = {path: self._recognise(path) for path in files.values()}
+        self._summary = Summary()
+        self._tables: list[Path] = []
+        self._recordings: list[Path] = []
+        self._traces: dict[Path, TraceReader] = {}
+        self._files = _files_in(self.paths)
+        for path in self._files:
+            self._summary.files_by_format[self._recognise(path)] += 1
 
     def write(self, output: Path, overwrite: bool = False) -> list[str]:
         """Returns the lines of a summary. The output appears whole or not at all."""
         with _only_writer_of(output):
-            return self._write(output, overwrite)
-
-    def _write(self, output: Path, overwrite: bool) -> list[str]:
-        if output.exists() and (not overwrite or any(map(output.samefile, self.readers))):
-            raise TurnoutError(f"{output} exists. Choose another output or, if it is not an input, pass --overwrite.")
-        partial = output.with_name(f"{output.name}.partial")
-        try:
-            with gzip.open(partial, "wb", 3) if output.suffix.lower() == ".gz" else partial.open("wb") as stream:
-                for case in self.cases():
-                    stream.write(to_json(case) + b"\n")
-                    self.counts.update(["cases", *(f"{name} labels" for name in case.get("labels", ()))])
-                    self.counts.update(f"{tag} cases" for tag in case.get("tags", ()))
-            if not self.counts["cases"]:
-                raise TurnoutError("\n".join(["No case came of these files.", *self._summary()]))
-            partial.replace(output)
-        finally:
-            partial.unlink(missing_ok=True)
-        return self._summary()
+            if output.exists() and any(map(output.samefile, self._files)):
+                raise TurnoutError(f"{output} is one of the files to import. Choose another output.")
+            if output.exists() and not overwrite:
+                raise TurnoutError(f"{output} exists. Choose another output, or pass --overwrite.")
+            self._write_cases(output)
+        return self._summary.lines()
 
     def cases(self) -> Iterator[dict[str, Any]]:
         settings = {"imported_with": ImportSettings(mask_secrets=self.state.mask_secrets).model_dump()}
         for case in self._cases_as_read():
-            if "imported_with" not in case:
-                case = (_masked(case) if self.state.mask_secrets else case) | settings
-            elif not self.state.mask_secrets:
-                self.notes["--no-mask cannot bring back the secrets that the server masked as it recorded."] = None
-            yield case
+            if "imported_with" in case:  # From a recording, which the server has masked already.
+                if not self.state.mask_secrets:
+                    self._summary.note("--no-mask cannot bring back the secrets that the server masked as it recorded.")
+                yield case
+            elif self.state.mask_secrets:
+                yield _masked(case) | settings
+            else:
+                yield case | settings
+
+    def _recognise(self, path: Path) -> str:
+        """File `path` among the tables, the recordings or the traces, and return the name of its format."""
+        if path.is_file() and is_sqlite(path):
+            self._recordings.append(path)
+            return recording.NAME
+        if table.is_delimited(path):
+            self._tables.append(path)
+            return table.NAME
+        first_fields: list[str] = []
+        for _, record in islice(read_records(path, Skips()), RECORDS_TO_RECOGNISE_BY):
+            if not isinstance(record, dict):
+                continue
+            for reader in TRACE_READERS:
+                if reader.recognises(record):
+                    self._traces[path] = reader
+                    return reader.NAME
+            if self.columns.find(list(record)):
+                self._tables.append(path)
+                return table.NAME
+            first_fields = first_fields or list(record)
+        raise TurnoutError(
+            f"{path} is not in a format that Turnout imports. "
+            f"Its first record has the fields: {', '.join(first_fields[:12]) or 'none'}.\n"
+            "If it is a table of texts and labels, name those two fields with --text-column and --label-column.\n"
+            f"An agent's traces must be one of: {'; '.join(reader.NAME for reader in TRACE_READERS)}."
+        )
+
+    def _write_cases(self, output: Path) -> None:
+        unfinished = output.with_name(f"{output.name}.partial")
+        compress = output.suffix.lower() == ".gz"
+        try:
+            with gzip.open(unfinished, "wb", compresslevel=3) if compress else unfinished.open("wb") as stream:
+                for case in self.cases():
+                    stream.write(to_json(case) + b"\n")
+                    self._summary.count_case(case)
+            if not self._summary.cases:
+                raise TurnoutError("\n".join(["No cases were found, so nothing was written.", *self._summary.lines()]))
+            unfinished.replace(output)
+        finally:
+            unfinished.unlink(missing_ok=True)
 
     def _cases_as_read(self) -> Iterator[dict[str, Any]]:
-        yield from self._table_cases()
-        for path in (path for path, reader in self.readers.items() if reader is recording):
-            yield from recording.Reader(
-                path=path,
-                group_by=self.group_by,
-                keep_opinions=self.opinions,
-                skips=self.skips,
-                counts=self.counts,
-                notes=self.notes,
+        yield from table_cases(self._tables, self.columns, self.instructions, self._summary)
+        for path in self._recordings:
+            yield from recording.RecordingReader(
+                path=path, group_by=self.group_by, keep_opinions=self.opinions, summary=self._summary
             ).cases()
-        for number, episode in enumerate(self._episodes(self.skips), 1):
+        yield from self._trace_cases()
+
+    def _trace_cases(self) -> Iterator[dict[str, Any]]:
+        skips = self._summary.skips
+        for number, episode in enumerate(whole_episodes(self._episodes(skips)), 1):
             episode.tools = episode.tools or self._fallback_tools
             if not episode.tools:
-                self.skips.add("episodes with no tools on offer (give --tools)", episode.place)
+                skips.add("runs that neither list nor call any tool (give their tools with --tools)", episode.place)
             elif not any(message.role == "assistant" for message in episode.messages):
-                self.skips.add("episodes with no step by the agent", episode.place)
+                skips.add("runs in which the agent never acts", episode.place)
             else:
-                self.counts["episodes"] += 1
-                yield from step_cases(episode, f"episode{number}", self.group_by, self.state, self.skips)
-
-    def _summary(self) -> list[str]:
-        kinds = Counter(reader.NAME for reader in self.readers.values())
-        return [
-            "Read " + ", ".join(f"{count:,} file{'s' * (count > 1)} ({kind})" for kind, count in kinds.items()),
-            "Kept " + (", ".join(f"{count:,} {what}" for what, count in self.counts.items()) or "nothing"),
-            *(f"Skipped {line}" for line in self.skips.describe()),
-            *self.notes,
-        ]
-
-    def _recognise(self, path: Path) -> Any:
-        if path.is_file() and is_sqlite(path):
-            return recording
-        if table.is_delimited(path):
-            return table
-        fields: list[str] = []
-        for _, record in islice(records(path, Skips()), RECOGNISE_RECORDS):
-            if isinstance(record, dict):
-                if reader := next((reader for reader in READERS if reader.recognises(record)), None):
-                    return reader
-                if self.columns.find(list(record)):
-                    return table
-                fields = fields or list(record)
-        raise TurnoutError(
-            f"{path} is in none of the formats that are read: {'; '.join(reader.NAME for reader in READERS)}; "
-            "or a table, whose fields --text-column and --label-column name. "
-            f"Its first record has the fields: {', '.join(fields[:12]) or 'none'}."
-        )
+                self._summary.episodes += 1
+                yield from step_cases(episode, f"episode{number}", self.group_by, self.state, skips)
 
     def _episodes(self, skips: Skips) -> Iterator[Episode]:
-        traces = ((path, reader) for path, reader in self.readers.items() if reader in READERS)
-        return whole_episodes(
-            episode for path, reader in traces for episode in reader.read(records(path, skips), skips)
-        )
+        for path, reader in self._traces.items():
+            yield from reader.read(read_records(path, skips), skips)
 
     @cached_property
     def _fallback_tools(self) -> dict[str, str | None]:
-        """For traces that do not say which tools were on offer."""
+        """For traces that do not say which tools were on offer: those of --tools, or else all that were called."""
         if self.tools:
-            problems, offered = Skips(), dict[str, str | None]()
-            for place, record in records(self.tools, problems):
-                with readable(place, problems):
-                    offered |= chat.tools(record.get("tools", [record]))
-            if problems.counts or not offered:
-                raise TurnoutError(f"{self.tools} is not a list of tool definitions. {' '.join(problems.describe())}")
-            return offered
-        bare = (episode for episode in self._episodes(Skips()) if not episode.tools)
-        called = sorted({call.name for episode in bare for message in episode.messages for call in message.calls})
+            return _read_tools(self.tools)
+        called: set[str] = set()
+        for episode in whole_episodes(self._episodes(Skips())):
+            if not episode.tools:
+                called.update(call.name for message in episode.messages for call in message.calls)
         if called:
-            note = f"Where a trace lists no tools, the {len(called)} that were called stand in. Give --tools."
-            self.notes[note] = None
-        return dict.fromkeys(called)
+            self._summary.note(
+                f"Some runs do not list the agent's tools, so their options are the {counted(len(called), 'tool')} "
+                "that those runs called. For the whole list, with descriptions, pass --tools FILE."
+            )
+        return dict.fromkeys(sorted(called))
 
-    def _table_cases(self) -> Iterator[dict[str, Any]]:
-        def rows(skips: Skips) -> Iterator[table.Row]:
-            for path in (path for path, reader in self.readers.items() if reader is table):
-                yield from table.read(path, self.columns, skips)
 
-        # Labels that differ only in how they were typed are one label, under its commonest spelling.
-        spellings = Counter(row.label for row in rows(Skips()))
-        names = {_label_key(label): label for label, _ in reversed(spellings.most_common())}
-        if len(names) > MAX_LABELS:
-            raise TurnoutError(f"The label column has {len(names):,} different values; the limit is {MAX_LABELS:,}.")
-        if len(names) < len(spellings):
-            self.notes[f"{len(spellings) - len(names)} labels were merged with other spellings of them."] = None
-        labels: dict[str, Any] = next((pair for pair in YES_NO if names.keys() == pair.keys()), names)
-        question: dict[str, Any] = {"type": "noul", "instructions": self.instructions}
-        if labels is names:
-            question |= {"type": "choice", "criteria": dict.fromkeys(sorted(names.values()))}
-        for number, row in enumerate(rows(self.skips), 1):
-            yield {
-                "id": f"row{number}",
-                "state": row.text,
-                "questions": {"label": question},
-                "labels": {"label": labels[_label_key(row.label)]},
-            } | ({} if row.group is None else {"group": group_name(self.columns.group or "group", row.group)})
+def _files_in(paths: Sequence[Path]) -> list[Path]:
+    """Each file once, however many of the paths lead to it."""
+    files = []
+    for path in paths:
+        if path.is_dir():
+            files += sorted(inner for inner in path.rglob("*") if NAME_IN_FOLDER.fullmatch(inner.name))
+        else:
+            files.append(path)
+    return list({file.resolve(): file for file in files}.values())
+
+
+def _read_tools(path: Path) -> dict[str, str | None]:
+    problems = Skips()
+    tools: dict[str, str | None] = {}
+    for place, record in read_records(path, problems):
+        with skip_if_malformed(place, problems):
+            tools |= chat.tools(record.get("tools", [record]))
+    if problems.counts or not tools:
+        advice = (
+            f"--tools needs a JSON list of tool definitions, as in a request to OpenAI or Anthropic. {path} is not."
+        )
+        raise TurnoutError("\n".join([advice, *problems.describe()]))
+    return tools
 
 
 @contextmanager
@@ -194,11 +193,7 @@ def _only_writer_of(output: Path) -> Iterator[None]:
             finally:
                 path.unlink(missing_ok=True)
     except Timeout:
-        raise TurnoutError(f"Another import is writing {output}.") from None
-
-
-def _label_key(label: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
+        raise TurnoutError(f"Another import is writing {output}. Wait for it, or choose another output.") from None
 
 
 def _masked(fields: dict[str, Any]) -> dict[str, Any]:

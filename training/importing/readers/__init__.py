@@ -1,1 +1,25 @@
-"""One reader for each kind of trace file."""
+"""One reader for each kind of input file. Those for agents' traces are alike, and are listed here."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+from turnout.training.episodes.episode import Episode
+from turnout.training.importing.readers import atif, claude_code, conversations, langfuse, otel
+from turnout.training.importing.readers.json_records import Record
+from turnout.training.importing.summary import Skips
+
+
+class TraceReader(Protocol):
+    """What a reader's module defines."""
+
+    NAME: str  # Of the format, for messages.
+
+    def recognises(self, record: dict[str, Any]) -> bool:
+        """Whether a JSON record near the start of a file shows that the file has this format."""
+
+    def read(self, records: Iterable[Record], skips: Skips) -> Iterator[Episode]:
+        """The episodes of one file. What cannot be read goes into `skips`."""
+
+
+# They are tried in this order, so the one that is easiest to satisfy comes last.
+TRACE_READERS: list[TraceReader] = [atif, otel, langfuse, claude_code, conversations]

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from turnout.training.episodes import chat
-from turnout.training.episodes.episode import Call, Episode, Message, Skips
-from turnout.training.importing.readers.records import Record, readable
+from turnout.training.episodes.episode import Episode, Message, ToolCall
+from turnout.training.importing.readers.json_records import Record, skip_if_malformed
+from turnout.training.importing.summary import Skips
 
 NAME = "ATIF"
 
@@ -16,14 +17,14 @@ def recognises(record: dict[str, Any]) -> bool:
 
 def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode]:
     for place, record in records:
-        with readable(place, skips):
+        with skip_if_malformed(place, skips):
             messages = [message for step in record["steps"] for message in _messages(step)]
             yield Episode(place, messages, chat.tools(record.get("agent", {}).get("tool_definitions")), record)
 
 
 def _messages(step: dict[str, Any]) -> Iterator[Message]:
     calls = tuple(
-        Call(call.get("tool_call_id"), call["function_name"], chat.arguments_text(call.get("arguments")))
+        ToolCall(call.get("tool_call_id"), call["function_name"], chat.arguments_text(call.get("arguments")))
         for call in step.get("tool_calls") or ()
     )
     yield Message(chat.ROLES[step["source"]], chat.text_of(step.get("message")), calls)

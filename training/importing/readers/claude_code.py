@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from turnout.training.episodes import chat
-from turnout.training.episodes.episode import Episode, Skips
-from turnout.training.importing.readers.records import Record, readable
+from turnout.training.episodes.episode import Episode
+from turnout.training.importing.readers.json_records import Record, skip_if_malformed
+from turnout.training.importing.summary import Skips
 
 NAME = "Claude Code transcript"
 
@@ -19,7 +20,7 @@ def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode]:
     threads: dict[tuple[Any, ...], list[tuple[str, dict[str, Any]]]] = defaultdict(list)
     thread_of: dict[str, tuple[Any, ...]] = {}
     for place, event in records:
-        with readable(place, skips):
+        with skip_if_malformed(place, skips):
             # A subagent's events are interleaved with its caller's, and are an episode of their own.
             thread: tuple[Any, ...] = (event.get("sessionId"),)
             if event.get("isSidechain"):
@@ -27,7 +28,7 @@ def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode]:
                 own = (*thread, event.get("agentId") or event.get("uuid"))
                 thread = thread_of[event.get("uuid")] = known or own
             if event["type"] in ("user", "assistant") and not (event.get("isMeta") or event.get("isApiErrorMessage")):
-                chat.messages([event["message"]])
+                chat.messages([event["message"]])  # If it is malformed, it fails here, and is skipped alone.
                 threads[thread].append((place, event))
     for events in threads.values():
         place, first = events[0]

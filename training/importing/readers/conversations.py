@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from turnout.training.episodes import chat
-from turnout.training.episodes.episode import Episode, Skips
-from turnout.training.importing.readers.records import Record, readable
+from turnout.training.episodes.episode import Episode
+from turnout.training.importing.readers.json_records import Record, skip_if_malformed
+from turnout.training.importing.summary import Skips
 
 NAME = "OpenAI or Anthropic messages"
 
@@ -16,7 +17,7 @@ def recognises(record: dict[str, Any]) -> bool:
 
 def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode]:
     for place, record in records:
-        with readable(place, skips):
+        with skip_if_malformed(place, skips):
             if "request" in record:
                 request = chat.decoded(record["request"])
                 yield exchange(place, request, chat.decoded(record["response"]), record | request, partial=True)

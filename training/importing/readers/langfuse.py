@@ -6,9 +6,10 @@ from datetime import datetime
 from typing import Any
 
 from turnout.training.episodes import chat
-from turnout.training.episodes.episode import Episode, Skips
+from turnout.training.episodes.episode import Episode
 from turnout.training.importing.readers import conversations, otel, spans
-from turnout.training.importing.readers.records import Record, readable
+from turnout.training.importing.readers.json_records import Record, skip_if_malformed
+from turnout.training.importing.summary import Skips
 
 NAME = "Langfuse"
 
@@ -20,11 +21,11 @@ def recognises(record: dict[str, Any]) -> bool:
 def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode]:
     traces: dict[str, tuple[list[Episode], list[spans.ToolRun]]] = defaultdict(lambda: ([], []))
     for place, record in records:
-        with readable(place, skips):
+        with skip_if_malformed(place, skips):
             trace = record.get("trace") or record
             fields = trace | {"metadata": chat.decoded(trace.get("metadata"))}
             for observation in record.get("observations", [record]):
-                with readable(f"{place} observation {observation.get('id')}", skips):
+                with skip_if_malformed(f"{place} observation {observation.get('id')}", skips):
                     _add(place, observation, fields, *traces[observation["traceId"]])
     for calls, runs in traces.values():
         yield from spans.join(calls, runs)

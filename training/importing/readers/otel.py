@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from turnout.training.episodes import chat
-from turnout.training.episodes.episode import Episode, Skips
+from turnout.training.episodes.episode import Episode
 from turnout.training.importing.readers import spans
-from turnout.training.importing.readers.records import Record, readable
+from turnout.training.importing.readers.json_records import Record, skip_if_malformed
+from turnout.training.importing.summary import Skips
 
 NAME = "OpenTelemetry spans"
 CONTAINERS = ("resourceSpans", "batches", "scopeSpans", "instrumentationLibrarySpans", "spans")
-STATUSES = {1: False, "STATUS_CODE_OK": False, "OK": False, 2: True, "STATUS_CODE_ERROR": True, "ERROR": True}
+FAILED_BY_STATUS = {1: False, "STATUS_CODE_OK": False, "OK": False, 2: True, "STATUS_CODE_ERROR": True, "ERROR": True}
 
 
 def recognises(record: dict[str, Any]) -> bool:
@@ -21,12 +22,15 @@ def recognises(record: dict[str, Any]) -> bool:
 def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode]:
     traces: dict[str, tuple[list[Episode], list[spans.ToolRun]]] = defaultdict(lambda: ([], []))
     for place, record in records:
-        with readable(place, skips):
+        with skip_if_malformed(place, skips):
             for span in _spans(record):
-                with readable(f"{place} span {span.get('spanId')}", skips):
-                    attributes, (calls, runs) = _plain(span.get("attributes") or []), traces[span["traceId"]]
+                with skip_if_malformed(f"{place} span {span.get('spanId')}", skips):
+                    attributes = _plain(span.get("attributes") or [])
+                    calls, runs = traces[span["traceId"]]
                     if items := _conversation(attributes):
-                        calls.append(Episode(place, chat.messages(items), offered_tools(attributes), attributes, True))
+                        calls.append(
+                            Episode(place, chat.messages(items), offered_tools(attributes), attributes, partial=True)
+                        )
                     elif run := _tool_run(span, attributes):
                         runs.append(run)
     for calls, runs in traces.values():
@@ -107,5 +111,5 @@ def _tool_run(span: dict[str, Any], attributes: dict[str, Any]) -> spans.ToolRun
         first("gen_ai.tool.call.id", "tool.id", "tool_call.id"),
         name,
         chat.text_of(output),
-        True if "error.type" in attributes else STATUSES.get(status.get("code")),
+        True if "error.type" in attributes else FAILED_BY_STATUS.get(status.get("code")),
     )

@@ -1,8 +1,11 @@
-"""Cases from a server's recording. True outcomes and the upstream's opinions are never labels of one case."""
+"""Cases from a server's recording.
+
+An *outcome* is a true answer, from feedback. An *opinion* is the upstream's answer. A request can give one case of
+each, since the two are never labels of the same case.
+"""
 
 import json
 import sqlite3
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -17,8 +20,8 @@ from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import MalformedAnswer, Question
 from turnout.heads.recording import read_version
 from turnout.training.cases.truth import OPINION
-from turnout.training.episodes.episode import Skips
-from turnout.training.importing.steps import task_group
+from turnout.training.importing.groups import task_group
+from turnout.training.importing.summary import Summary
 
 NAME = "recording"
 QUESTIONS: TypeAdapter[dict[str, Question]] = TypeAdapter(dict[str, Question])
@@ -39,7 +42,7 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Row:
+class RecordedRequest:
     id: str
     session: str | None
     request: Json
@@ -53,15 +56,13 @@ class Row:
 
 
 @dataclass(kw_only=True)
-class Reader:
-    """It adds to `skips`, `counts` and `notes` as it goes. The recording may be read while a server writes to it."""
+class RecordingReader:
+    """It adds to `summary` as it goes. The recording may be read while a server writes to it."""
 
     path: Path
     group_by: str | None
     keep_opinions: bool
-    skips: Skips
-    counts: Counter[str]
-    notes: dict[str, None]
+    summary: Summary
 
     def cases(self) -> Iterator[Json]:
         has_opinions, never_audited = False, 0
@@ -70,23 +71,26 @@ class Reader:
             never_audited += sum(chance == 0 for chance in row.chances.values())
             yield from self._cases_of(row)
         if has_opinions and never_audited and self.keep_opinions:
-            self._note(
-                f"{never_audited:,} accepted questions in {self.path} were recorded while nothing was audited, so no "
-                "opinion stands for them. Thresholds fitted to its opinions will accept less than they could."
+            self.summary.note(
+                f"The server accepted its own answer to {never_audited:,} of the questions in {self.path} while it "
+                "checked none against the upstream (see `turnout serve --audit`). These cases lack such easy "
+                "questions, so a decider calibrated on them will accept less than it could."
             )
 
-    def _rows(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[RecordedRequest]:
         try:
             with closing(sqlite3.connect(f"{self.path.resolve().as_uri()}?mode=ro", uri=True)) as database:
                 database.execute("BEGIN")  # Every query sees the same rows.
                 source = SOURCES[read_version(database, self.path)]
                 for reason, count in database.execute("SELECT reason, count FROM lost"):
-                    self.skips.add(f"requests that the server could not record ({reason})", str(self.path), count)
+                    self.summary.skips.add(
+                        f"requests that the server could not record ({reason})", str(self.path), count
+                    )
                 inferred = self._infer_chances(database.execute(ROWS_WITHOUT_CHANCES.format(source=source)))
                 for id_, session, request, theirs, chances, masked, outcomes in database.execute(
                     ROWS.format(source=source)
                 ):
-                    yield Row(
+                    yield RecordedRequest(
                         id=id_,
                         session=session,
                         request=from_json(request),
@@ -109,23 +113,27 @@ class Reader:
                 answered.append(name in upstream_answers)
         if not any(accepted):
             return {}
-        from turnout.training.importing.readers.audit_rates import (
-            infer_chances,  # It loads SciPy, which takes a moment.
-        )
+        # Imported here since it loads SciPy, which takes a moment.
+        from turnout.training.importing.readers.audit_rates import infer_chances
 
         chances: dict[str, dict[str, float]] = {}
         for (id_, name), chance in zip(questions, infer_chances(accepted, answered), strict=True):
             if chance < 1:
                 chances.setdefault(id_, {})[name] = chance
             if 0 < chance < 1 and self.keep_opinions:
-                self._note(f"{self.path} has requests from before audit rates were recorded. Theirs was estimated.")
+                self.summary.note(
+                    f"{self.path} has requests from an earlier version, which did not record what share of its answers "
+                    "it checked against the upstream (--audit). That share was estimated."
+                )
         return chances
 
-    def _cases_of(self, row: Row) -> Iterator[Json]:
+    def _cases_of(self, row: RecordedRequest) -> Iterator[Json]:
         place, questions = f"{self.path}:{row.id}", QUESTIONS.validate_python(row.request["questions"])
         opinions = self._sound_opinions(row, questions, place)
         if unlabelled := questions.keys() - row.outcomes.keys() - row.upstream_answers.keys():
-            self.skips.add("questions with neither an outcome nor an upstream's answer", place, len(unlabelled))
+            self.summary.skips.add(
+                "questions with neither feedback nor an answer from the upstream", place, len(unlabelled)
+            )
         shared = _group(row.request["state"], row.session, self.group_by, place)
         if row.masked:
             shared["imported_with"] = ImportSettings(mask_secrets=True).model_dump()
@@ -135,9 +143,9 @@ class Reader:
             if self.keep_opinions:
                 yield _case_of_opinions(row, questions, only_opinions) | shared
             else:
-                self.skips.add("cases of the upstream's opinions", str(self.path))
+                self.summary.skips.add("cases with only the upstream's answers (--no-opinions)", str(self.path))
 
-    def _sound_opinions(self, row: Row, questions: dict[str, Question], place: str) -> dict[str, Json]:
+    def _sound_opinions(self, row: RecordedRequest, questions: dict[str, Question], place: str) -> dict[str, Json]:
         """Version 1 let some malformed answers in."""
         opinions = {}
         for name, answer in row.upstream_answers.items():
@@ -145,28 +153,28 @@ class Reader:
                 if opinion := questions[name].read_opinion(answer):
                     opinions[name] = opinion
             except MalformedAnswer as fault:
-                self.skips.add(f"malformed answers of the upstream's ({fault})", place)
+                self.summary.skips.add(f"malformed answers from the upstream ({fault})", place)
         return opinions
 
-    def _case_of_outcomes(self, row: Row, questions: dict[str, Question], opinions: dict[str, Json]) -> Json:
+    def _case_of_outcomes(
+        self, row: RecordedRequest, questions: dict[str, Question], opinions: dict[str, Json]
+    ) -> Json:
         """Feedback is stored whether or not its question went upstream, so only the opinions have chances."""
         case = _case(row.id, row, row.outcomes)
         case["labels"] = {name: _as_label(questions[name], outcome) for name, outcome in row.outcomes.items()}
         theirs = {name: questions[name].top_in(opinions[name]) for name in row.outcomes if name in opinions}
         for name, outcome in theirs.items():
-            verdict = "right" if outcome == row.outcomes[name] else "wrong"
-            self.counts[f"outcomes on which the upstream was {verdict}"] += 1
+            self.summary.outcomes_compared += 1
+            if outcome == row.outcomes[name]:
+                self.summary.outcomes_upstream_got_right += 1
         if theirs and self.keep_opinions:
             case["opinions"] = {name: _as_label(questions[name], outcome) for name, outcome in theirs.items()}
             if chances := row.chances_under_one(theirs):
                 case["opinion_chances"] = chances
         return case
 
-    def _note(self, line: str) -> None:
-        self.notes[line] = None
 
-
-def _case_of_opinions(row: Row, questions: dict[str, Question], opinions: dict[str, Json]) -> Json:
+def _case_of_opinions(row: RecordedRequest, questions: dict[str, Question], opinions: dict[str, Json]) -> Json:
     soft_labels = {
         name: {outcome: share for outcome, share in questions[name].shares_in(opinion).items() if share}
         for name, opinion in opinions.items()
@@ -177,7 +185,7 @@ def _case_of_opinions(row: Row, questions: dict[str, Question], opinions: dict[s
     return case
 
 
-def _case(id_: str, row: Row, names: Iterable[str]) -> Json:
+def _case(id_: str, row: RecordedRequest, names: Iterable[str]) -> Json:
     questions = {name: row.request["questions"][name] for name in names}
     return {"id": id_, "state": row.request["state"], "questions": questions}
 

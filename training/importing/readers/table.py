@@ -9,8 +9,8 @@ from typing import Any
 
 from turnout.heads.errors import TurnoutError
 from turnout.heads.textfiles import open_text
-from turnout.training.episodes.episode import Skips
-from turnout.training.importing.readers.records import records
+from turnout.training.importing.readers.json_records import read_records
+from turnout.training.importing.summary import Skips
 
 NAME = "table"
 TEXT_NAMES = ("text", "state", "message", "sentence", "input", "query", "utterance", "content", "body")
@@ -22,7 +22,7 @@ csv.field_size_limit(1 << 25)
 
 
 @dataclass(frozen=True)
-class Row:
+class TableRow:
     place: str
     text: Any
     label: str
@@ -38,33 +38,45 @@ class Columns:
     group: str | None = None
 
     def find(self, header: Sequence[str]) -> tuple[str, str, str | None] | None:
+        """The text, label and group columns as `header` spells them, or None if one that is needed is missing."""
         spelled = {_plain(name): name for name in reversed(header)}
-        text, label, group = (
-            next((spelled[_plain(name)] for name in ([wanted] if wanted else usual) if _plain(name) in spelled), None)
-            for wanted, usual in ((self.text, TEXT_NAMES), (self.label, LABEL_NAMES), (self.group, ("group",)))
-        )
-        return (text, label, group) if text and label and (group or not self.group) else None
+
+        def column(wanted: str | None, usual: Sequence[str]) -> str | None:
+            names = [_plain(wanted)] if wanted else usual
+            return next((spelled[name] for name in names if name in spelled), None)
+
+        text = column(self.text, TEXT_NAMES)
+        label = column(self.label, LABEL_NAMES)
+        group = column(self.group, ["group"])
+        if not text or not label or (self.group and not group):
+            return None
+        return text, label, group
 
 
 def is_delimited(path: Path) -> bool:
     return bool(SUFFIXES & set(map(str.lower, path.suffixes[-2:])))
 
 
-def read(path: Path, columns: Columns, skips: Skips) -> Iterator[Row]:
-    for place, record in _delimited(path, columns, skips) if is_delimited(path) else records(path, skips):
-        if not (names := isinstance(record, dict) and columns.find(list(record))):
+def read(path: Path, columns: Columns, skips: Skips) -> Iterator[TableRow]:
+    records = _delimited(path, columns, skips) if is_delimited(path) else read_records(path, skips)
+    for place, record in records:
+        found = columns.find(list(record)) if isinstance(record, dict) else None
+        if not found:
             skips.add("records without the text and label fields", place)
             continue
-        text, label, group = (None if name is None else record[name] for name in names)
-        text, label = (
-            text.strip() if isinstance(text, str) else text,
-            label.strip() if isinstance(label, str) else label,
-        )
+        text_column, label_column, group_column = found
+        text, label = _stripped(record[text_column]), _stripped(record[label_column])
         if text in (None, "") or label in (None, "") or isinstance(label, list | dict):
-            skips.add("rows without a text and one label", place)
-        else:
-            text = text if isinstance(text, str | dict | list) else str(text)
-            yield Row(place, text, str(label), None if group in (None, "") else str(group).strip())
+            skips.add("rows with no text, or without exactly one label", place)
+            continue
+        if not isinstance(text, str | dict | list):
+            text = str(text)
+        group = record[group_column] if group_column else None
+        yield TableRow(place, text, str(label), None if group in (None, "") else str(group).strip())
+
+
+def _stripped(value: Any) -> Any:
+    return value.strip() if isinstance(value, str) else value
 
 
 def _delimited(path: Path, columns: Columns, skips: Skips) -> Iterator[tuple[str, dict[str, str]]]:
@@ -81,8 +93,9 @@ def _delimited(path: Path, columns: Columns, skips: Skips) -> Iterator[tuple[str
                 f"{path} has no header with the columns {' and '.join(filter(None, wanted))} in its first "
                 f"{TITLE_ROWS} rows. Name yours with --text-column and --label-column."
             )
-        rows, first = csv.reader(stream, delimiter=separator, skipinitialspace=True, strict=True), rows.line_num + 1
-        place = f"{path}:{first}"
+        first_line = rows.line_num + 1
+        rows = csv.reader(stream, delimiter=separator, skipinitialspace=True, strict=True)
+        place = f"{path}:{first_line}"
         try:
             for row in rows:
                 if any(cell.strip() for cell in row[len(header) :]):
@@ -91,7 +104,7 @@ def _delimited(path: Path, columns: Columns, skips: Skips) -> Iterator[tuple[str
                     skips.add("repeats of the header", place)
                 elif any(cell.strip() for cell in row):
                     yield place, dict(zip(header, row + [""] * len(header), strict=False))
-                place = f"{path}:{first + rows.line_num}"
+                place = f"{path}:{first_line + rows.line_num}"
         except csv.Error as error:  # An open quote would swallow the rows after it.
             raise TurnoutError(f"{place}: a quotation mark is not closed or not doubled ({error}).") from None
 

@@ -9,16 +9,16 @@ from pydantic_core import from_json
 
 from turnout.heads.errors import TurnoutError
 from turnout.heads.textfiles import lines, open_text
-from turnout.training.episodes.episode import Skips
+from turnout.training.importing.summary import Skips
 
-Record = tuple[str, Any]  # Its place, and its value.
+Record = tuple[str, Any]  # Its place in the file, for messages, and its value.
 
 
-def records(path: Path, skips: Skips) -> Iterator[Record]:
+def read_records(path: Path, skips: Skips) -> Iterator[Record]:
     if _is_one_document(path):
         with open_text(path) as stream:
             try:
-                yield from _spread(str(path), from_json(stream.read()))
+                yield from _records_in(str(path), from_json(stream.read()))
                 return
             except UnicodeDecodeError:
                 raise
@@ -32,11 +32,11 @@ def records(path: Path, skips: Skips) -> Iterator[Record]:
         except ValueError:
             skips.add("lines that are not JSON", place)
         else:
-            yield from _spread(place, value)
+            yield from _records_in(place, value)
 
 
 @contextmanager
-def readable(place: str, skips: Skips) -> Iterator[None]:
+def skip_if_malformed(place: str, skips: Skips) -> Iterator[None]:
     """A record of the wrong shape is reported, and the rest of the file is still read."""
     try:
         yield
@@ -46,7 +46,8 @@ def readable(place: str, skips: Skips) -> Iterator[None]:
 
 
 def _is_one_document(path: Path) -> bool:
-    first = next(lines(path), ("", "{}"))[1].strip()
+    _, first = next(lines(path), ("", "{}"))
+    first = first.strip()
     if {".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes)):
         return first in ("[", "{")  # Any other first line that is not JSON is just a bad line.
     try:
@@ -56,11 +57,12 @@ def _is_one_document(path: Path) -> bool:
     return False
 
 
-def _spread(place: str, value: Any) -> Iterator[Record]:
+def _records_in(place: str, value: Any) -> Iterator[Record]:
+    """A list holds several records, unless it is the messages of one conversation."""
     if not isinstance(value, list):
         yield place, value
     elif value and all(isinstance(item, dict) and ("role" in item or "call_id" in item) for item in value):
         yield place, {"messages": value}
     else:
         for index, item in enumerate(value):
-            yield from _spread(f"{place}[{index}]", item)
+            yield from _records_in(f"{place}[{index}]", item)

@@ -1,4 +1,4 @@
-"""What is recorded of a request. It is taken down on the event loop, and masked on the recorder's thread."""
+"""One write that waits its turn for the recording, and the masking of its secrets on the way to the disk."""
 
 import time
 from collections.abc import Mapping
@@ -11,21 +11,21 @@ from pydantic_core import from_json, to_json
 from turnout.heads.masking.requests import MaskedRequest, mask_request
 from turnout.heads.masking.text import mask_text
 from turnout.heads.questions import Request
-from turnout.server.dialects import Call
+from turnout.server.dialects import ApiCall
 from turnout.server.exchange import Exchange
 
 Columns = dict[str, Any]  # Of the `requests` table.
 
 
 @dataclass(frozen=True)
-class Record:
+class PendingWrite:
     """A new row, or answers for a row that is already there. It is held as JSON, so that its size is known."""
 
     is_new: bool
     unmasked: Columns
 
     @classmethod
-    def of_request(cls, exchange: Exchange, call: Call, chances: Mapping[str, float]) -> Self:
+    def of_request(cls, exchange: Exchange, call: ApiCall, chances: Mapping[str, float]) -> Self:
         """With whichever answers there are so far."""
         session = call.data.get("session_id")
         columns = {
@@ -35,19 +35,19 @@ class Record:
             "request": _as_json(call.request),
             "chances": to_json(chances).decode(),
         }
-        return cls(True, columns | _answer_columns(exchange))
+        return cls(is_new=True, unmasked=columns | _answer_columns(exchange))
 
     @classmethod
-    def of_late_answers(cls, exchange: Exchange, call: Call) -> Self:
+    def of_late_answers(cls, exchange: Exchange, call: ApiCall) -> Self:
         """The questions come along only because masking the answers needs them."""
         questions = _as_json(call.request.model_copy(update={"state": ""}))
-        return cls(False, {"request": questions} | _answer_columns(exchange))
+        return cls(is_new=False, unmasked={"request": questions} | _answer_columns(exchange))
 
     @property
     def size_bytes(self) -> int:
         return sum(len(value.encode()) for value in self.unmasked.values() if isinstance(value, str))
 
-    def masked(self) -> Columns:
+    def masked_columns(self) -> Columns:
         """The columns as they may go to the disk."""
         request = mask_request(Request.model_validate_json(self.unmasked["request"]))
         columns = dict(self.unmasked)

@@ -1,0 +1,110 @@
+"""Fallback mode: the local model answers what it accepts, and the other questions are *deferred* to the upstream.
+
+A share of the accepted questions goes upstream as well. These *audits* show how often the two agree.
+"""
+
+import random
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pydantic_core import to_json
+
+from turnout.heads.errors import TurnoutError
+from turnout.server.answering.background import BackgroundWork
+from turnout.server.answering.local import LocalModel
+from turnout.server.exchange import Exchange, Reply
+from turnout.server.metrics import Metrics
+from turnout.server.recording.recorder import Recorder
+from turnout.server.upstream.answers import UpstreamAnswers, relay_unread
+from turnout.server.upstream.client import Upstream
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Which of a request's questions go upstream. All three are empty for a request that this server cannot read."""
+
+    chances: dict[str, float]  # By question, the chance that it had of being sent.
+    deferred: set[str]
+    sent: list[str]  # The deferred and the audited, in the request's order.
+
+
+@dataclass(frozen=True)
+class FallbackMode:
+    local: LocalModel
+    upstream: Upstream
+    background: BackgroundWork
+    metrics: Metrics
+    recorder: Recorder | None
+
+    async def answer(self, exchange: Exchange) -> Reply:
+        names = await self.local.try_to_read(exchange)
+        if names:
+            await self.local.try_to_decide(exchange)
+        routing = self._route(exchange, names)
+        if names and not routing.deferred:
+            return self._answer_locally(exchange, routing)
+        return await self._answer_with_upstream(exchange, names, routing)
+
+    def _route(self, exchange: Exchange, names: list[str]) -> Routing:
+        local_answers = exchange.decision.answers if exchange.decision else {}
+        deferred = {name for name in names if not local_answers.get(name, {}).get("x_accept")}
+        # An audit travels with the deferred questions if there are any, and otherwise in the background.
+        can_audit = deferred or self.background.has_room()
+        audit_share = self.upstream.options.audit_share if can_audit else 0.0
+        # Each accepted question is audited by a draw of its own, whether or not another one is deferred.
+        chances = {name: 1.0 if name in deferred else audit_share for name in names}
+        sent = [name for name in names if random.random() < chances[name]]
+        return Routing(chances, deferred, sent)
+
+    def _answer_locally(self, exchange: Exchange, routing: Routing) -> Reply:
+        if self.recorder:
+            self.recorder.add(exchange, routing.chances)
+        if routing.sent:  # An audit neither delays the caller nor fails it.
+            self.background.start(self._audit(exchange, routing.sent), exchange.unpacked_bytes)
+        else:
+            self.metrics.count_answers(exchange)
+        return self.local.reply(exchange, {"x_source": "local"})
+
+    async def _audit(self, exchange: Exchange, names: list[str]) -> None:
+        with suppress(TurnoutError):  # `Upstream` has logged and counted the failure.
+            reply = await self.upstream.post(exchange, names)
+            if reply.status == 200:
+                self.upstream.take_answers(exchange, reply, asked=names, needed=names)
+        self.metrics.count_answers(exchange)
+        if self.recorder and exchange.opinions:
+            self.recorder.add_late_answers(exchange)
+
+    async def _answer_with_upstream(self, exchange: Exchange, names: list[str], routing: Routing) -> Reply:
+        exchange.source = "mixed" if len(routing.deferred) < len(names) else "upstream"
+        sends_whole_request = len(routing.sent) == len(names)
+        try:
+            reply = await self.upstream.post(exchange, None if sends_whole_request else routing.sent)
+            if reply.status == 200 and names:
+                theirs = self.upstream.take_answers(exchange, reply, asked=routing.sent, needed=routing.deferred)
+                with self.upstream.malformed_as_failure(exchange):
+                    reply = self._merged_reply(exchange, theirs, routing.deferred)
+            elif reply.status == 200:
+                with self.upstream.malformed_as_failure(exchange):
+                    reply = relay_unread(reply)
+        finally:
+            self.metrics.count_answers(exchange)
+            if self.recorder:
+                written = self.recorder.add(exchange, routing.chances)
+        if self.recorder:
+            await self.recorder.wait_briefly_for(written)
+        return reply
+
+    def _merged_reply(self, exchange: Exchange, theirs: UpstreamAnswers, deferred: Collection[str]) -> Reply:
+        """The upstream's envelope is kept, since its usage is what was paid for."""
+        call, ours = exchange.parse(), exchange.decision
+        answers = {}
+        for name in call.request.questions:
+            if ours and name not in deferred:
+                answers[name] = call.to_wire(name, ours.answers[name]) | {"x_source": "local"}
+            else:
+                answers[name] = theirs.answers[name] | {"x_source": "upstream"}
+        envelope = theirs.envelope
+        if ours and len(deferred) < len(answers):
+            envelope |= {"model": self.local.name_in_reply(call, ours), "x_upstream_model": exchange.upstream_model}
+        return Reply(to_json(call.with_answers(envelope, answers)))

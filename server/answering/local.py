@@ -1,0 +1,114 @@
+"""Asking this server's own model, without stalling the event loop."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+
+from pydantic_core import to_json
+
+from turnout.engine import Decider
+from turnout.heads.answers import Decision
+from turnout.heads.errors import TurnoutError
+from turnout.server.dialects.call import ApiCall, Json
+from turnout.server.errors import classify
+from turnout.server.exchange import Exchange, Reply
+from turnout.server.metrics import Metrics
+from turnout.server.options import ServerOptions
+
+log = logging.getLogger(__name__)
+
+# Up to this size, parsing and tokenising take a few milliseconds. Anything larger must not stall the event loop.
+INLINE_BYTES = 64 << 10
+
+T = TypeVar("T")
+
+
+class LocalModel:
+    """Its answers go into `exchange.decision`.
+
+    The `try_to_` methods are for a server with an upstream: they count a failure instead of raising it, since the
+    upstream can still answer.
+    """
+
+    def __init__(self, decider: Decider, options: ServerOptions, metrics: Metrics) -> None:
+        self._decider = decider
+        self._options = options
+        self._metrics = metrics
+        # Background requests are tokenised apart, so that their backlog never stands ahead of a caller's own work.
+        self._background_thread = ThreadPoolExecutor(1, "turnout-shadow")
+
+    async def decide(self, exchange: Exchange) -> None:
+        def submit() -> Future[Decision]:
+            call = exchange.parse()
+            return self._decider.submit(call.request, self._model_to_ask(call))
+
+        pending = await _without_stalling(exchange, submit)
+        exchange.decision = await asyncio.wrap_future(pending)
+
+    async def try_to_read(self, exchange: Exchange) -> list[str]:
+        """The names of the request's questions, or none if this server cannot read it, as with images."""
+        with self._failures_counted(exchange):
+            await _without_stalling(exchange, exchange.parse)
+        return list(exchange.call.request.questions) if exchange.call else []
+
+    async def try_to_decide(self, exchange: Exchange, *, in_background: bool = False) -> None:
+        """Answer those of the questions that the decider knows. The request must have been read."""
+        call = exchange.parse()
+        submit = partial(self._submit_known_questions, call)
+        with self._failures_counted(exchange):
+            if in_background:
+                pending = await asyncio.get_running_loop().run_in_executor(self._background_thread, submit)
+            else:
+                pending = await _without_stalling(exchange, submit)
+            if pending:
+                exchange.decision = await asyncio.wrap_future(pending)
+            if not exchange.decision or len(exchange.decision.answers) < len(call.request.questions):
+                self._metrics.count_local_failure("unknown_question")
+
+    def reply(self, exchange: Exchange, added_to_answers: Json | None = None) -> Reply:
+        """The reply to a request whose every question was answered here."""
+        call, decision = exchange.parse(), exchange.decision
+        assert decision
+        exchange.source = "local"
+        envelope = call.envelope(self.name_in_reply(call, decision), decision.input_tokens, exchange.id)
+        added = added_to_answers or {}
+        answers = {name: call.to_wire(name, answer) | added for name, answer in decision.answers.items()}
+        return Reply(to_json(call.with_answers(envelope, answers)))
+
+    def name_in_reply(self, call: ApiCall, decision: Decision) -> str:
+        return call.model if self._options.echo_model else decision.model
+
+    def close(self) -> None:
+        self._background_thread.shutdown(wait=False)
+
+    def _model_to_ask(self, call: ApiCall) -> str | None:
+        """None means the default decider, which stands in for the upstream's model."""
+        return None if call.model == self._options.upstream_model else call.model
+
+    def _submit_known_questions(self, call: ApiCall) -> Future[Decision] | None:
+        """Questions that the decider never learned are left to the upstream. None if that is all of them."""
+        request, model = call.request, self._model_to_ask(call)
+        served = self._decider.served.get(model or "", self._decider.default)
+        if unknown := set(served.unknown_questions(request.model_copy(update={"state": ""}))):
+            known = {name: question for name, question in request.questions.items() if name not in unknown}
+            request = request.model_copy(update={"questions": known})
+        return self._decider.submit(request, model) if request.questions else None
+
+    @contextmanager
+    def _failures_counted(self, exchange: Exchange) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not isinstance(error, TurnoutError):
+                log.exception("request=%s failed locally", exchange.id)
+            self._metrics.count_local_failure(classify(error).kind)
+
+
+async def _without_stalling(exchange: Exchange, work: Callable[[], T]) -> T:
+    """Do work that grows with the request: at once for a small one, and on a thread for any other."""
+    is_small = len(exchange.raw) <= INLINE_BYTES and "content-encoding" not in exchange.headers
+    return work() if is_small else await asyncio.to_thread(work)

@@ -1,0 +1,51 @@
+"""Puts together the parts that answer requests, as the options ask, and closes them."""
+
+import asyncio
+
+from turnout.engine import Decider
+from turnout.server.answering.background import BackgroundWork
+from turnout.server.answering.fallback import FallbackMode
+from turnout.server.answering.local import LocalModel
+from turnout.server.answering.shadow import ShadowMode
+from turnout.server.exchange import Exchange, Reply
+from turnout.server.metrics import Metrics
+from turnout.server.options import ServerOptions
+from turnout.server.recording.recorder import Recorder
+from turnout.server.upstream.client import Upstream
+
+
+class Service:
+    """All of its methods run on one event loop."""
+
+    def __init__(self, decider: Decider, options: ServerOptions) -> None:
+        self.decider = decider
+        self.options = options
+        self.metrics = Metrics(decider)
+        self.recorder: Recorder | None = None
+        if options.record:
+            self.recorder = Recorder(options.record, options.record_gib, self.metrics.count_record)
+        self._local = LocalModel(decider, options, self.metrics)
+        self._background = BackgroundWork()
+        self._upstream: Upstream | None = None
+        self._upstream_mode: ShadowMode | FallbackMode | None = None
+        if options.upstream:
+            self._upstream = Upstream(options, self.metrics.count_upstream_failure)
+            mode = ShadowMode if options.upstream_mode == "shadow" else FallbackMode
+            self._upstream_mode = mode(self._local, self._upstream, self._background, self.metrics, self.recorder)
+
+    async def answer(self, exchange: Exchange) -> Reply:
+        if self._upstream_mode:
+            return await self._upstream_mode.answer(exchange)
+        await self._local.decide(exchange)
+        self.metrics.count_answers(exchange)
+        if self.recorder:
+            self.recorder.add(exchange, chances={})
+        return self._local.reply(exchange)
+
+    async def close(self) -> None:
+        await self._background.close()
+        self._local.close()
+        if self._upstream:
+            await self._upstream.close()
+        if self.recorder:
+            await asyncio.to_thread(self.recorder.close)

@@ -1,0 +1,107 @@
+"""A recording's SQLite file, open for writing. `heads/recording.py` has its tables."""
+
+import logging
+import os
+import sqlite3
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from turnout.heads import recording
+from turnout.heads.errors import TurnoutError
+from turnout.heads.questions import Request
+from turnout.server.errors import NotFound
+from turnout.server.recording.feedback import Feedback, recorded_outcomes
+from turnout.server.recording.pending import PendingWrite
+
+log = logging.getLogger(__name__)
+
+OWNER_ONLY = 0o600
+REQUESTS_SHARE = 0.95  # Of the size cap. The rest is kept for the outcomes of what was recorded.
+
+ADD_REQUEST = """
+    INSERT INTO requests (id, upstream_id, time, dialect, session, request, model, answers, upstream_model,
+                          upstream_answers, chances, masked)
+    VALUES (:id, :upstream_id, :time, :dialect, :session, :request, :model, :answers, :upstream_model,
+            :upstream_answers, :chances, 1)"""
+ADD_LATE_ANSWERS = """
+    UPDATE requests SET model = :model, answers = :answers, upstream_id = :upstream_id,
+                        upstream_model = :upstream_model, upstream_answers = :upstream_answers
+    WHERE id = :id"""
+ADD_LOST = "INSERT INTO lost VALUES (?, ?) ON CONFLICT (reason) DO UPDATE SET count = count + excluded.count"
+ADD_OUTCOME = "INSERT OR REPLACE INTO outcomes VALUES (?, ?, ?, ?)"
+FIND_REQUEST = "SELECT id, request FROM requests WHERE id = :id OR upstream_id = :id"
+USED_BYTES = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+
+
+class RecordingFile:
+    """Only the thread that opened it may use it. Nothing stored is ever removed, even when the file is full."""
+
+    def __init__(self, path: Path, max_bytes: float) -> None:
+        self._max_bytes = max_bytes
+        try:
+            self._open(path)
+        except (OSError, sqlite3.Error) as error:
+            raise TurnoutError(f"Cannot record to {path}: {error}. Choose another file for --record.") from None
+
+    def write(self, writes: Sequence[PendingWrite], lost_by_reason: Mapping[str, int]) -> list[str]:
+        """In one transaction. The result for each write is "written" or "file_full"."""
+        rows = [write.masked_columns() for write in writes]  # Ahead of the transaction, which other replicas wait for.
+        results = []
+        with self._transaction():
+            for write, row in zip(writes, rows, strict=True):
+                if self._used_bytes() + write.size_bytes > REQUESTS_SHARE * self._max_bytes:
+                    results.append("file_full")
+                else:
+                    self._database.execute(ADD_REQUEST if write.is_new else ADD_LATE_ANSWERS, row)
+                    results.append("written")
+            self._database.executemany(ADD_LOST, lost_by_reason.items())
+        return results
+
+    def write_feedback(self, feedback: Feedback) -> None:
+        try:
+            with self._transaction():
+                found = self._database.execute(FIND_REQUEST, {"id": feedback.request_id}).fetchone()
+                if not found:
+                    raise NotFound(f"No request with the id {feedback.request_id[:80]!r} is in the recording.")
+                if self._used_bytes() >= self._max_bytes:
+                    raise TurnoutError("The recording is full, so this outcome was not stored. Raise --record-gib.")
+                request_id, request_json = found
+                outcomes = recorded_outcomes(Request.model_validate_json(request_json), feedback.labels)
+                rows = [(request_id, name, outcome, time.time()) for name, outcome in outcomes.items()]
+                self._database.executemany(ADD_OUTCOME, rows)
+        except sqlite3.Error as error:
+            raise TurnoutError(f"This outcome was not stored: {error}. Retry.") from None
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _open(self, path: Path) -> None:
+        if not path.exists():  # SQLite gives its journal files the same mode.
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, OWNER_ONLY))
+        self._database = sqlite3.connect(path, timeout=30, isolation_level=None)
+        with self._transaction():
+            found_version = recording.migrate(self._database, path)
+        if found_version == 1:
+            log.warning(
+                "Upgraded %s to format version %d. Secrets are masked in new requests, but those that it already "
+                "holds stay as they were sent. Import it and record to a new file to be rid of them.",
+                path,
+                recording.FORMAT_VERSION,
+            )
+        for file in (path, Path(f"{path}-wal"), Path(f"{path}-shm")):
+            if file.exists():
+                file.chmod(OWNER_ONLY)
+        # What is committed then survives a kill, and a reader never blocks the server.
+        self._database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+
+    def _used_bytes(self) -> int:
+        [used] = self._database.execute(USED_BYTES).fetchone()
+        return used
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        self._database.execute("BEGIN IMMEDIATE")
+        with self._database:
+            yield

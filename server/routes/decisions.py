@@ -1,0 +1,86 @@
+"""The routes that answer questions: one for each path of each dialect."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
+
+from turnout.heads.errors import TurnoutError
+from turnout.server.answering.service import Service
+from turnout.server.dialects import ROUTES, ApiCall, typesafe
+from turnout.server.errors import Disconnected
+from turnout.server.exchange import Exchange, Reply
+from turnout.server.intake.access import check_key
+from turnout.server.listening.capacity import Intake
+from turnout.server.replies import refusal, response
+
+log = logging.getLogger(__name__)
+
+TYPESAFE_REPLIES: dict[int | str, dict[str, Any]] = {
+    200: {"model": typesafe.SystemOneReply},
+    "default": {"model": typesafe.ErrorReply},
+}
+
+
+class DirectRoute(APIRoute):
+    """For an endpoint that takes the request and returns a response. It skips FastAPI's work on parameters."""
+
+    def get_route_handler(self) -> Callable[..., Any]:
+        return self.endpoint
+
+
+def add_routes(app: FastAPI, service: Service, intake: Intake) -> None:
+    for path, dialect in ROUTES.items():
+        app.router.add_api_route(
+            path,
+            _decision_route(service, intake, path, dialect),
+            methods=["POST"],
+            name=dialect.name,
+            responses=TYPESAFE_REPLIES if dialect is typesafe.TypeSafeCall else None,
+            route_class_override=DirectRoute,
+        )
+
+
+def _decision_route(
+    service: Service, intake: Intake, path: str, dialect: type[ApiCall]
+) -> Callable[[Request], Awaitable[Response]]:
+    async def decide(request: Request) -> Response:
+        """Answer typed questions about a state. The body may be compressed with zstd or gzip."""
+        exchange, started = Exchange(path, dialect, request.headers), time.perf_counter()
+        try:
+            check_key(request.headers, service.options.keys)
+            async with intake.admit(request) as upload:
+                exchange.raw = upload.raw
+                await intake.parse_if_large(exchange, upload)
+                reply = await _unless_abandoned(service.answer(exchange), request)
+        except Exception as error:
+            if not isinstance(error, TurnoutError):
+                log.exception("request=%s failed", exchange.id)
+            exchange.source = "none"
+            reply = refusal(error, dialect, exchange.id)
+        seconds, source = time.perf_counter() - started, exchange.source
+        service.metrics.count_request(exchange, reply.status, seconds)
+        log.info(
+            "request=%s route=%s status=%d source=%s ms=%.1f", exchange.id, path, reply.status, source, 1e3 * seconds
+        )
+        return response(exchange.id, reply, {"x-turnout-source": source})
+
+    return decide
+
+
+async def _unless_abandoned(work: Awaitable[Reply], request: Request) -> Reply:
+    """Cancel `work` if the caller leaves. Once the body is read, the only message left to receive says so."""
+    answer = asyncio.ensure_future(work)
+    gone: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
+        if not answer.done():
+            raise Disconnected("The caller left before the answer was ready.")
+        return answer.result()
+    finally:
+        answer.cancel()
+        gone.cancel()
