@@ -18,7 +18,7 @@ from turnout.engine.tree.engine import TorchEngine
 from turnout.engine.tree.pools import Pools
 from turnout.engine.tree.runner import PortableRunner
 from turnout.heads.errors import LoadError, NotFinite, OutOfMemory, Overloaded
-from turnout.heads.segments import Segment
+from turnout.heads.segments import Segment, every_position
 
 POISON = tiny.VOCAB - 1
 
@@ -100,6 +100,55 @@ def test_a_shared_opening_is_reused(start, kind, costs):
         before, segment = engine.statistics().tokens, branch(tokens(96, "opening") + tokens(20, seed))
         assert_plain(tiny.model(kind), [segment], submit(engine, segment))
         assert engine.statistics().tokens - before == cost
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+@pytest.mark.parametrize("batch", [32, 70, 400])
+@torch.no_grad()
+def test_every_position_of_a_span_is_the_plain_hidden_state_cached_or_not_and_in_any_number_of_passes(
+    start, kind, batch
+):
+    engine, stock, state = start(kind, batch=batch), tiny.model(kind), Segment(tokens(75, "state"))
+    texts = [tokens(64, "opening") + tokens(86, seed) for seed in range(2)]  # They fork inside the span.
+    segments = [Segment(ids, state, [(3, 140), *every_position(20, 131), (149, 150)]) for ids in texts]
+
+    def expected(segment):
+        hidden = tiny.plain_hidden(stock, segment.path())[75:]
+        return torch.cat([hidden[3:140].mean(0, keepdim=True), hidden[20:131], hidden[149:]])
+
+    def assert_right(found, segments):
+        torch.testing.assert_close([each.cpu() for each in found], list(map(expected, segments)), atol=3e-4, rtol=0)
+
+    assert_right(engine.backbone.vectors(segments), segments)
+    assert_right(first := submit(engine, *segments).result(60), segments)
+    assert first[0].shape == (113, engine.width)
+
+    before = engine.statistics()
+    assert_right(submit(engine, *segments).result(60), segments)
+    assert engine.statistics().tokens == before.tokens
+    assert engine.statistics().cached_results == before.cached_results + 2
+
+    on_cached_state = Segment(tokens(150, "new"), state, segments[0].reads)
+    assert_right(submit(engine, on_cached_state).result(60), [on_cached_state])
+    assert engine.statistics().tokens == before.tokens + 150
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_gradients_flow_through_every_position_as_on_the_plain_path(kind):
+    ours, stock, ids = tiny.model(kind), tiny.model(kind), tokens(90, 0)
+    weights = torch.randn(40, ours.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    (found,) = Backbone(ours).vectors([Segment(ids[40:], Segment(ids[:40]), every_position(5, 45))])
+    (found * weights).sum().backward()
+    (tiny.plain_hidden(stock, ids)[45:85] * weights).sum().backward()
+    found, expected = (model.get_input_embeddings().weight.grad for model in (ours, stock))
+    assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_a_part_with_no_row_to_read_is_still_checked_and_not_cached(start):
+    engine, segment = start(batch=64), branch([POISON, *tokens(200, 0)])
+    with engine.backbone.model.get_input_embeddings().register_forward_hook(poison_with_nan(POISON)):
+        assert isinstance(submit(engine, segment).exception(60), NotFinite)
+    assert_plain(tiny.model("dense"), [segment], submit(engine, segment))
 
 
 def test_caches_keep_variants_and_reads_apart(start):

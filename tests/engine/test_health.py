@@ -58,6 +58,23 @@ def test_a_reload_while_the_cores_are_halved_keeps_them_all(tmp_path):
         assert counts == [2, 1, 1]
 
 
+def test_a_deciders_statistics_carry_on_across_reloads(tmp_path):
+    folder = tiny.save(tmp_path, "dense")
+    with Decider(folder, **SETTINGS) as decider:
+        warm_up = decider.statistics()
+        decider.decide(tiny.words(50), QUESTIONS)
+        before = decider.statistics()
+        assert before.tokens > warm_up.tokens
+        decider.reload()  # The same engine, which finds the warm-up in its cache.
+        assert (decider.statistics().tokens, decider.statistics().cached_results) == (before.tokens, 1)
+        os.utime(folder / "config.json")
+        decider.reload()
+        after = decider.statistics()
+        assert decider.engine.statistics().tokens == warm_up.tokens
+        assert after.tokens == before.tokens + warm_up.tokens
+        assert after.passes == sum(after.pass_tokens.counts) == 3
+
+
 def test_reloads_under_load_lose_no_request(tmp_path):
     folder, stop = tiny.save(tmp_path, "dense"), threading.Event()
     with Decider(folder, **SETTINGS) as decider, ThreadPoolExecutor(6) as pool:

@@ -4,6 +4,7 @@ import checkpoints
 import psutil
 import pytest
 import tiny
+import torch
 from published import QUESTIONS, WRITERS, probabilities
 from running import until
 from tickets import make_cases, recipe
@@ -11,8 +12,11 @@ from tickets import make_cases, recipe
 from turnout.engine import Decider
 from turnout.engine.checking.report import Status
 from turnout.engine.checking.run import check
+from turnout.engine.interface import Variant
 from turnout.heads.errors import LoadError, TurnoutError
+from turnout.heads.formats.format import Format
 from turnout.heads.questions import Request, parse
+from turnout.heads.segments import Segment, every_position
 from turnout.training.train import train
 
 SIZES = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.06}
@@ -82,6 +86,24 @@ def test_a_hybrid_shares_its_state_and_takes_an_adapter_that_was_trained_on_its_
     checkpoints.save(checkpoints.multimodal(**sizes).bfloat16(), tmp_path / "base")
     checkpoints.lora(checkpoints.text_model(**sizes), tmp_path / "lora", tmp_path / "base", lora_alpha=8)
     assert_same(tmp_path / "base", {"lora": tmp_path / "lora"}, tolerance=0.03, dtype="bfloat16")
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("reads_last_only", [False, True])
+def test_every_position_of_a_span_is_served_unless_vllm_was_started_for_last_tokens(base, monkeypatch, reads_last_only):
+    monkeypatch.setattr(Format, "reads_last_only", reads_last_only)
+    state = Segment(range(100, 400))
+    with Decider(base, engine="vllm", cache_gib=0.25, max_batch_tokens=128, **SETTINGS) as decider:
+        for start in (40, 3):  # The second finds rows that it needs in vLLM's cache.
+            segment = Segment(range(10, 210), state, every_position(start, 190))
+            if reads_last_only:
+                with pytest.raises(TurnoutError, match="last token"):
+                    decider.engine.submit(Variant(), [segment], list)
+                continue
+            (found,) = decider.engine.submit(Variant(), [segment], list).result(120)
+            expected = tiny.plain_hidden(tiny.stock(base), segment.path())[300 + start : 490]
+            assert found.shape[1] == decider.engine.width
+            torch.testing.assert_close(found, expected.detach(), atol=2e-3, rtol=0)
 
 
 @pytest.mark.vllm
