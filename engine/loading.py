@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class Served:
-    """One decider on an engine."""
+    """One decider on an engine: the default model, or an adapter that is served under its own name."""
 
     name: str
     checkpoint: Checkpoint
@@ -40,23 +40,28 @@ class Served:
     variant: Variant
     max_tokens: int  # For a state and one question.
     quantisation: str
-    weights: Hashable  # Equal as long as the engine would load the same tensors.
+    weights_key: Hashable  # Equal as long as the engine would load the same tensors.
     option_encodings: OptionEncodings
 
     @property
     def description(self) -> str:
-        found, base = self.checkpoint, self.checkpoint.base
-        if found.files:
-            kind = f"a {found.head} head {'with a LoRA adapter ' * bool(found.adapter)}on {base.source.short_name}"
+        checkpoint, base = self.checkpoint, self.checkpoint.base
+        if checkpoint.files and checkpoint.adapter:
+            kind = f"a {checkpoint.head} head with a LoRA adapter on {base.source.short_name}"
+        elif checkpoint.files:
+            kind = f"a {checkpoint.head} head on {base.source.short_name}"
+        elif base.kind:
+            kind = f"published in the {base.kind} format"
         else:
-            kind = f"published in the {base.kind} format" if base.kind else "a stock model, not trained for decisions"
-        return f"{self.name}: {kind}, {'calibrated' if self.calibrator.applies else 'not calibrated'}"
+            kind = "a stock model, not trained for decisions"
+        calibrated = "calibrated" if self.calibrator.applies else "not calibrated"
+        return f"{self.name}: {kind}, {calibrated}"
 
     @property
     def notices(self) -> list[str]:
         """What its user should do about the folder."""
-        fits = self.calibrator.calibration
-        if not fits or fits.format_version > 1:
+        calibration = self.calibrator.calibration
+        if not calibration or calibration.format_version > 1:
             return []
         place = self.checkpoint.source.name
         return [
@@ -67,8 +72,7 @@ class Served:
 
     def as_in_its_cases(self, request: Request) -> MaskedRequest:
         """A decider that learned from masked cases has never seen a secret, and is not shown one now."""
-        manifest = self.checkpoint.manifest
-        return mask_request(request) if manifest and manifest.masks_secrets else MaskedRequest(request, request)
+        return mask_request(request) if self._masks_secrets else MaskedRequest(request, request)
 
     def unknown_questions(self, request: Request) -> list[str]:
         """The names of those that it would refuse, because its head never learned them."""
@@ -86,13 +90,20 @@ class Served:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes when its answers may."""
-        fits = self.calibrator.calibration
-        fitted = fits and fits.model_dump_json()
-        numbers = self.engine.facts["dtype"] + self.quantisation.removeprefix("none")
+        """Changes when its answers may. Files of answers hold it, so the same decider must always give the same."""
+        calibration = self.calibrator.calibration
+        number_format = self.engine.facts["dtype"]
+        if self.quantisation != "none":
+            number_format += self.quantisation
+        parts = [self.checkpoint.digest, number_format, calibration.model_dump_json() if calibration else "None"]
+        if self._masks_secrets:
+            parts.append("masked")
+        return sha256(" ".join(parts).encode()).hexdigest()
+
+    @property
+    def _masks_secrets(self) -> bool:
         manifest = self.checkpoint.manifest
-        masking = " masked" * bool(manifest and manifest.masks_secrets)
-        return sha256(f"{self.checkpoint.digest} {numbers} {fitted}{masking}".encode()).hexdigest()
+        return bool(manifest and manifest.masks_secrets)
 
 
 def load(
@@ -102,36 +113,40 @@ def load(
     option_cache: ResultCache,
     running: Served | None = None,
 ) -> list[Served]:
-    """The default comes first. They go on the engine of `running` if that has the very same weights."""
-    checkpoints = _recognise_all(model, adapters, settings)
-    base, found = next(iter(checkpoints.values())).base, list(checkpoints.values())
-    # Served names are free text, and peft's must be attribute names.
-    variants = [Variant(f"adapter{n}" if each.adapter else None, each.depth) for n, each in enumerate(found)]
-    if running and running.weights == _weights_key(found):
+    """The default decider, then the adapters'. They go on the engine of `running` if it has the very same weights."""
+    by_name = _recognise_all(model, adapters, settings)
+    checkpoints = list(by_name.values())
+    base = checkpoints[0].base
+    # Adapters are numbered, since served names are free text and peft's must be attribute names.
+    variants = [
+        Variant(f"adapter{number}" if checkpoint.adapter else None, checkpoint.depth)
+        for number, checkpoint in enumerate(checkpoints)
+    ]
+    if running and running.weights_key == _weights_key(checkpoints):
         engine = running.engine
     else:
         log.info("Loading %s", base.source.name)
-        engine = _start(base, dict(zip(variants, found, strict=True)), settings)
+        engine = _start(base, dict(zip(variants, checkpoints, strict=True)), settings)
     try:
-        for checkpoint in found:
+        for checkpoint in checkpoints:
             checkpoint.check_base()
-        vocabulary = Vocabulary(
-            weights.load_tokenizer(base), token_limit(base, engine.max_positions, settings.max_tokens)
-        )
+        max_tokens = token_limit(base, engine.max_positions, settings.max_tokens)
+        vocabulary = Vocabulary(weights.load_tokenizer(base), max_tokens)
+        weights_key = _weights_key(checkpoints)
         deciders = [
             Served(
-                name,
-                checkpoint,
-                checkpoint.format(vocabulary, engine.output_rows),
-                checkpoint.calibrator(settings.quantize) if settings.calibrated else Calibrator(),
-                engine,
-                variant,
-                vocabulary.max_tokens,
-                settings.quantize,
-                _weights_key(found),
-                OptionEncodings(option_cache),
+                name=name,
+                checkpoint=checkpoint,
+                format=checkpoint.format(vocabulary, engine.output_rows),
+                calibrator=checkpoint.calibrator(settings.quantize) if settings.calibrated else Calibrator(),
+                engine=engine,
+                variant=variant,
+                max_tokens=vocabulary.max_tokens,
+                quantisation=settings.quantize,
+                weights_key=weights_key,
+                option_encodings=OptionEncodings(option_cache),
             )
-            for (name, checkpoint), variant in zip(checkpoints.items(), variants, strict=True)
+            for name, checkpoint, variant in zip(by_name, checkpoints, variants, strict=True)
         ]
     except BaseException:
         if not running or engine is not running.engine:
@@ -170,19 +185,26 @@ def _is_quantised(base: BaseCheckpoint) -> bool:
 
 
 def _weights_key(checkpoints: list[Checkpoint]) -> Hashable:
+    """Equal for two lists of checkpoints as long as an engine would load the same tensors for them."""
     base = checkpoints[0].base
-    places = [(base.weights.path, base.weights), *([(base.adapter, base.source)] if base.adapter else [])]
-    # A base may be too large to hash on every start. What comes from the Hub has its revision in its path.
-    local = [path for folder, source in places if not source.revision for path in folder.iterdir()]
-    stamps = frozenset((path, path.stat().st_ctime_ns) for path in local)
-    adapters = [sorted(found.adapter.glob("adapter_*")) if found.adapter else [] for found in checkpoints]
-    digests = tuple(tuple(map(content_digest, paths)) for paths in adapters)
-    return tuple(places), stamps, digests, tuple(found.depth for found in checkpoints)
+    folders = [(base.weights.path, base.weights)]
+    if base.adapter:
+        folders.append((base.adapter, base.source))
+    # A base may be too large to hash on every start, so a local one is known by when its files last changed.
+    # What comes from the Hub has its revision in its path.
+    local_files = [path for folder, source in folders if not source.revision for path in folder.iterdir()]
+    change_times = frozenset((path, path.stat().st_ctime_ns) for path in local_files)
+    deciders = []
+    for checkpoint in checkpoints:
+        adapter_files = sorted(checkpoint.adapter.glob("adapter_*")) if checkpoint.adapter else []
+        deciders.append((checkpoint.depth, tuple(map(content_digest, adapter_files))))
+    return tuple(folders), change_times, tuple(deciders)
 
 
 def _recognise_all(
     model: str | Path | None, adapters: Mapping[str, str | Path], settings: Settings
 ) -> dict[str, Checkpoint]:
+    """By served name, with the default first. With adapters and no model, the default is the first one's base."""
     if model is None and adapters:
         base = recognise(next(iter(adapters.values()))).base
         default = Checkpoint(base.source, base)

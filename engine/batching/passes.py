@@ -13,16 +13,16 @@ from torch import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
-    """Every field is a vector of int64."""
+    """Every tensor is a vector of int64."""
 
-    # For each row.
+    # For each row. Here and below, a range of rows is `from` the first `until` the one after the last.
     tokens: Tensor
     positions: Tensor
     row_seen_from: Tensor  # The rows that attend to it. They start at itself, unless its segment is two-way.
     row_seen_until: Tensor
 
     # For each cached token that some row attends to.
-    context_slots: Tensor
+    context_slots: Tensor  # Where its keys and values are in the pools.
     context_positions: Tensor
     context_seen_from: Tensor
     context_seen_until: Tensor
@@ -32,6 +32,7 @@ class Pass:
     write_slots: Tensor
 
     # For each run: consecutive rows with no fork inside, which a recurrent layer scans in one go.
+    # A parent comes before its children. There are none for a model without such layers.
     run_starts: Tensor
     run_lengths: Tensor
     run_parents: Tensor  # The run that it continues, or -1.

@@ -22,6 +22,7 @@ from turnout.heads.segments import Segment
 
 ROUNDING_TOKENS = 200
 LEAST_ROWS_FOR_MEDIAN = 8
+MOST_SHAPES_NAMED = 6
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,10 @@ def compare_forward(plain: PlainModel, results: Sequence[tuple[Trial, Tensor]], 
     if not wrong and all_rows.median() <= limits.median_row:
         return Finding("Forward pass", Status.PASSED, detail)
     if wrong:
-        detail += f" Wrong: {'; '.join(wrong[:6])}{f'; and {len(wrong) - 6} more' if len(wrong) > 6 else ''}."
+        shown = wrong[:MOST_SHAPES_NAMED]
+        if unnamed := len(wrong) - len(shown):
+            shown.append(f"and {unnamed} more")
+        detail += f" Wrong: {'; '.join(shown)}."
     advice = (
         "Do not serve with these settings: the engine computes wrong numbers. Please report it. "
         "Meanwhile, check whether --dtype float32 without --quantize, or --device cpu, passes."

@@ -11,7 +11,7 @@ from torch.nn.attention import sdpa_kernel
 from turnout.engine.models import weights
 from turnout.engine.models.adapters import attach_adapters, merge
 from turnout.engine.tree.attention import KERNELS
-from turnout.engine.tree.internals.of_transformers import without_kernel
+from turnout.engine.tree.internals.of_transformers import experts_running_on, without_kernel
 from turnout.heads.checkpoint.recognise import Checkpoint
 from turnout.heads.segments import Segment
 
@@ -44,8 +44,7 @@ class PlainModel:
         """Keeps it off the kernels that the fast path or training use, whose faults it would otherwise share."""
         with ExitStack() as undo, without_kernel(self.model), sdpa_kernel(KERNELS):
             if self.has_experts:
-                undo.callback(self.model.set_experts_implementation, self.model.config._experts_implementation)
-                self.model.set_experts_implementation("eager")
+                undo.enter_context(experts_running_on(self.model, "eager"))
             yield
 
     @contextmanager

@@ -20,7 +20,6 @@ DECODER_PATH = re.compile(r"^(?:(?:model|language_model)\.)*(?=layers\.|embed_to
 def read_adapter(folder: Path, model: Any) -> tuple[Any, dict[str, Tensor]]:
     """Its peft config and its tensors, under the names that `model` has."""
     from peft import LoraConfig, PeftConfig  # Seconds to import, and most servers have no adapter.
-    from peft.tuners.tuners_utils import check_target_module_exists
 
     if not (folder / "adapter_model.safetensors").exists():
         raise LoadError(f"{folder} has no adapter_model.safetensors. Pickled adapters are not read.")
@@ -31,27 +30,46 @@ def read_adapter(folder: Path, model: Any) -> tuple[Any, dict[str, Tensor]]:
     if not isinstance(config, LoraConfig) or config.alora_invocation_tokens:
         raise LoadError(f"{folder} is not a plain LoRA adapter, which is the only kind that Turnout serves.")
     config.inference_mode = True
+    return config, _rename_for(model, config, tensors, folder)
+
+
+def _rename_for(model: Any, config: Any, tensors: dict[str, Tensor], folder: Path) -> dict[str, Tensor]:
+    """The tensors under the path at which `model` has its decoder. The names in `config` are changed to match."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
     modules = dict(model.named_modules())
-    ours = next(name for name, module in modules.items() if module is model.get_decoder()) + "."
-    theirs = {found[0] for name in tensors if (found := DECODER_PATH.match(name.removeprefix(PEFT_PREFIX)))}
-    if len(theirs) > 1:
-        raise LoadError(f"The adapter {folder} mixes names that start with {' and with '.join(map(repr, theirs))}.")
-    if theirs - {ours}:
-        prefix = theirs.pop()
-        config.target_modules = [n for n in modules if check_target_module_exists(config, DECODER_PATH.sub(prefix, n))]
-        config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
-        for pattern in filter(None, (config.rank_pattern, config.alpha_pattern)):
-            pattern.update({DECODER_PATH.sub(ours, name): value for name, value in pattern.items()})
-        tensors = {PEFT_PREFIX + DECODER_PATH.sub(ours, n.removeprefix(PEFT_PREFIX)): t for n, t in tensors.items()}
-    return config, tensors
+    our_path = next(name for name, module in modules.items() if module is model.get_decoder()) + "."
+    matches = (DECODER_PATH.match(name.removeprefix(PEFT_PREFIX)) for name in tensors)
+    their_paths = {match.group() for match in matches if match}
+    if len(their_paths) > 1:
+        listed = " and with ".join(map(repr, their_paths))
+        raise LoadError(f"The adapter {folder} mixes names that start with {listed}.")
+    if their_paths <= {our_path}:
+        return tensors
+
+    # The config picks modules by patterns over their names. Replace those by the list of our modules that they pick.
+    (their_path,) = their_paths
+    config.target_modules = [
+        name for name in modules if check_target_module_exists(config, DECODER_PATH.sub(their_path, name))
+    ]
+    config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
+    for by_module in (config.rank_pattern, config.alpha_pattern):
+        if by_module:
+            by_module.update({DECODER_PATH.sub(our_path, name): value for name, value in by_module.items()})
+    return {
+        PEFT_PREFIX + DECODER_PATH.sub(our_path, name.removeprefix(PEFT_PREFIX)): tensor
+        for name, tensor in tensors.items()
+    }
 
 
 def attach_adapters(model: Any, folders: Mapping[str, Path]) -> Any:
     """Put each adapter into `model` under its name, and return the peft model that switches between them."""
     from peft import PeftModel, set_peft_model_state_dict
 
+    # All are read first, since attaching one changes the names of the model's modules.
+    adapters = {name: read_adapter(folder, model) for name, folder in folders.items()}
     wrapped: Any = None
-    for name, (config, tensors) in {name: read_adapter(folder, model) for name, folder in folders.items()}.items():
+    for name, (config, tensors) in adapters.items():
         try:
             if wrapped is None:
                 wrapped = PeftModel(model, config, name)
@@ -86,6 +104,7 @@ def check_switchable(model: Any) -> None:
 
 
 def refuse_tensors(name: str, verb: str, tensors: Iterable[str]) -> None:
+    """If there are any `tensors`, raise "NAME VERB the tensors ..."."""
     if listed := sorted(tensors):
         more = f" and {len(listed) - 3} more" if len(listed) > 3 else ""
         raise LoadError(f"{name} {verb} the tensors {', '.join(listed[:3])}{more}.")

@@ -10,10 +10,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from turnout.engine.machine import nvidia
 from turnout.engine.machine.threads import keep_within_cpu_quota
 from turnout.engine.models.adapters import attach_adapters, merge, refuse_tensors
+from turnout.engine.models.internals import cpu_multiplies_bfloat16
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.errors import LoadError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# A checkpoint that was saved with no lm_head names its tensors from the decoder.
 BARE_DECODER_KEYS = {r"^language_model\.": "model."}
 UNUSED = re.compile(r"(^|\.)(visual|mtp|lm_head)\.")  # The vision tower and the heads for generating text.
 
@@ -22,11 +24,12 @@ def choose_device(name: str) -> torch.device:
     """`auto` is the CPU only where there is no card, since the CPU has another default model and is far slower."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available() and not nvidia.has_card()):
         return torch.device("cpu")
-    if not (named := re.fullmatch(r"auto|cuda(?::?([0-9]+))?", name)):
+    if not (named := re.fullmatch(r"auto|cuda(?::?(?P<index>[0-9]+))?", name)):
         raise LoadError(f"Unknown device {name!r}: use auto, cpu, cuda or cuda:N.")
     if not torch.cuda.is_available() and nvidia.has_card():
         raise _unusable_card(nvidia.why_unusable())
-    index, count = int(named[1] or 0), torch.cuda.device_count() if torch.cuda.is_available() else 0
+    index = int(named["index"] or 0)
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if index >= count:
         raise LoadError(f"Device {name} was asked for, but torch {torch.__version__} sees {count} GPUs.")
     device = torch.device("cuda", index)
@@ -56,7 +59,7 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
         raise LoadError(f"Unknown dtype {name!r}: use auto, {', '.join(DTYPES)}.")
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if cpu_multiplies_bfloat16() else torch.float32
 
 
 def load_tokenizer(base: BaseCheckpoint) -> PreTrainedTokenizerBase:
@@ -73,9 +76,10 @@ def load_config(base: BaseCheckpoint) -> Any:
     except (OSError, ValueError) as error:
         raise LoadError(f"Cannot load {base.weights.name}: {error}") from None
     if config.model_type.startswith("qwen3_5"):
-        quantised, config = getattr(config, "quantization_config", None), config.get_text_config()
-        if quantised:
-            config.quantization_config = quantised
+        quantisation = getattr(config, "quantization_config", None)  # Only the outer config has it.
+        config = config.get_text_config()
+        if quantisation:
+            config.quantization_config = quantisation
     if base.kind:
         config.is_causal = True  # Its format says which segments attend both ways.
     if not base.has_lm_head:

@@ -6,40 +6,47 @@ import torch
 
 from turnout.engine.batching.cache import BLOCK_TOKENS
 from turnout.engine.batching.scheduler import STATES_PER_RESERVATION
+from turnout.engine.models.room import free_bytes
 from turnout.engine.tree.pools import Footprint
 from turnout.heads.errors import LoadError
 
 GIB = 1 << 30
-RESULTS_SHARE = 1 / 16
-STATES_SHARE = 1 / 2  # Of what is left once the longest request has its room.
+DEFAULT_CPU_BYTES = GIB / 2
+DEFAULT_GPU_SHARE = 1 / 3  # Of what is free once the weights are loaded.
+RESULTS_SHARE = 1 / 16  # Of the whole. The rest is the prefix cache's pools.
+STATES_SHARE = 1 / 2  # Of what is left in the pools once the longest request has its room.
 SPARE_PAGES = 8  # Each segment on a path may end in a part-filled page.
 
 
 @dataclass(frozen=True)
 class Budget:
     total_bytes: int
-    result_bytes: int
-    pages: int
-    states: int
+    result_bytes: int  # For the cache of finished vectors.
+    pages: int  # Each holds the attention keys and values of one block.
+    states: int  # Each holds the recurrent layers' state at the end of one block.
 
 
 def divide(cache_gib: float | None, footprint: Footprint, max_tokens: int, device: torch.device) -> Budget:
-    """The cache always has room for the longest request, whose chunks live there between passes."""
+    """The prefix cache always has room for the longest request, whose parts live there between passes."""
     pages = max_tokens // BLOCK_TOKENS + SPARE_PAGES
     states = STATES_PER_RESERVATION if footprint.states else 0
-    needed = (pages + 1) * footprint.page_bytes + (states + 1) * footprint.state_bytes
-    least = needed / (1 - RESULTS_SHARE)
-    if cache_gib is None:
-        total = max(least, torch.cuda.mem_get_info(device)[0] / 3 if device.type == "cuda" else GIB / 2)
-    elif (total := cache_gib * GIB) < least:
+    # Each pool has one more place, which is never lent.
+    least_pool_bytes = (pages + 1) * footprint.page_bytes + (states + 1) * footprint.state_bytes
+    least_bytes = least_pool_bytes / (1 - RESULTS_SHARE)
+    total_bytes = max(least_bytes, _default_bytes(device)) if cache_gib is None else cache_gib * GIB
+    if total_bytes < least_bytes:
         raise LoadError(
             f"A cache of {cache_gib:g} GiB cannot hold a request of {max_tokens:,} tokens, which needs "
-            f"{least / GIB:.3g} GiB. Raise --cache-gib or lower --max-tokens."
+            f"{least_bytes / GIB:.3g} GiB. Raise --cache-gib or lower --max-tokens."
         )
-    spare = (total - least) * (1 - RESULTS_SHARE)
+    spare_bytes = (total_bytes - least_bytes) * (1 - RESULTS_SHARE)
     if footprint.states:
-        states += int(spare * STATES_SHARE / footprint.state_bytes)
-        spare *= 1 - STATES_SHARE
+        states += int(spare_bytes * STATES_SHARE / footprint.state_bytes)
+        spare_bytes *= 1 - STATES_SHARE
     if footprint.tokens:
-        pages += int(spare / footprint.page_bytes)
-    return Budget(int(total), int(total * RESULTS_SHARE), pages, states)
+        pages += int(spare_bytes / footprint.page_bytes)
+    return Budget(int(total_bytes), int(total_bytes * RESULTS_SHARE), pages, states)
+
+
+def _default_bytes(device: torch.device) -> float:
+    return free_bytes(device) * DEFAULT_GPU_SHARE if device.type == "cuda" else DEFAULT_CPU_BYTES

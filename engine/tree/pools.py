@@ -7,12 +7,17 @@ from torch import Tensor
 
 from turnout.engine.batching.cache import BLOCK_TOKENS
 
+# A CPU commits memory only when it is first written. This much is written at the start, or the first requests would
+# spend a tenth of their time in page faults. The rest is committed as the cache fills.
 TOUCHED_BYTES = 512 << 20
 
 
 @dataclass
 class Footprint:
-    """What each layer keeps, as an example tensor: for one token, or for one recurrent state."""
+    """What the layers keep, by a layer's number and the tensor's name.
+
+    Each value is an example of the right shape and type: for one token, or for one recurrent state.
+    """
 
     tokens: dict[tuple[int, str], Tensor] = field(default_factory=dict)
     states: dict[tuple[int, str], Tensor] = field(default_factory=dict)
@@ -27,23 +32,26 @@ class Footprint:
 
 
 class Pools:
-    """One tensor for each (layer, name), with a spare place 0 ahead of the pages or states."""
+    """One tensor for each entry of the footprint: [token slots, ...] or [states, ...].
+
+    Page `n` is the BLOCK_TOKENS slots from `n * BLOCK_TOKENS`. Page 0 and state 0 are extra, and hold zeros.
+    """
 
     def __init__(self, footprint: Footprint, pages: int, states: int) -> None:
         self.token_slots = pages * BLOCK_TOKENS
+        total_bytes = pages * footprint.page_bytes + states * footprint.state_bytes
+        touched_share = TOUCHED_BYTES / max(total_bytes, TOUCHED_BYTES)
+
+        def allocate(example: Tensor, places: int, extra: int) -> Tensor:
+            pool = torch.empty(extra + places, *example.shape, dtype=example.dtype, device=example.device)
+            pool[: extra + int(touched_share * places)] = 0
+            return pool
+
         self._pools: dict[tuple[int, str], Tensor] = {}
-        touched = min(1, TOUCHED_BYTES / (pages * footprint.page_bytes + states * footprint.state_bytes or 1))
-        for examples, count, spare in (
-            (footprint.tokens, pages * BLOCK_TOKENS, BLOCK_TOKENS),
-            (footprint.states, states, 1),
-        ):
-            for name, example in examples.items():
-                # Left empty, so that a CPU commits the memory only as the cache fills. The first places are
-                # touched now, or the first requests would spend a tenth of their time in page faults.
-                self._pools[name] = torch.empty(
-                    spare + count, *example.shape, dtype=example.dtype, device=example.device
-                )
-                self._pools[name][: spare + int(touched * count)] = 0
+        for name, example in footprint.tokens.items():
+            self._pools[name] = allocate(example, self.token_slots, extra=BLOCK_TOKENS)
+        for name, example in footprint.states.items():
+            self._pools[name] = allocate(example, states, extra=1)
 
     def __getitem__(self, name: tuple[int, str]) -> Tensor:
         return self._pools[name]

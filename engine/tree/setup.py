@@ -23,9 +23,12 @@ from turnout.engine.tree.engine import TorchEngine
 from turnout.engine.tree.pools import Pools
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.errors import LoadError
-from turnout.heads.segments import Segment
+from turnout.heads.segments import Segment, every_position
 
 QUANTISED_TOLERANCE = 0.2  # SmolLM2-135M and granite-3.3-2b differ by under 0.08 in int8.
+GPU_BATCH_TOKENS = 8192
+CPU_PASS_MULTIPLICATIONS = 2.5e11  # A token takes one for each of the layers' parameters.
+LEAST_CPU_BATCH_TOKENS, MOST_CPU_BATCH_TOKENS = 512, 4096
 
 
 def start_torch(
@@ -35,18 +38,21 @@ def start_torch(
     dtype: torch.dtype,
     settings: Settings,
 ) -> TorchEngine:
+    """`adapters` has each variant that will be served, with its adapter's folder if it has one."""
     if device.type == "cpu":
         tune_memory()
-    network, switch = weights.load_base(base, device, dtype), None
-    if all(depths := [variant.depth for variant in adapters]):
-        network.get_decoder().layers = network.get_decoder().layers[: max(filter(None, depths))]
+    model = weights.load_base(base, device, dtype)
+    depths = [variant.depth for variant in adapters if variant.depth]
+    if len(depths) == len(adapters):  # No variant runs all the layers, so the last ones can go.
+        model.get_decoder().layers = model.get_decoder().layers[: max(depths)]
+    peft_model = None
     if folders := {variant.adapter: path for variant, path in adapters.items() if variant.adapter and path}:
-        switch = attach_adapters(network, folders)
+        peft_model = attach_adapters(model, folders)
         if len(adapters) == 1:
-            network, switch = merge(switch), None
+            model, peft_model = merge(peft_model), None
         else:
-            check_switchable(network)
-    backbone = Backbone(network, switch)
+            check_switchable(model)
+    backbone = Backbone(model, peft_model)
     batch_tokens = settings.max_batch_tokens or _batch_tokens(backbone)
     swap_modules(backbone, list(adapters), settings.quantize)
     max_tokens = token_limit(base, backbone.max_positions, settings.max_tokens)
@@ -59,7 +65,9 @@ def swap_modules(backbone: Backbone, variants: list[Variant], quantize: str) -> 
     if backbone.device.type != "cpu" and quantize == "none":
         return
 
-    tokens, every_other_row = backbone.ordinary_tokens(33), [(row, row + 1) for row in range(0, 11, 2)]
+    # Three unrelated sequences of 11 tokens.
+    tokens = backbone.ordinary_tokens(33)
+    every_other_row = every_position(0, 11)[::2]
     segments = [Segment(tokens[start : start + 11], None, every_other_row) for start in (0, 11, 22)]
 
     def trial(variant: Variant) -> Tensor:
@@ -87,6 +95,7 @@ def assemble(
     batch_tokens: int,
     settings: Settings,
 ) -> TorchEngine:
+    """Give a backbone its caches and a runner, and start the engine."""
     budget = divide(settings.cache_gib, backbone.footprint, max_tokens, backbone.device)
     pools = Pools(backbone.footprint, budget.pages, budget.states)
     on_gpu = backbone.device.type == "cuda"
@@ -97,5 +106,6 @@ def assemble(
 def _batch_tokens(backbone: Backbone) -> int:
     """Enough to keep the device busy, and no more: a new request waits for the pass that is running."""
     if backbone.device.type == "cuda":
-        return 8192
-    return min(max(int(2.5e11 / sum(weight.numel() for weight in backbone.layers.parameters())), 512), 4096)
+        return GPU_BATCH_TOKENS
+    parameters = sum(weight.numel() for weight in backbone.layers.parameters())
+    return min(max(int(CPU_PASS_MULTIPLICATIONS / parameters), LEAST_CPU_BATCH_TOKENS), MOST_CPU_BATCH_TOKENS)

@@ -23,17 +23,19 @@ from turnout.heads.checkpoint.recognise import Checkpoint
 from turnout.heads.errors import LoadError
 from turnout.heads.formats.vocabulary import Vocabulary
 
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # Those that vLLM takes as its largest.
 
 
 def start_vllm(base: BaseCheckpoint, checkpoints: Mapping[Variant, Checkpoint], settings: Settings) -> Engine:
     _check(base, checkpoints, settings)
-    config, depth = weights.load_config(base).get_text_config(), next(iter(checkpoints)).depth
+    config = weights.load_config(base).get_text_config()
+    (depth,) = {variant.depth for variant in checkpoints}
     max_tokens = token_limit(base, config.max_position_embeddings, settings.max_tokens)
-    rows, vocabulary = LabelRows(base), Vocabulary(weights.load_tokenizer(base), max_tokens)
+    rows = LabelRows(base)
+    vocabulary = Vocabulary(weights.load_tokenizer(base), max_tokens)
     formats = [checkpoint.format(vocabulary, rows) for checkpoint in checkpoints.values()]
     if any(format.two_way for format in formats):
-        raise LoadError(f"{base.source.name} attends both ways, which needs the torch engine.")
+        raise LoadError(f"{base.source.name} attends both ways, which needs --engine torch.")
 
     # vLLM otherwise reports its use to its makers, and opens a socket to a public address to learn its own.
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
@@ -46,7 +48,8 @@ def start_vllm(base: BaseCheckpoint, checkpoints: Mapping[Variant, Checkpoint], 
     from turnout.engine.vllm.engine import EVERY_TOKEN_TASK, LAST_TOKEN_TASK, MATCH_TOKENS, VllmEngine
 
     scratch = Path(mkdtemp(prefix="turnout-"))
-    weakref.finalize(rows, rmtree, scratch, True)  # The engine keeps `rows`, and vLLM may read adapters late.
+    # vLLM may read an adapter late, so the folder lives as long as `rows`, which the engine keeps.
+    weakref.finalize(rows, rmtree, scratch, ignore_errors=True)
     adapters, ranks = {}, []
     for number, (variant, checkpoint) in enumerate(checkpoints.items(), 1):
         if source := checkpoint.adapter or base.adapter:
@@ -92,15 +95,17 @@ def _check(base: BaseCheckpoint, checkpoints: Mapping[Variant, Checkpoint], sett
     if find_spec("vllm") is None:
         raise LoadError(f"{base.source.name} with these options needs the vLLM engine. Install turnout[vllm].")
     device = weights.choose_device(settings.device)
-    if settings.device not in ("auto", "cuda" if torch.cuda.is_available() else "cpu") or settings.quantize == "int8":
-        raise LoadError("The vLLM engine takes neither --quantize int8 nor --device. Use CUDA_VISIBLE_DEVICES.")
+    if settings.device not in ("auto", "cuda" if torch.cuda.is_available() else "cpu"):
+        raise LoadError("The vLLM engine takes no --device. Choose its GPUs with CUDA_VISIBLE_DEVICES.")
+    if settings.quantize == "int8":
+        raise LoadError("--quantize int8 needs --engine torch.")
     if len({variant.depth for variant in checkpoints}) > 1:
-        raise LoadError("These deciders run different numbers of layers, which needs the torch engine.")
+        raise LoadError("These deciders run different numbers of layers, which needs --engine torch.")
     if base.adapter and any(checkpoint.adapter for checkpoint in checkpoints.values()):
-        raise LoadError(f"An adapter on top of the one that {base.source.name} has needs the torch engine.")
+        raise LoadError(f"An adapter on top of the one that {base.source.name} has needs --engine torch.")
     if (index := base.weights.path / "model.safetensors.index.json").exists():
-        stored = json.loads(index.read_bytes()).get("metadata", {}).get("total_size", 0)
-        share = settings.tensor_parallel * (2 if settings.quantize == "fp8" else 1)
-        check_room(base, stored / share, device, 2)
+        stored_bytes = json.loads(index.read_bytes()).get("metadata", {}).get("total_size", 0)
+        loaded_bytes = stored_bytes / 2 if settings.quantize == "fp8" else stored_bytes
+        check_room(base, loaded_bytes / settings.tensor_parallel, device, bytes_per_weight=torch.bfloat16.itemsize)
     for checkpoint in checkpoints.values():
         checkpoint.check_base()
