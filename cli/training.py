@@ -52,13 +52,23 @@ def train(
     base: Annotated[
         str | None, Option(help="A chat model or a published decider. The default suits the hardware.")
     ] = None,
-    head: Annotated[str | None, Option(help="labels or set. The default suits the data.")] = None,
-    frozen: Annotated[bool, Option("--frozen", help="Train only a set head, and no adapter.")] = False,
+    head: Annotated[
+        str | None,
+        Option(help="labels reads any question; set learns fixed ones, and is faster. The default suits the data."),
+    ] = None,
+    frozen: Annotated[
+        bool, Option("--frozen", help="Leave the base as it is, and train only a small head. Much quicker.")
+    ] = False,
     max_error: MaxError = 0.05,
     test: Annotated[Path | None, Option(help="Report on these cases, and hold out no test split.")] = None,
-    epochs: Annotated[float | None, Option(help="For the adapter. The default suits the data and hardware.")] = None,
-    made_errors: Annotated[bool, Option(help="Make post-error cases for next_tool where real ones are few.")] = True,
-    seed: int = 0,
+    epochs: Annotated[
+        float | None,
+        Option(help="Passes over the cases when tuning the base. The default suits the data and hardware."),
+    ] = None,
+    made_errors: Annotated[
+        bool, Option(help="Make up steps that follow a failed tool call, if the cases have few.")
+    ] = True,
+    seed: Annotated[int, Option(help="For dividing the cases, and for training.")] = 0,
     overwrite: Overwrite = False,
     device: Device = "auto",
     dtype: Dtype = "auto",
@@ -69,6 +79,7 @@ def train(
     labelled, held_out = read_labelled(cases), read_labelled([test]) if test else None
 
     from turnout.training import train as trainer
+    from turnout.training.calibrating.findings import summary
     from turnout.training.fitting.recipe import Recipe
     from turnout.training.judging.report import as_lines
 
@@ -84,7 +95,9 @@ def train(
         dtype=dtype,
     )
     if result := trainer.train(labelled, output, recipe, held_out, overwrite):
-        print("", *result["thresholds"], "", *as_lines([result]), "", f"Next: turnout serve {output}", sep="\n")
+        print("", *as_lines([result]), *summary(result["thresholds"], result), "", sep="\n")
+        print(f"Wrote {output}, with these figures and their plots in {output / 'report.html'}.")
+        print(f"Next: turnout serve {output}")
 
 
 @engine_options(without=[*SERVER_ONLY, "cache_gib"])
@@ -96,7 +109,7 @@ def calibrate(
     overwrite: Overwrite = False,
     **engine_settings: Any,
 ) -> None:
-    """Fit each question's temperature, and the threshold behind x_accept."""
+    """Use labelled cases to correct a model's probabilities, and to settle which answers get x_accept."""
     from turnout.training.cases.truth import read_labelled
 
     labelled = read_labelled([cases])
@@ -104,7 +117,7 @@ def calibrate(
     from turnout.training import calibrate as calibrator
 
     lines = calibrator.calibrate(model, labelled, output, max_error, overwrite, **engine_settings)
-    print(*lines, f"Next: turnout serve {output}", sep="\n")
+    print(*lines, "", f"Wrote {output}.", f"Next: turnout serve {output}", sep="\n")
 
 
 @engine_options(without=[*SERVER_ONLY, "cache_gib"])

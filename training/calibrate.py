@@ -11,6 +11,7 @@ from turnout.heads.calibration.repertoire import Repertoire
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
 from turnout.heads.errors import TurnoutError
+from turnout.training.calibrating.findings import Finding
 from turnout.training.calibrating.fits import fit
 from turnout.training.calibrating.guards import Guards
 from turnout.training.cases.masking import masked, were_masked
@@ -38,8 +39,9 @@ def calibrate(
         usable = unseen(real, read_seen(found))
         if not usable:
             raise TurnoutError(f"{model} was trained on all of these cases. A threshold fitted to them would not hold.")
-        left_out = len(cases) - len(usable)
-        lines = [f"Left out {left_out:,} cases that are made, or that it was trained on."] * bool(left_out)
+        lines = []
+        if left_out := len(cases) - len(usable):
+            lines.append(f"Left out {left_out:,} cases that it was trained on, or that were made up for training.")
         earlier, repertoire = (
             folder.read_calibration(found.source.path, found.manifest) if found.manifest else (None, None)
         )
@@ -47,8 +49,8 @@ def calibrate(
             for name in [*found.files, folder.SEEN] if found.files else []:
                 if (found.source.path / name).exists():
                     copyfile(found.source.path / name, work.staged / name)
-            calibration, report = write_calibration(decider, usable, real, max_error, work.staged, earlier)
-            lines += report
+            calibration, findings = write_calibration(decider, usable, real, max_error, work.staged, earlier)
+            lines += map(str, findings)
             manifest = folder.Manifest.on(
                 found.base,
                 found.base_rules,
@@ -72,11 +74,11 @@ def write_calibration(
     max_error: float,
     directory: Path,
     earlier: Calibration | None = None,
-) -> tuple[Calibration, list[str]]:
+) -> tuple[Calibration, list[Finding]]:
     """`decider` must be uncalibrated. `traffic` is `cases` and any others whose states show what is familiar."""
     served, titles = decider.default, Titles(traffic)
     predictions, refusals = predict(Local(decider), cases, titles)
-    calibration, lines = fit(
+    calibration, findings = fit(
         predictions,
         max_error,
         served.checkpoint.digest,
@@ -85,8 +87,11 @@ def write_calibration(
         earlier=earlier,
     )
     folder.write_json(directory / folder.CALIBRATION, calibration)
-    lines += [f"{len(refusals):,} cases were refused and are left out; the first was {first}" for first in refusals[:1]]
-    return calibration, lines
+    if refusals:
+        findings.append(
+            Finding("", f"{len(refusals):,} cases were refused and are left out. The first was {refusals[0]}")
+        )
+    return calibration, findings
 
 
 def _widened(repertoire: Repertoire, cases: Sequence[Case], calibration: Calibration) -> Repertoire:

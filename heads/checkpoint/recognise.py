@@ -64,11 +64,16 @@ class Checkpoint:
 
     @property
     def head(self) -> Head:
-        return self.manifest.head if self.manifest else "published" if self.base.kind else "labels"
+        if self.manifest:
+            return self.manifest.head
+        return "published" if self.base.kind else "labels"
 
     @property
     def wording(self) -> Wording | None:
-        return self.manifest.wording if self.manifest else None if self.base.kind else Wording()
+        """The labels head's prompt. None for any other head."""
+        if self.manifest:
+            return self.manifest.wording
+        return None if self.base.kind else Wording()
 
     @property
     def licence(self) -> str:

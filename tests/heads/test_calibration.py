@@ -76,7 +76,7 @@ def test_too_little_data_accepts_nothing_and_says_what_it_needs():
     predictions = simulate(20, sharpness=500)
     calibration, (line,) = fit(predictions, 0.05, "w")
     assert calibration.questions[0].ordinary.threshold is None
-    assert "accepts nothing" in line and "needs 59" in line
+    assert "accepts nothing" in line.text and "at least 59" in line.text
     assert reason(calibrator(predictions)) == "too_few_labels"
 
 
@@ -84,8 +84,8 @@ def test_too_little_data_accepts_nothing_and_says_what_it_needs():
 def test_the_least_error_that_is_offered_is_the_least_that_can_be_promised(count, sharpness):
     predictions = simulate(count, sharpness=sharpness)
     (line,) = fit(predictions, 0.01, "w")[1]
-    error, coverage = re.search(r"--max-error ([\d.]+), which accepts (\d+%)", line).groups()
-    assert f"which accepts {coverage} at" in fit(predictions, float(error), "w")[1][0]
+    error, coverage = re.search(r"--max-error ([\d.]+) would accept (\d+%)", line.advice).groups()
+    assert f"It accepts {coverage}," in fit(predictions, float(error), "w")[1][0].text
     assert fit(predictions, float(error) - 0.001, "w")[0].questions[0].ordinary.threshold is None
 
 

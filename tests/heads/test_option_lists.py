@@ -76,7 +76,7 @@ def test_one_bad_list_among_many_is_left_out_and_named():
     predictions = good + traffic(30, lambda _: lists[0], seed=1, margin=1)
     fitted = calibrator(predictions)
     assert accepts(fitted, choice(lists[5])) and not accepts(fitted, choice(lists[0]))
-    assert "too many were wrong: the list 'tool_0'" in fit(predictions, 0.05, "w")[1][-1]
+    assert "too many were wrong: the list 'tool_0'" in fit(predictions, 0.05, "w")[1][-1].text
 
 
 def test_two_tables_with_one_name_stay_apart():

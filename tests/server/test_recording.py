@@ -88,8 +88,8 @@ def test_opinions_never_count_as_truth(dense, tmp_path):
     [mixed] = compare([str(dense)], make_cases(10) + opinions, {})
     assert [mixed["slices"][title]["labels"] for title in ("all", "agreement with the upstream")] == [30, 120]
     lines = calibrate(str(dense), make_cases(10) + opinions, tmp_path / "a", 0.05, False)
-    assert lines[0].startswith("team: 10 true outcomes and 40 opinions")
-    assert "disagreeing with the upstream" in calibrate(str(dense), opinions, tmp_path / "b", 0.05, False)[0]
+    assert "10 true outcomes and 40 answers of the upstream's" in lines[0]
+    assert "differ from the upstream's" in calibrate(str(dense), opinions, tmp_path / "b", 0.05, False)[0]
 
 
 def test_a_full_file_fails_no_request_and_counts_what_it_missed(decider, tmp_path):

@@ -26,7 +26,7 @@ def recording(count, outcomes, shared_errors=0.0, seed=0):
 
 def part_and_line(predictions):
     calibration, (line,) = fit(predictions, 0.05, "w")
-    return calibration.questions[0].ordinary, line
+    return calibration.questions[0].ordinary, str(line)
 
 
 def test_more_true_outcomes_never_make_the_calibration_worse():
@@ -51,7 +51,7 @@ def test_checking_only_the_disagreements_does_not_cost_the_threshold():
 
 def test_the_report_says_which_promise_is_made():
     part, line = part_and_line(recording(800, 5))
-    assert part.judged_by == "opinions" and "disagreeing with the upstream" in line and "5 true outcomes" in line
+    assert part.judged_by == "opinions" and "differ from the upstream's" in line and "5 true outcomes" in line
     part, line = part_and_line(recording(800, 800))
     assert part.judged_by == "outcomes" and "upstream" not in line
 
@@ -77,8 +77,8 @@ def test_a_thin_audit_of_undrifted_traffic_keeps_the_threshold():
     cases = fallback_recording(before, simulate(600, sharpness=3, seed=1), 0.02)
     after = calibrator(cases, earlier=before.calibration)
     assert served(after, live) == served(before, live) and served(after, live)[0] > 0.3
-    assert "keeps its earlier threshold" in fit(cases, 0.05, "w", earlier=before.calibration)[1][0]
-    assert "were audited" in fit(cases, 0.05, "w")[1][0]
+    assert "keeps its earlier threshold" in fit(cases, 0.05, "w", earlier=before.calibration)[1][0].text
+    assert "were audited" in fit(cases, 0.05, "w")[1][0].advice
     assert fit(cases, 0.01, "w", earlier=before.calibration)[0].questions[0].ordinary.threshold is None
     assert fit(cases, 0.05, "other", earlier=before.calibration)[0].questions[0].ordinary.threshold is None
 
@@ -93,7 +93,7 @@ def test_an_audit_of_drifted_traffic_withdraws_the_threshold():
     before = calibrator(simulate(800, sharpness=3))
     cases = fallback_recording(before, simulate(2000, sharpness=0.5, overconfidence=12, seed=1), 0.02)
     calibration, lines = fit(cases, 0.05, "w", earlier=before.calibration)
-    assert calibration.questions[0].ordinary.threshold is None and "withdrawn" in lines[0]
+    assert calibration.questions[0].ordinary.threshold is None and "withdrawn" in lines[0].text
 
 
 def test_a_thick_audit_earns_a_threshold_alone():

@@ -1,11 +1,12 @@
 """From a decider's answers on labelled cases to its calibration."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from turnout.heads.calibration.calibrator import Calibration, Calibrator, QuestionFit, StateFacts, ThresholdFit
 from turnout.heads.calibration.guard import Guard
 from turnout.heads.calibration.keys import question_key
+from turnout.training.calibrating.findings import Finding
 from turnout.training.calibrating.guards import FittedGuard, Guards
 from turnout.training.calibrating.promises import Promise, labels_of
 from turnout.training.calibrating.strata import Stratum, narrowed, strata_of
@@ -16,6 +17,7 @@ from turnout.training.judging.bounds import labels_needed
 from turnout.training.judging.predictions import Prediction, grouped, sample_of
 from turnout.training.judging.thresholds import contradicts
 
+MOMENTS = {False: "not after an error", True: "after an error"}
 MIN_LABELS = 10  # For a temperature of a question's own. Below it, that of all questions of its type is used.
 
 
@@ -23,7 +25,7 @@ MIN_LABELS = 10  # For a temperature of a question's own. Below it, that of all 
 class _Fitted:
     fit: QuestionFit  # Its `guard` is not set yet.
     guard: Guard | None
-    lines: list[str]
+    findings: list[Finding]
 
 
 def fit(
@@ -34,8 +36,8 @@ def fit(
     quantisation: str = "none",
     guards: Guards | None = None,
     earlier: Calibration | None = None,
-) -> tuple[Calibration, list[str]]:
-    """The calibration and its report. `earlier` is the one that the decider has now, if any.
+) -> tuple[Calibration, list[Finding]]:
+    """The calibration, and what was found on the way. `earlier` is the one that the decider has now, if any.
 
     Without `guards`, they are fitted on the predictions' own states.
     """
@@ -57,30 +59,33 @@ def fit(
             fallback = temperature(alike) if len(alike) >= MIN_LABELS else by_type[alike[0].question.type]
             fitted += [_fit_stratum(stratum, guards.of(title), fallback, max_error) for stratum in strata_of(alike)]
         if rare := len(wordings) - len(common):
-            notes.append(
-                f"{title}: {rare:,} of its wordings have under {MIN_LABELS} labels, and accept nothing. "
-                f"A threshold belongs to one wording, and needs at least {labels_needed(max_error)} labels for it."
+            text = f"{rare:,} of its wordings have under {MIN_LABELS} labels, and accept nothing."
+            advice = (
+                f"A threshold belongs to one wording, and takes at least {labels_needed(max_error)} labels. "
+                "Keep the instructions the same, and put what varies in the state."
             )
+            notes.append(Finding(title, text, advice=advice))
     if earlier and _can_stand_in(earlier, blank) and _is_from_fallback(predictions, earlier):
         fitted = _keeping_earlier(fitted, earlier, blank, predictions, guards)
-    return _assembled(blank, fitted), [line for each in fitted for line in each.lines] + notes
+    return _assembled(blank, fitted), [finding for each in fitted for finding in each.findings] + notes
 
 
 def _fit_stratum(stratum: Stratum, guard: FittedGuard | None, fallback: float, max_error: float) -> _Fitted:
     first = stratum.predictions[0]
-    subject = f"{first.title}, {stratum.description}" if stratum.description else first.title
     # The promise is tested on just those answers that could be accepted.
     eligible = {id(p) for p in stratum.covered if guard and state_key(p.case) in guard.familiar}
     kinds = grouped(stratum.predictions, lambda p: is_post_error(p.case))
     parts: dict[bool, ThresholdFit] = {}
-    lines = []
+    findings = []
     for post_error in sorted({False, *kinds}):
         some = kinds.get(post_error, [])
         fitted = temperature(some) if len(some) >= MIN_LABELS else fallback
         promise = Promise(some, [p for p in some if id(p) in eligible], fitted, max_error)
         parts[post_error] = promise.part
         if some:
-            lines.append(f"{subject}{', after an error' * post_error}: {promise.describe()}")
+            moment = MOMENTS[post_error] if True in kinds else ""
+            where = ", ".join(filter(None, [stratum.description, moment]))
+            findings.append(Finding(first.title, promise.describe(), where, promise.advice()))
 
     def goes_wrong(some: list[Prediction]) -> bool:
         for post_error, alike in grouped(some, lambda p: is_post_error(p.case)).items():
@@ -92,7 +97,8 @@ def _fit_stratum(stratum: Stratum, guard: FittedGuard | None, fallback: float, m
 
     scope, left_out = narrowed(stratum, goes_wrong)
     if left_out:
-        lines.append(f"{subject}: never accepted, since too many were wrong: {'; '.join(left_out)}.")
+        text = f"These are never accepted, since too many were wrong: {'; '.join(left_out)}."
+        findings.append(Finding(first.title, text, stratum.description))
     found = QuestionFit(
         name=first.name,
         key=question_key(first.question),
@@ -100,7 +106,7 @@ def _fit_stratum(stratum: Stratum, guard: FittedGuard | None, fallback: float, m
         ordinary=parts[False],
         post_error=parts.get(True),
     )
-    return _Fitted(found, guard.guard if guard else None, lines)
+    return _Fitted(found, guard.guard if guard else None, findings)
 
 
 def _assembled(blank: Calibration, fitted: Sequence[_Fitted]) -> Calibration:
@@ -148,23 +154,18 @@ def _keeping_earlier(
         old_fits, alike = [old for old in earlier.questions if old.key == key], by_key.get(key, [])
         accepted = _accepted(before, alike)
         errors = sample_of(accepted, (p.top != p.truth.label for p in accepted))
-        found = (
-            f"Of the answers that its earlier threshold accepts, {errors.events.sum():,} of {len(errors):,} were wrong"
-        )
+        title = alike[0].title if alike else old_fits[0].name
+        audit = f"Of the answers that it accepts, {errors.events.sum():,} of {len(errors):,} were wrong"
         if contradicts(errors, blank.max_error):
-            index = next(n for n, each in enumerate(fitted) if each.fit.key == key)
-            line = f"{old_fits[0].name}: {found}, so that threshold is withdrawn."
-            fitted[index] = replace(fitted[index], lines=[line, *fitted[index].lines])
+            first_new = next(each for each in fitted if each.fit.key == key)
+            first_new.findings.insert(0, Finding(title, f"The earlier threshold is withdrawn. {audit}."))
         elif not (now := _accepted(after, alike)) or sum(p.weight for p in now) < errors.weights.sum():
-            refitted = guards.of(alike[0].title) if alike else None
+            refitted = guards.of(title)
             new_guard = refitted.guard if refitted else None  # For a calibration of format 1, which had none.
-            line = (
-                f"{old_fits[0].name}: keeps its earlier threshold. {found}, which neither refutes nor improves on it."
-            )
-            fitted = [each for each in fitted if each.fit.key != key]
-            for old in old_fits:
-                guard = new_guard if old.guard is None else earlier.guards[old.guard]
-                fitted.append(_Fitted(old, guard, [line] * (old is old_fits[0])))
+            kept = [_Fitted(old, new_guard if old.guard is None else earlier.guards[old.guard], []) for old in old_fits]
+            text = f"It keeps its earlier threshold. {audit}, which neither refutes it nor proves a better one."
+            kept[0].findings.append(Finding(title, text))
+            fitted = [each for each in fitted if each.fit.key != key] + kept
     return fitted
 
 

@@ -100,23 +100,8 @@ class Promise:
         return float(accepted.weights.sum() / labels_of(self._predictions, 1.0, judge).errors.weights.sum())
 
     def describe(self) -> str:
-        count, opinions = len(self._predictions), self._opinion_count
-        labels = f"{count - opinions:,} true outcomes and {opinions:,} opinions" if opinions else f"{count:,} labels"
-        opening = f"{labels}, temperature {self._temperature:.2f}, "
-        threshold, by_opinions = self._chosen.threshold, self._chosen.judge == "opinions"
-        if threshold is None:
-            sentences = [opening + "accepts nothing.", self._why_nothing()]
-        else:
-            sentences = [
-                f"{opening}threshold {threshold:.4f}, which accepts {self._coverage(threshold):.0%} "
-                f"at {self._max_error:.1%} error or less."
-            ]
-        if by_opinions:
-            sentences.append("An error here means disagreeing with the upstream.")
-        if by_opinions and threshold is not None and len(checked := self._outcomes.above(threshold)):
-            sentences.append(
-                f"Of the accepted answers with a true outcome, {checked.events.sum():,} of {len(checked):,} were wrong."
-            )
+        threshold = self._chosen.threshold
+        sentences = [self._why_nothing()] if threshold is None else self._what_is_promised(threshold)
         if self._overturned is not None:
             checked = self._outcomes.above(self._overturned)
             sentences.append(
@@ -125,21 +110,54 @@ class Promise:
             )
         return " ".join(sentences)
 
-    def _why_nothing(self) -> str:
-        worth, needed, error = self._chosen.search.worth, labels_needed(self._max_error), self._max_error
-        text = f"They are worth {worth:.0f} independent labels, too few" + " for this decider's accuracy" * (
-            worth >= needed
-        )
-        text += (
-            f": {error:.1%} needs {needed} accepted with none wrong, "
-            f"or {labels_needed_with_errors(error)} at half that error."
-        )
+    def advice(self) -> str:
+        """How to get a threshold. Empty if there is one."""
+        if self._chosen.threshold is not None:
+            return ""
         if audits := sum(p.weight > 1 for p in self._predictions):
-            text += (
-                f" Of the requests that were answered locally, only {audits:,} were audited, and the promise rests "
-                "on those: record for longer, or audit more."
-            )
+            more = f"Record for longer or raise --audit, since only {audits:,} locally answered requests were audited."
+        elif (wanted := labels_needed_with_errors(self._max_error)) > self._chosen.search.worth:
+            more = f"Add labelled cases. About {wanted:,} independent ones to calibrate on usually do."
+        else:
+            more = "Add labelled cases, or train a better decider."
         if least := self._chosen.search.least_promise():
-            text += f" The least that they can promise is --max-error {least[0]:g}, "
-            text += f"which accepts {self._coverage(least[1]):.0%}."
+            error, threshold = least
+            return f"{more} Or allow more errors: --max-error {error:g} would accept {self._coverage(threshold):.0%}."
+        return more
+
+    @property
+    def _labels(self) -> str:
+        count, opinions = len(self._predictions), self._opinion_count
+        if opinions:
+            return f"{count - opinions:,} true outcomes and {opinions:,} answers of the upstream's"
+        return f"{count:,} labels"
+
+    @property
+    def _are_errors(self) -> str:
+        return "differ from the upstream's" if self._chosen.judge == "opinions" else "are wrong"
+
+    def _what_is_promised(self, threshold: float) -> list[str]:
+        sentences = [
+            f"It accepts {self._coverage(threshold):.0%}, and with 95% confidence at most {_percent(self._max_error)} "
+            f"of the accepted answers {self._are_errors} (threshold {threshold:.4f} and temperature "
+            f"{self._temperature:.2f}, from {self._labels})."
+        ]
+        if self._chosen.judge == "opinions" and len(checked := self._outcomes.above(threshold)):
+            sentences.append(
+                f"Of the accepted answers with a true outcome, {checked.events.sum():,} of {len(checked):,} were wrong."
+            )
+        return sentences
+
+    def _why_nothing(self) -> str:
+        worth, needed = self._chosen.search.worth, labels_needed(self._max_error)
+        text = (
+            f"It accepts nothing: {self._labels} cannot show that at most {_percent(self._max_error)} of its surest "
+            f"answers {self._are_errors}."
+        )
+        if worth < needed:
+            text += f" That takes at least {needed} independent labels, and these count as {worth:.0f}."
         return text
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -40,7 +40,8 @@ def strata_of(predictions: Sequence[Prediction]) -> list[Stratum]:
         else:
             rest += alike
     options = _OptionCounts(predictions)
-    return strata + [_pool(band, options) for band in _bands(rest)]
+    strata += [_pool(band, options) for band in _bands(rest)]
+    return strata if len(strata) > 1 else [replace(strata[0], description="")]
 
 
 def narrowed(stratum: Stratum, goes_wrong: Callable[[list[Prediction]], bool]) -> tuple[Scope, list[str]]:
@@ -63,7 +64,9 @@ def narrowed(stratum: Stratum, goes_wrong: Callable[[list[Prediction]], bool]) -
     }
     left_out = [f"the list {_some_of(by_list[key][0].listed.texts)}" for key in sorted(bad_lists)]
     left_out += [f"rare lists of length {size}" for size in sorted(bad_sizes)]
-    return scope.model_copy(update=changes), left_out + ["lists with new options"] * new_is_bad
+    if new_is_bad:
+        left_out.append("lists with new options")
+    return scope.model_copy(update=changes), left_out
 
 
 class _OptionCounts:
@@ -130,12 +133,11 @@ def _count_groups(predictions: Iterable[Prediction]) -> int:
 
 def _describe_list(prediction: Prediction, all_lists: Iterable[list[Prediction]]) -> str:
     question, examples = prediction.question, [alike[0].question for alike in all_lists]
-    if len(examples) == 1:
-        return ""
     if not question.has_options:
         return "with criteria that recur"
     own = sorted(set(question.outcomes) - set.intersection(*(set(other.outcomes) for other in examples)))
-    return f"with a list of {question.outcome_count} options" + f" that has {_some_of(own)}" * bool(own)
+    description = f"with a list of {question.outcome_count} options"
+    return f"{description} that has {_some_of(own)}" if own else description
 
 
 def _describe_band(band: list[Prediction], lists: int) -> str:
@@ -144,9 +146,10 @@ def _describe_band(band: list[Prediction], lists: int) -> str:
     least, most = min(len(p.listed) for p in band), max(len(p.listed) for p in band)
     if lists == 1:
         return f"with the list {_some_of(band[0].question.outcomes)}"
-    return f"with {lists:,} lists of {least}{f' to {most}' * (most > least)} options"
+    lengths = f"{least} to {most}" if most > least else least
+    return f"with {lists:,} lists of {lengths} options"
 
 
 def _some_of(options: Sequence[str]) -> str:
-    shown = [repr(option[:40]) for option in options[:SHOWN_OPTIONS]]
-    return ", ".join(shown) + f" and {len(options) - SHOWN_OPTIONS:,} more" * (len(options) > SHOWN_OPTIONS)
+    shown = ", ".join(repr(option[:40]) for option in options[:SHOWN_OPTIONS])
+    return f"{shown} and {len(options) - SHOWN_OPTIONS:,} more" if len(options) > SHOWN_OPTIONS else shown

@@ -68,11 +68,11 @@ class _Uses:
             if not recurs(groups, all_groups):
                 continue
             question = self.examples[variants[0]]
-            wording = [_shortened(as_text(question.instructions or question.criteria))] * (len(by_wording) > 1)
+            wording = _shortened(as_text(question.instructions or question.criteria)) if len(by_wording) > 1 else None
             lists = self._unrelated_lists(variants, groups)
             for variant in variants:
-                if parts := wording + ([lists[variant]] if variant in lists else []):
-                    marks[variant] = "; ".join(parts)
+                if mark := "; ".join(filter(None, [wording, lists.get(variant)])):
+                    marks[variant] = mark
         return marks
 
     def _unrelated_lists(self, variants: list[_Variant], all_groups: int) -> dict[_Variant, str]:
@@ -82,11 +82,16 @@ class _Uses:
         options = {variant: self.examples[variant].outcomes for variant in variants}
         lists_with = Counter(option for listed in options.values() for option in listed)
         return {
-            variant: _shortened(", ".join(listed[:SHOWN_OPTIONS] + ["..."] * (len(listed) > SHOWN_OPTIONS)))
+            variant: _first_options(listed)
             for variant, listed in options.items()
             if recurs(len(self.groups[variant]), all_groups)
             and 2 * sum(lists_with[option] > 1 for option in listed) <= len(listed)
         }
+
+
+def _first_options(options: list[str]) -> str:
+    shown = options if len(options) <= SHOWN_OPTIONS else [*options[:SHOWN_OPTIONS], "..."]
+    return _shortened(", ".join(shown))
 
 
 def _shortened(text: str) -> str:

@@ -50,7 +50,8 @@ def evaluate(answerer: Answerer, cases: Sequence[Case], seen: set[str] | None = 
     sample_ids = set(map(id, sample))
     sampled = [p for p in predictions if id(p.case) in sample_ids]
     kinds = grouped(predictions, lambda p: p.is_opinion)
-    slices = _slices(kinds.get(False, predictions))
+    judged = kinds.get(False, predictions)  # Opinions stand in only where there is no true outcome at all.
+    slices = _slices(judged)
     if len(kinds) > 1:
         slices["agreement with the upstream"] = kinds[True]
     return {
@@ -63,6 +64,7 @@ def evaluate(answerer: Answerer, cases: Sequence[Case], seen: set[str] | None = 
         "flips": flip_rate(answerer, [p for p in sampled if p.question.type == "choice"]),
         "score_flips": flip_rate(answerer, [p for p in sampled if p.question.type == "score"]),
         "slices": {title: measure(some) for title, some in slices.items()},
+        "question_slices": _question_slices(judged, slices),
         "opinions_only": False not in kinds,
     }
 
@@ -75,7 +77,7 @@ def _slices(predictions: list[Prediction]) -> dict[str, list[Prediction]]:
             slices[f"question {name}"] = named
         if True in (kinds := grouped(named, lambda p: is_post_error(p.case))):
             for post_error, some in sorted(kinds.items()):
-                slices[f"question {name}, {'after an error' if post_error else 'otherwise'}"] = some
+                slices[f"question {name}, {'after an error' if post_error else 'not after an error'}"] = some
     if rest := [p for _, named in by_name[MAX_QUESTION_SLICES:] for p in named]:
         slices["other questions"] = rest
     lengths = grouped(predictions, lambda p: bisect(LENGTH_EDGES, len(as_text(p.case.state))))
@@ -84,6 +86,14 @@ def _slices(predictions: list[Prediction]) -> dict[str, list[Prediction]]:
         upper = f"to {LENGTH_EDGES[band]:,}" if band < len(LENGTH_EDGES) else "or more"
         slices[f"states of {lower:,} {upper} characters"] = some
     return slices
+
+
+def _question_slices(predictions: Sequence[Prediction], slices: Mapping[str, Any]) -> dict[str, str]:
+    """For each question that has a slice to itself, that slice's title."""
+    titles = list(dict.fromkeys(p.title for p in predictions))
+    if len(titles) == 1:
+        return {titles[0]: "all"}
+    return {title: f"question {title}" for title in titles if f"question {title}" in slices}
 
 
 def _latency_ms(answerer: Answerer, cases: Sequence[Case]) -> dict[str, float]:

@@ -30,9 +30,9 @@ def as_lines(results: Sequence[Result]) -> list[str]:
     header, rows = _table(results)
     table = Table(*header, box=box.MARKDOWN, show_edge=False)
     for row in rows:
-        table.add_row(*(Text(_printable(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     Console(file=(text := io.StringIO()), width=1000, force_terminal=False).print(table)
-    notes = [_printable(note) for result in results for note in _notes(result)]
+    notes = [printable(note) for result in results for note in _notes(result)]
     return [*(line.rstrip() for line in text.getvalue().splitlines()), "", *notes]
 
 
@@ -51,20 +51,30 @@ def _titles(results: Sequence[Result]) -> list[str]:
 
 
 def _table(results: Sequence[Result]) -> tuple[list[str], list[list[str]]]:
-    entries = [(t, r["model"], r["slices"][t]) for t in _titles(results) for r in results if t in r["slices"]]
-    shown = [key for key in COLUMNS if any(figures[key] is not None for _, _, figures in entries)]
-    several = len(results) > 1
+    """The header, and a row for each slice and model. A figure that no row has is left out."""
+    all_figures = [figures for result in results for figures in result["slices"].values()]
+    shown = [key for key in COLUMNS if any(figures[key] is not None for figures in all_figures)]
+    header = ["Slice", "Model", "Labels", "Accuracy (95%)", *(COLUMNS[key] for key in shown)]
     rows = [
-        [
-            title,
-            *[model] * several,
-            f"{figures['labels']:,}",
-            "{:.3f} ({:.3f} to {:.3f})".format(figures["accuracy"], *figures["accuracy_interval"]),
-            *("" if figures[key] is None else f"{figures[key]:.3f}" for key in shown),
-        ]
-        for title, model, figures in entries
+        [title, result["model"], *_cells(result["slices"][title], shown)]
+        for title in _titles(results)
+        for result in results
+        if title in result["slices"]
     ]
-    return ["Slice", *["Model"] * several, "Labels", "Accuracy (95%)", *(COLUMNS[key] for key in shown)], rows
+    if len(results) == 1:
+        for row in (header, *rows):
+            del row[1]  # The model's name.
+    return header, rows
+
+
+def _cells(figures: dict[str, Any], shown: Sequence[str]) -> list[str]:
+    least, most = figures["accuracy_interval"]
+    accuracy = f"{figures['accuracy']:.3f} ({least:.3f} to {most:.3f})"
+    return [
+        f"{figures['labels']:,}",
+        accuracy,
+        *("" if figures[key] is None else f"{figures[key]:.3f}" for key in shown),
+    ]
 
 
 def _notes(result: Result) -> list[str]:
@@ -78,7 +88,7 @@ def _notes(result: Result) -> list[str]:
         )
     for title, figures in result["slices"].items():
         if not figures["beats_majority"] and not title.startswith("states of"):
-            doubt = ", which could be chance" * (figures["accuracy"] > figures["majority"])
+            doubt = ", which could be chance" if figures["accuracy"] > figures["majority"] else ""
             notes.append(
                 f"{model} did not beat the majority baseline on {title}: "
                 f"{figures['accuracy']:.3f} against {figures['majority']:.3f}{doubt}."
@@ -97,6 +107,6 @@ def _notes(result: Result) -> list[str]:
     return notes
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A question's name must not move the terminal's cursor."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -1,0 +1,64 @@
+"""What a calibration found, in words for the person who ran it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from turnout.training.judging.report import printable
+
+ACT_ON_ACCEPTED = "Act on the answers whose x_accept is true, and send the rest to a stronger model or a person."
+CHECK_THE_CASES = "Check that the labels are right, and that the state holds what the answer depends on."
+
+
+class Finding(NamedTuple):
+    title: str  # Of the question. Empty for a finding about the cases as a whole.
+    text: str  # Whole sentences.
+    where: str = ""  # Which of the question's cases it is about, such as "after an error". Empty for all.
+    advice: str = ""  # What would make it accept something. Empty if it does.
+
+    def __str__(self) -> str:
+        subject = ", ".join(filter(None, [self.title, self.where]))
+        sentences = " ".join(filter(None, [self.text, self.advice]))
+        return printable(f"{subject}: {sentences}" if subject else sentences)
+
+
+def summary(findings: Sequence[Finding], evaluation: Mapping[str, Any]) -> list[str]:
+    """A few lines for each question: how good the decider is on the test split, what it accepts, and what to do."""
+    lines = [str(finding) for finding in findings if not finding.title]
+    for title, slice_title in evaluation["question_slices"].items():
+        figures = evaluation["slices"][slice_title]
+        own = [finding for finding in findings if finding.title == title]
+        quality = _quality(figures, evaluation["opinions_only"])
+        said = [quality, *map(_placed, own), *_on_the_test_split(figures), *_next_steps(own, figures)]
+        lines += ["", printable(title), *(f"  {printable(line)}" for line in said)]
+    untested = [finding for finding in findings if finding.title not in ("", *evaluation["question_slices"])]
+    return [*lines, "", *map(str, untested)] if untested else lines
+
+
+def _quality(figures: Mapping[str, Any], opinions_only: bool) -> str:
+    least, most = figures["accuracy_interval"]
+    verb = "Agrees with the upstream" if opinions_only else "Right"
+    return (
+        f"{verb} on {figures['accuracy']:.1%} of {figures['labels']:,} test cases (likely {least:.0%} to {most:.0%}). "
+        f"Always giving the commonest answer would get {figures['majority']:.1%}."
+    )
+
+
+def _placed(finding: Finding) -> str:
+    where = finding.where
+    return f"{where[0].upper()}{where[1:]}: {finding.text}" if where else finding.text
+
+
+def _on_the_test_split(figures: Mapping[str, Any]) -> Iterable[str]:
+    if figures["accepted"]:
+        accepted, error = figures["accepted"], figures["accepted_error"]
+        yield f"It accepted {accepted:.0%} of the test cases, and erred on {error:.1%} of those."
+
+
+def _next_steps(findings: Sequence[Finding], figures: Mapping[str, Any]) -> Iterable[str]:
+    if figures["accepted"]:
+        yield f"Next: {ACT_ON_ACCEPTED}"
+    if not figures["beats_majority"]:
+        yield f"Next: It is not clearly better than giving the commonest answer. {CHECK_THE_CASES}"
+    for finding in findings:
+        if finding.advice:
+            yield f"Next, {finding.where}: {finding.advice}" if finding.where else f"Next: {finding.advice}"
