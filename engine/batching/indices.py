@@ -98,7 +98,7 @@ class PassLayout:
         for block in self._computed:
             if block.two_way_segment:
                 segment_starts.setdefault(block.two_way_segment, self._first_row[block.key])
-        own_rows = torch.arange(self._rows)
+        own_rows = torch.from_numpy(np.arange(self._rows))
         if not segment_starts:
             return own_rows
         after_every_row = self._rows  # For a causal block, so that the minimum is the row itself.
@@ -151,10 +151,9 @@ class _PerToken:
 
     def __init__(self, blocks: Sequence[Block]) -> None:
         self._blocks = blocks
-        lengths = np.array([len(block.tokens) for block in blocks], dtype=np.int64)
-        self._block_of_token = np.arange(len(blocks)).repeat(lengths)
-        block_starts = lengths.cumsum() - lengths
-        self._offset_in_block = np.arange(len(self._block_of_token)) - block_starts[self._block_of_token]
+        self._lengths = lengths = np.array([len(block.tokens) for block in blocks], dtype=np.int64)
+        first_of_block = (lengths.cumsum() - lengths).repeat(lengths)
+        self._offset_in_block = np.arange(len(first_of_block)) - first_of_block
 
     def repeat(self, value: Callable[[Block], int]) -> Tensor:
         """All of a block's tokens get its value."""
@@ -165,4 +164,4 @@ class _PerToken:
         return torch.from_numpy(self._spread(value) + self._offset_in_block)
 
     def _spread(self, value: Callable[[Block], int]) -> np.ndarray:
-        return np.array([value(block) for block in self._blocks], dtype=np.int64)[self._block_of_token]
+        return np.fromiter(map(value, self._blocks), np.int64, len(self._blocks)).repeat(self._lengths)
