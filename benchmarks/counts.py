@@ -25,8 +25,8 @@ from turnout.engine.interface import Variant
 from turnout.engine.tree.backbone import Backbone
 from turnout.engine.tree.cuda import layout
 from turnout.engine.tree.cuda.scan_order import NOTHING
-from turnout.engine.tree.layer_inputs import TILE_ROWS
 from turnout.engine.tree.pools import Pools
+from turnout.engine.tree.tiles import TILE_ROWS
 from turnout.heads.segments import Segment
 
 BATCH_TOKENS = 8192

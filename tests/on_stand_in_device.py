@@ -12,7 +12,7 @@ from turnout.engine import Decider
 from turnout.engine.batching.passes import Pass
 from turnout.engine.interface import Variant
 from turnout.engine.models import weights
-from turnout.engine.tree import layer_inputs
+from turnout.engine.tree import tiles
 from turnout.engine.tree.backbone import Backbone
 from turnout.engine.tree.budget import Budget
 from turnout.engine.tree.engine import TorchEngine
@@ -35,7 +35,7 @@ QUESTIONS = {
 def as_the_gpu(monkeypatch):
     """The stand-in gets what a GPU gets by name. safetensors cannot load straight onto it."""
     load_base = weights.load_base
-    monkeypatch.setitem(layer_inputs.TILE_ROWS, NAME, layer_inputs.TILE_ROWS["cuda"])
+    monkeypatch.setitem(tiles.TILE_ROWS, NAME, tiles.TILE_ROWS["cuda"])
     monkeypatch.setitem(recipe.WORK_BUDGET, NAME, recipe.WORK_BUDGET["cuda"])
     monkeypatch.setattr(weights, "choose_device", lambda name: torch.device("cpu") if name == "cpu" else DEVICE)
     monkeypatch.setattr(

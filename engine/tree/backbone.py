@@ -1,35 +1,36 @@
 """A transformers model that runs token trees. transformers keeps the weights and the layer maths."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.utils import logging
 
 from turnout.engine.batching.passes import Pass
 from turnout.engine.batching.plan import whole_pass
 from turnout.engine.interface import Variant
-from turnout.engine.tree import attention, recurrent
+from turnout.engine.tree import attention
 from turnout.engine.tree.closeness import check_close
-from turnout.engine.tree.internals.of_transformers import without_kernel
-from turnout.engine.tree.last_layer import only_at
+from turnout.engine.tree.internals.of_transformers import has_dense_mlp, takes_attention_function, without_kernel
 from turnout.engine.tree.layer_inputs import Tree
+from turnout.engine.tree.pass_layers import checkpointing, skipping_unread_rows
 from turnout.engine.tree.pools import Footprint, Pools
+from turnout.engine.tree.recurrent import delta_nets, replace_delta_nets
 from turnout.heads.errors import LoadError
 from turnout.heads.segments import Segment, last
 
 LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
-# transformers gives each family a copy of the same norms and MLPs under its own name.
-LLAMA_LIKE = ("Llama", "Mistral", "Granite", "GraniteMoe", "Qwen2", "Qwen3", "Qwen3Moe")
-QWEN_3_5 = ("Qwen3_5", "Qwen3_5Moe")
+COMPARED_LOGITS = 32
 
 
 class Backbone:
     """Takes over a causal language model, or refuses it if a tree would change its answers.
+
+    The model is changed in place: its attention and its recurrent layers become ones that follow a tree, so it can no
+    longer be called as a stock model. Its parameters and their names stay as they are.
 
     `adapters` is the peft model that wraps it, if there is one. One that `trains` on a GPU in bfloat16 runs its
     recurrent layers on flash-linear-attention's kernel, if that is installed.
@@ -41,9 +42,17 @@ class Backbone:
         self.decoder = model.get_decoder()
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
-        self.footprint = Footprint()
+        self.recurrent = bool(delta_nets(self.decoder))  # Whether any of its layers is.
+        self.footprint = Footprint()  # What its layers cache. The start-up trial fills it in.
         self._variant: Variant | None = None
+        self._checkpoints_layers = False
         try:
+            _check_layer_types(self.decoder)
+            self._logit_scale = logit_scale(self.decoder.config)
+            if not hasattr(self.decoder, "layers") or not takes_attention_function(model):
+                raise LoadError("its layers do not take an attention function from outside")
+            self.layers: nn.ModuleList = self.decoder.layers  # All of them. `decoder.layers` are the selected ones.
+            self._has_dense_mlps = all(map(has_dense_mlp, self.layers))
             self._take_over(trains)
         except LoadError as error:
             raise LoadError(f"Cannot serve this {model.config.model_type} model exactly: {error}.") from None
@@ -57,34 +66,36 @@ class Backbone:
         return int(config.max_position_embeddings)
 
     def output_rows(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The vocabulary matrix's weight and bias for `ids`, as fp32 on the host, with the model's own scaling."""
-        head, scale = self.model.get_output_embeddings(), self._logit_scale
+        """The vocabulary matrix's weight [ids, width] and bias [ids], as fp32 on the host, with the model's scaling."""
+        head = self.model.get_output_embeddings()
+        weight = head.weight.detach()[list(ids)]
         bias = torch.zeros(len(ids)) if head.bias is None else head.bias.detach()[list(ids)]
-        return head.weight.detach()[list(ids)].float().cpu() * scale, bias.float().cpu() * scale
+        return weight.float().cpu() * self._logit_scale, bias.float().cpu() * self._logit_scale
 
     def select(self, variant: Variant) -> None:
+        """Sets the depth and the adapter of the passes that follow. No pass may be running."""
         if variant == self._variant:
             return
         self.decoder.layers = self.layers[: variant.depth]
         if self.adapters is not None:
-            self.adapters.base_model.set_adapter([variant.adapter] if variant.adapter else [], inference_mode=True)
+            active = [variant.adapter] if variant.adapter else []
+            self.adapters.base_model.set_adapter(active, inference_mode=True)
         self._variant = variant
 
     def checkpoint_layers(self) -> None:
-        """For training: keep only each layer's input, and run the layer again in the backward pass."""
-        for layer in self.layers:
-            override_forward(layer, _checkpointed)
+        """From now on, a pass with gradients keeps only each layer's input, and runs the layer again going backward."""
+        self._checkpoints_layers = True
 
     def hidden(self, batch: Pass, pools: Pools | None = None, footprint: Footprint | None = None) -> Tensor:
-        """[rows, width] after the final norm. Only the rows that are read hold their true values."""
+        """[rows, width] after the final norm. Only the rows that are read hold their true values.
+
+        The layers read their cached context from `pools`, and write into it what the pass keeps. They add to
+        `footprint` an example of each thing that they would cache.
+        """
         tree = Tree(batch, self.device, len(self.decoder.layers) - 1, pools, footprint)
-        skips = self._skips_rows and not torch.is_grad_enabled()  # A checkpointed layer would later run on all rows.
-        last_layer = self.decoder.layers[-1]
-        with only_at(last_layer.mlp, tree.batch.read_rows, len(batch.tokens)) if skips else nullcontext():
-            output = self.decoder(
-                input_ids=tree.batch.tokens[None], position_ids=tree.batch.positions[None], use_cache=False, tree=tree
-            )
-        return output.last_hidden_state[0]
+        decoder = self._decoder_for(tree.batch)
+        tokens, positions = tree.batch.tokens[None], tree.batch.positions[None]
+        return decoder(input_ids=tokens, position_ids=positions, use_cache=False, tree=tree).last_hidden_state[0]
 
     def vectors(self, segments: Sequence[Segment], footprint: Footprint | None = None) -> list[Tensor]:
         """Each segment's [reads, width] from one pass with no cache. Gradients flow through it."""
@@ -97,6 +108,31 @@ class Backbone:
         size = self.decoder.config.vocab_size
         return [(size // 32 + n) % size for n in range(count)]
 
+    def _decoder_for(self, batch: Pass) -> Any:
+        if torch.is_grad_enabled():
+            return checkpointing(self.decoder) if self._checkpoints_layers else self.decoder
+        if self._has_dense_mlps:
+            return skipping_unread_rows(self.decoder, batch.read_rows)
+        return self.decoder
+
+    @torch.no_grad()
+    def _take_over(self, trains: bool) -> None:
+        """Puts in the tree's layers, and checks on one trial that the logits are still those of the stock ones."""
+        first_branch, second_branch = self._trial_segments()
+        ids = self.ordinary_tokens(COMPARED_LOGITS)
+        expected = self._stock_logits(second_branch, ids)
+
+        self.model.set_attn_implementation(attention.NAME)
+        replace_delta_nets(self.decoder, self.dtype, trains)
+
+        _, second_reads = self.vectors([first_branch, second_branch], self.footprint)
+        layers_that_cache = {layer for layer, _ in self.footprint.tokens | self.footprint.states}
+        if len(layers_that_cache) != len(self.layers):
+            raise LoadError("some of its layers mix tokens in a way that the tree engine does not know")
+        weight, bias = self.output_rows(ids)
+        found = weight @ second_reads[0].cpu() + bias
+        check_close(found[None], expected[None], self.dtype, "stock transformers'")
+
     def _trial_segments(self) -> list[Segment]:
         """Two branches of a trunk, each read at its last token.
 
@@ -107,40 +143,25 @@ class Backbone:
         trunk = Segment(ids[:8])
         return [Segment(tokens, trunk, [last(tokens)]) for tokens in (ids[8:61], ids[61:])]
 
-    @torch.no_grad()
-    def _take_over(self, trains: bool) -> None:
-        config = self.decoder.config
-        nets = recurrent.delta_nets(self.decoder)
-        if unknown := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
-            raise LoadError(f"the tree engine cannot fork layers of type {', '.join(sorted(unknown))}")
-        if sum(isinstance(module, nn.Conv1d) for module in self.decoder.modules()) != len(nets):
-            raise LoadError("it has convolutions over the sequence that the tree engine cannot fork")
-        self._logit_scale = logit_scale(config)
-        if not hasattr(self.decoder, "layers") or not self.model._can_set_attn_implementation():
-            raise LoadError("its layers do not take an attention function from outside")
-        self.layers: nn.ModuleList = self.decoder.layers
-        self.recurrent = bool(nets)
-        self._skips_rows = all(type(getattr(layer, "mlp", None)).__name__.endswith("MLP") for layer in self.layers)
+    def _stock_logits(self, segment: Segment, ids: list[int]) -> Tensor:
+        """[ids] for the token after the segment, from the model before it is taken over."""
+        tokens = torch.tensor([list(segment.path())], device=self.device)
+        # transformers warns of kernels that are missing from its own path, which only this trial takes.
+        with _without_warnings(), without_kernel(self.model):
+            return self.model(tokens, use_cache=False).logits[0, -1, ids].float().cpu()
 
-        branches, ids = self._trial_segments(), self.ordinary_tokens(32)
-        plain = torch.tensor([list(branches[-1].path())], device=self.device)
-        # transformers warns of kernels that are missing from its own path, which only this test takes.
-        with _quiet(), without_kernel(self.model):
-            expected = self.model(plain, use_cache=False).logits[0, -1, ids].float().cpu()
 
-        self.model.set_attn_implementation(attention.NAME)
-        for net in nets:
-            net.takes_kernel = trains and self.dtype == torch.bfloat16
-            override_forward(net, recurrent.tree_delta_net)
-        vector = self.vectors(branches, self.footprint)[1][0].cpu()
-        if len({layer for layer, _ in self.footprint.tokens | self.footprint.states}) != len(self.layers):
-            raise LoadError("some of its layers mix tokens in a way that the tree engine does not know")
-        weight, bias = self.output_rows(ids)
-        check_close((weight @ vector + bias)[None], expected[None], self.dtype, "stock transformers'")
+def _check_layer_types(decoder: Any) -> None:
+    layer_types = set(getattr(decoder.config, "layer_types", None) or ())
+    if unknown := layer_types - LAYER_TYPES:
+        raise LoadError(f"the tree engine cannot fork layers of type {', '.join(sorted(unknown))}")
+    convolutions = [module for module in decoder.modules() if isinstance(module, nn.Conv1d)]
+    if len(convolutions) != len(delta_nets(decoder)):  # Each Gated DeltaNet has one.
+        raise LoadError("it has convolutions over the sequence that the tree engine cannot fork")
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def _without_warnings() -> Iterator[None]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
@@ -150,18 +171,10 @@ def _quiet() -> Iterator[None]:
 
 
 def logit_scale(config: Any) -> float:
+    """What the model multiplies its logits by, after the vocabulary matrix."""
     if getattr(config, "final_logit_softcapping", None):
-        raise LoadError("it uses `final_logit_softcapping`, which label rows do not implement")
+        raise LoadError("it uses `final_logit_softcapping`, which Turnout does not apply to logits")
     return (getattr(config, "logit_scale", None) or 1) / getattr(config, "logits_scaling", 1)
-
-
-def override_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
-    """By subclass, since libraries discard a `forward` that is set on the instance when the mode changes."""
-    module.__class__ = type(type(module).__name__, (type(module),), {"forward": forward})
-
-
-def _checkpointed(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(super(type(layer), layer).forward, *args, use_reentrant=False, **kwargs)
 
 
 def read(hidden: Tensor, batch: Pass) -> Tensor:

@@ -1,4 +1,4 @@
-"""What runs a pass for the torch engine, and the path that works on any device."""
+"""What runs a pass for the tree engine, and the portable path, which works on any device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,11 +15,15 @@ from turnout.engine.tree.pools import Pools
 class Runner(Protocol):
     backbone: Backbone
     pools: Pools
-    description: str
+    description: str  # Which kernels it runs, for logs.
     overlaps: bool  # Whether `start` returns before the pass has run, so that the next can be prepared.
 
     def start(self, variant: Variant, batch: Pass) -> Callable[[], Tensor]:
-        """Returns what waits for `checked_read` of the pass, on the host. Passes are waited for in order."""
+        """Starts a pass, which reads and writes `pools`, and returns a function that waits for it.
+
+        That function returns the pass's `checked_read`, [outputs, width] on the host. Passes must be waited for in the
+        order in which they were started.
+        """
 
 
 @dataclass
@@ -31,4 +35,5 @@ class PortableRunner:
 
     def start(self, variant: Variant, batch: Pass) -> Callable[[], Tensor]:
         self.backbone.select(variant)
-        return checked_read(self.backbone.hidden(batch, self.pools), batch).cpu
+        sums = checked_read(self.backbone.hidden(batch, self.pools), batch)
+        return sums.cpu  # Copying to the host is what waits for the device.

@@ -8,16 +8,18 @@ import torch.nn.functional as F
 
 from turnout.engine.batching.plan import whole_pass
 from turnout.engine.tree import attention
+from turnout.engine.tree.cpu import ON_X86
+from turnout.engine.tree.cpu import attention as cpu_attention
 from turnout.engine.tree.layer_inputs import Tree
 from turnout.heads.segments import Segment
 
 
-@pytest.mark.skipif(not attention.ON_X86, reason="this path needs oneDNN on x86")
+@pytest.mark.skipif(not ON_X86, reason="this path needs oneDNN on x86")
 @pytest.mark.parametrize("offset", [0, 25, -25, 60, -60, 2000])
 @pytest.mark.parametrize("window", [None, 20])
-@pytest.mark.parametrize("block_keys", [attention.BLOCK_KEYS, 64])
+@pytest.mark.parametrize("block_keys", [cpu_attention.BLOCK_KEYS, 64])
 def test_attention_by_products_matches_fp32_however_large_the_scores(offset, window, block_keys, monkeypatch):
-    monkeypatch.setattr(attention, "BLOCK_KEYS", block_keys)
+    monkeypatch.setattr(cpu_attention, "BLOCK_KEYS", block_keys)
     torch.manual_seed(0)
     segments = [*tiny.random_forest(random.Random(0), 12), Segment(range(600), None, [(0, 1)])]
     tree = Tree(whole_pass(segments, recurrent=False), torch.device("cpu"), 0)
@@ -26,9 +28,11 @@ def test_attention_by_products_matches_fp32_however_large_the_scores(offset, win
         query[..., 0], key[..., 0] = 4, offset  # Moves every score by `offset`, which a softmax ignores.
         query, key, value = query.bfloat16(), key.bfloat16(), value.bfloat16()
         exact = (query.float() @ key.float().mT[:, None] / 4 + tile.mask).softmax(-1) @ value.float()[:, None]
-        torch.testing.assert_close(
-            attention._by_products(query, key, value, tile, 0.25).float(), exact, atol=0.03, rtol=0
-        )
+        with torch.no_grad():
+            found = attention._attend(query, key, value, tile, 0.25)
+            took_sigmoids = cpu_attention.attend_by_sigmoids(query, key, value, tile, 0.25) is not None
+        torch.testing.assert_close(found.float(), exact, atol=0.03, rtol=0)
+        assert took_sigmoids == (abs(offset) <= 25)
 
 
 @pytest.mark.parametrize("offset", [0, 2000])
@@ -39,7 +43,7 @@ def test_the_bfloat16_training_path_has_the_gradients_of_fp32(offset):
     query, (key, value) = torch.randn(2, 3, len(wide.mask), 16), torch.randn(2, 2, wide.mask.shape[1], 16)
     query[..., 0], key[..., 0] = 4, offset
     gradients = []
-    for attend, tile in ((attention._by_softmax, narrow), (attention._fused, wide)):
+    for attend, tile in ((attention._attend, narrow), (attention._fused, wide)):
         inputs = [part.bfloat16().to(tile.mask.dtype).requires_grad_() for part in (query, key, value)]
         attend(*inputs, tile, 0.25).float().sin().sum().backward()
         gradients.append(torch.cat([part.grad[..., 1:].float().flatten() for part in inputs]))
@@ -72,7 +76,7 @@ def test_masks_grow_no_faster_than_the_state(window, two_way):
     assert mask_elements(8192) <= 2.2 * mask_elements(4096)
 
 
-@pytest.mark.skipif(not attention.ON_X86, reason="this path needs oneDNN on x86")
+@pytest.mark.skipif(not ON_X86, reason="this path needs oneDNN on x86")
 def test_a_state_twice_as_long_needs_no_larger_products_and_no_new_shapes_of_them(monkeypatch):
     """oneDNN keeps memory for each shape that it has seen."""
     shapes, product = set(), torch.mm

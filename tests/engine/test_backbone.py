@@ -14,11 +14,12 @@ from turnout.engine import Decider
 from turnout.engine.batching.plan import whole_pass
 from turnout.engine.tree import attention, fp8
 from turnout.engine.tree.backbone import Backbone
-from turnout.engine.tree.cpu import modules
+from turnout.engine.tree.cpu import ON_X86, modules
 from turnout.engine.tree.cpu.linear import Int8Linear
 from turnout.engine.tree.cpu.modules import tune
+from turnout.engine.tree.internals.of_torch import has_exact_int8
+from turnout.engine.tree.internals.of_transformers import DELTA_RULE_NAME
 from turnout.engine.tree.layer_inputs import Tree
-from turnout.engine.tree.recurrent import RULE
 from turnout.heads.errors import LoadError
 from turnout.heads.segments import Segment
 
@@ -52,17 +53,45 @@ def test_gradients_match_the_plain_path(kind, checkpointing, device):
 def test_a_faulty_recurrent_kernel_cannot_reach_the_portable_path_and_stops_training(device, monkeypatch):
     stock, segments = tiny.model("hybrid").to(device), tiny.random_forest(random.Random(0), reads=6)
     expected = [tiny.plain_vectors(stock, segment) for segment in segments]
-    rule = inspect.unwrap(getattr(modeling_qwen3_5, RULE))
+    rule = inspect.unwrap(getattr(modeling_qwen3_5, DELTA_RULE_NAME))
 
     @functools.wraps(rule)
     def faulty(query, key, value, **options):
         return rule(query, key, -value, **options)
 
-    monkeypatch.setattr(modeling_qwen3_5, RULE, faulty)
+    monkeypatch.setattr(modeling_qwen3_5, DELTA_RULE_NAME, faulty)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # A CPU has a scan of its own.
     torch.testing.assert_close(Backbone(stock).vectors(segments), expected, atol=2e-4, rtol=0)
     with pytest.raises(LoadError, match="results differ"):
         Backbone(tiny.model("hybrid").to(device, torch.bfloat16), trains=True)
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid_moe"])
+def test_taking_over_and_checkpointing_keep_the_parameters_and_their_names(kind):
+    model = tiny.model(kind)
+    before = [(name, id(parameter)) for name, parameter in model.named_parameters()]
+    backbone, calls = Backbone(model, trains=True), []
+    backbone.checkpoint_layers()
+    backbone.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    backbone.vectors([Segment(range(50, 70), None, [(19, 20)])])[0].sum().backward()
+    assert len(calls) == 2  # Once forward, and once again going backward.
+    assert [(name, id(parameter)) for name, parameter in model.named_parameters()] == before
+
+
+@torch.no_grad()
+def test_the_last_mlp_runs_only_on_the_rows_that_its_own_pass_reads():
+    backbone, rows_taken = Backbone(tiny.model("dense")), []
+    outer, inner = Segment(range(50, 70), None, [(17, 20)]), Segment(range(80, 110), None, [(29, 30)])
+    backbone.layers[-1].mlp.register_forward_pre_hook(lambda _, inputs: rows_taken.append(inputs[0].shape[1]))
+
+    def run_another_pass_meanwhile(*_):
+        hook.remove()
+        backbone.vectors([inner])
+
+    hook = backbone.layers[-1].self_attn.register_forward_pre_hook(run_another_pass_meanwhile)
+    (found,) = backbone.vectors([outer])
+    assert rows_taken == [1, 3]
+    torch.testing.assert_close(found, tiny.plain_vectors(tiny.model("dense"), outer), atol=2e-4, rtol=0)
 
 
 def test_a_shared_segment_is_computed_once():
@@ -98,7 +127,7 @@ def test_a_backbone_that_would_be_wrong_is_refused(kind, config, reason):
 )
 @torch.no_grad()
 def test_the_cpus_own_modules_match_the_stock_ones_despite_outlying_channels(kind, dtype, int8, tolerance):
-    if int8 and not torch.cpu._is_vnni_supported():
+    if int8 and not has_exact_int8():
         pytest.skip("needs AVX-512 VNNI")
 
     def model():
@@ -121,12 +150,12 @@ def test_the_start_up_check_finds_a_kernel_that_is_wrong_for_a_row_alone_in_its_
         Backbone(tiny.model("dense"))
 
 
-@pytest.mark.skipif(not attention.ON_X86, reason="only x86 has modules of its own")
+@pytest.mark.skipif(not ON_X86, reason="only x86 has modules of its own")
 @pytest.mark.parametrize(
     ("module", "quantize"), [(modules.FusedMLP, "none"), (modules.Int8MLP, "int8"), (fp8.Fp8Linear, "fp8")]
 )
 def test_the_start_up_check_covers_swapped_and_quantised_modules(module, quantize, tmp_path, monkeypatch):
-    if quantize == "int8" and not torch.cpu._is_vnni_supported():
+    if quantize == "int8" and not has_exact_int8():
         pytest.skip("needs AVX-512 VNNI")
     tiny.save(tmp_path, "dense", hidden_size=128, intermediate_size=256, initializer_range=0.05)
     Decider(tmp_path, device="cpu", quantize=quantize).close()

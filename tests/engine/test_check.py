@@ -102,8 +102,7 @@ def test_its_passes_include_those_with_one_row_in_the_last_block_cached_and_unca
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_kernel_that_is_wrong_only_at_lengths_that_start_up_does_not_try_fails(taught, dtype, monkeypatch):
-    for kernel in ("_fused", "_by_products"):
-        monkeypatch.setattr(attention, kernel, wrong_for_a_lone_row(getattr(attention, kernel), 32, least_rows=97))
+    monkeypatch.setattr(attention, "_attend", wrong_for_a_lone_row(attention._attend, 32, least_rows=97))
     assert "Forward pass" in failures(taught, dtype=dtype)
 
 

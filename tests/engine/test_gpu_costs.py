@@ -10,6 +10,7 @@ import tiny
 from turnout.engine.batching.plan import whole_pass
 from turnout.engine.interface import Variant
 from turnout.engine.tree.cuda import layout, scan_order
+from turnout.engine.tree.runs import runs_of
 from turnout.heads.segments import Segment
 
 
@@ -83,7 +84,7 @@ def test_a_full_pass_has_a_graph_under_any_budget(max_rows):
 @pytest.mark.parametrize("seed", range(20))
 def test_each_run_is_scanned_once_and_after_the_state_that_it_needs(seed):
     batch = whole_pass(tiny.random_forest(random.Random(seed), reads=40), True)
-    trunks, leaves = scan_order.trunks_and_leaves(batch)
+    trunks, leaves = scan_order.trunks_and_leaves(runs_of(batch), scan_order.unkept_forks(batch))
     runs = sorted(run for lane in trunks + leaves for run in lane)
     assert [row for run in runs for row in range(run.start, run.stop)] == list(range(len(batch.tokens)))
     written = [run.destination for run in runs if run.destination != scan_order.NOTHING]

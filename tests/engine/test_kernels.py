@@ -125,15 +125,14 @@ def test_the_scan_keeps_its_precision_in_16_bits_where_every_key_is_the_same():
 @pytest.mark.parametrize("rows", [1, 300])
 @torch.no_grad()
 def test_the_experts_match_transformers_own_when_one_is_popular_and_one_idle(rows):
-    from turnout.engine.tree.cuda.experts import flash_experts, is_plain
+    from turnout.engine.tree.cuda.modules import KernelExperts
 
     sizes = {"hidden_size": 80, "moe_intermediate_size": 72, "num_experts": 6, "num_experts_per_tok": 4}
     experts = model_of("hybrid_moe", **sizes).model.layers[0].mlp.experts
     scores = torch.rand(rows, 6) + torch.tensor([0, 9, 0, -9, 0, 0])
     x, (weights, chosen) = torch.randn(rows, 80), scores.topk(4)
     expected = experts(x, chosen, weights)
-    assert is_plain(experts)
-    found = flash_experts(experts.to(DEVICE, DTYPE), x.to(DEVICE, DTYPE), chosen.to(DEVICE), weights.to(DEVICE, DTYPE))
+    found = KernelExperts(experts.to(DEVICE, DTYPE))(x.to(DEVICE, DTYPE), chosen.to(DEVICE), weights.to(DEVICE, DTYPE))
     assert_near(found, expected)
 
 
@@ -181,6 +180,34 @@ def test_adapters_match_peft_and_plain_ones_share_their_graphs(tmp_path, kind, l
     assert len(recorded) == sets_of_graphs
     for name, length in (("first", 20), (None, 20), ("last", 20), ("first", 65), ("last", 20)):  # 65 has no graph.
         assert_runs_plainly(runner, stocks[name], [read_at_end(range(50, 50 + length))], Variant(name))
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("kind", ["biased", "hybrid_moe"])
+def test_taking_the_kernels_out_leaves_the_same_modules_on_the_adapter_that_was_selected_meanwhile(tmp_path, kind):
+    from turnout.engine.tree.cuda.modules import has_other_experts
+    from turnout.engine.tree.cuda.runner import FastRunner
+
+    model_of(kind).save_pretrained(base := tmp_path / "base")
+    folders = {
+        name: tiny.save_adapter(tmp_path / name, base, seed, target_modules=["q_proj", "o_proj"])
+        for seed, name in enumerate(("first", "second"))
+    }
+    model = model_of(kind).to(DEVICE, DTYPE)
+    backbone, segments = Backbone(model, attach_adapters(model, folders)), [read_at_end(range(50, 70))]
+    with torch.no_grad():
+        backbone.select(Variant("second"))
+        expected = backbone.vectors(segments)
+        backbone.select(Variant("first"))
+        modules = dict(model.named_modules())
+        with ExitStack() as undo:
+            FastRunner(backbone, Pools(backbone.footprint, 4, 2), undo)
+            assert dict(model.named_modules()) != modules
+            assert not has_other_experts(backbone)
+            backbone.select(Variant("second"))
+        del modules["model.layers"]  # Selecting makes a new list of the same layers.
+        assert modules.items() <= dict(model.named_modules()).items()
+        torch.testing.assert_close(backbone.vectors(segments), expected)
 
 
 def start_checked(kind):
@@ -325,7 +352,7 @@ def test_fp8_layers_run_beside_the_kernels_though_they_cannot_be_joined():
         expected, runner = backbone.vectors([segment])[0].cpu(), fast_runner(backbone)
         for module in backbone.layers.modules():
             if isinstance(module, fp8.Fp8Linear):
-                module.narrow = fp8.to_fp8  # The interpreter's own rounding to FP8 would hide a fault.
+                module.input_to_fp8 = fp8.to_fp8  # The interpreter's own rounding to FP8 would hide a fault.
         assert_near(runner.start(Variant(), whole_pass([segment], True))(), expected, max(TOLERANCE, 0.03))
 
 

@@ -10,11 +10,12 @@ import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from turnout.engine.tree.backbone import Backbone
-from turnout.engine.tree.recurrent import RULE, rule_for_training, torch_code_in
+from turnout.engine.tree.internals.of_transformers import DELTA_RULE_NAME, delta_rule_with_kernel, torch_code_in
+from turnout.engine.tree.stock_rule import rule_for_training
 from turnout.heads.errors import LoadError
 from turnout.heads.segments import Segment
 
-TORCH_CODE = torch_code_in(getattr(modeling_qwen3_5, RULE))
+TORCH_CODE = torch_code_in(delta_rule_with_kernel())
 ON_GPU = torch.cuda.is_available()
 
 
@@ -30,7 +31,7 @@ def backbone_on_kernel(monkeypatch, on_gradient):
             value.register_hook(on_gradient)
         return TORCH_CODE(query, key, value, **options)
 
-    monkeypatch.setattr(modeling_qwen3_5, RULE, kernel)
+    monkeypatch.setattr(modeling_qwen3_5, DELTA_RULE_NAME, kernel)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # A CPU has a scan of its own.
     backbone = Backbone(tiny.model("hybrid", initializer_range=0.03).bfloat16(), trains=True)
     calls.clear()
@@ -40,10 +41,6 @@ def backbone_on_kernel(monkeypatch, on_gradient):
 def train_a_step(backbone):
     backbone.vectors([Segment(range(50, 90), None, [(39, 40)])])[0][:, 0].sum().backward()
     assert backbone.layers[0].linear_attn.in_proj_qkv.weight.grad.norm() > 0
-
-
-def test_the_torch_code_is_transformers_own_function_with_no_wrapper_left():
-    assert TORCH_CODE.__code__.co_filename == modeling_qwen3_5.__file__
 
 
 def test_a_kernel_that_is_right_both_ways_is_used(monkeypatch):

@@ -1,121 +1,144 @@
-"""Faster stand-ins for a backbone's modules, for inference on x86."""
+"""Faster replacements for a backbone's modules, for inference on x86."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from turnout.engine.tree.attention import ON_X86, tree_attention
-from turnout.engine.tree.backbone import LLAMA_LIKE, QWEN_3_5, Backbone, override_forward
-from turnout.engine.tree.cpu.linear import Int8Linear, PackedLinear, onednn
+from turnout.engine.tree.attention import tree_attention
+from turnout.engine.tree.backbone import Backbone
+from turnout.engine.tree.cpu import ON_X86
+from turnout.engine.tree.cpu.linear import Int8Linear, PackedLinear
+from turnout.engine.tree.internals import of_torch
+from turnout.engine.tree.internals.of_transformers import Kind, kind_of
+from turnout.engine.tree.layer_inputs import Tree
+from turnout.engine.tree.replacing import Norm, replace_modules
 from turnout.heads.errors import LoadError
-
-PLAIN_ATTENTION = ("LlamaAttention", "GraniteAttention", "GraniteMoeAttention")
-
-
-class FusedAttention(nn.Module):
-    """One projection for queries, keys and values, and one rotation for the first two."""
-
-    def __init__(self, stock: Any, pack: type[nn.Module]) -> None:
-        super().__init__()
-        self.layer_idx, self.head_dim, self.scaling = stock.layer_idx, stock.head_dim, stock.scaling
-        self.heads = [stock.q_proj.out_features // self.head_dim, stock.k_proj.out_features // self.head_dim]
-        self.qkv = pack(stock.q_proj, stock.k_proj, stock.v_proj)
-        self.out = pack(stock.o_proj)
-
-    def forward(self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **kwargs: Any) -> Any:
-        projected = self.qkv(hidden_states).unflatten(-1, (-1, self.head_dim))
-        plain, value = projected.split([sum(self.heads), self.heads[1]], dim=2)
-        cos, sin = (part[:, :, None] for part in position_embeddings)
-        half = self.head_dim // 2
-        turned = plain * cos
-        turned[..., :half].addcmul_(plain[..., half:], sin[..., :half], value=-1)
-        turned[..., half:].addcmul_(plain[..., :half], sin[..., half:])
-        query, key, value = (part.transpose(1, 2) for part in (*turned.split(self.heads, dim=2), value))
-        mixed, _ = tree_attention(self, query, key, value, None, tree=kwargs["tree"], scaling=self.scaling)
-        return self.out(mixed.flatten(2)), None
-
-
-class FusedMLP(nn.Module):
-    """The activation and the gating happen inside the matrix products."""
-
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.gate, self.up, self.down = map(PackedLinear, (stock.gate_proj, stock.up_proj, stock.down_proj))
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate = onednn._linear_pointwise.default(x, self.gate.packed, self.gate.bias, "swish", [], "")
-        return self.down(onednn._linear_pointwise.binary(x, gate, self.up.packed, self.up.bias, "mul"))
-
-
-class Int8MLP(nn.Module):
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.gate, self.up, self.down = map(Int8Linear, (stock.gate_proj, stock.up_proj, stock.down_proj))
-
-    def forward(self, x: Tensor) -> Tensor:
-        narrowed, scales = self.gate.narrow(x)
-        gate = F.silu(self.gate.product(narrowed).mul_(scales), inplace=True)
-        # `up` lacks its rows' scales. They pass through `down` unchanged, so they are applied where rows are narrower.
-        narrowed, inner_scales = self.down.narrow(gate.mul_(self.up.product(narrowed)))
-        return self.down.product(narrowed).mul_(scales * inner_scales)
-
-
-def _unit(x: Tensor, epsilon: float) -> Tensor:
-    """The stock norms make an fp32 copy of `x` and go over it five times."""
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float()
-    return x * length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_().to(x.dtype)
-
-
-def _rms_norm(norm: Any, x: Tensor) -> Tensor:
-    return _unit(x, norm.variance_epsilon).mul_(norm.weight)
-
-
-def _centred_rms_norm(norm: Any, x: Tensor) -> Tensor:
-    unit = _unit(x, norm.eps)
-    return unit.addcmul_(unit, norm.weight)
-
-
-def _gated_rms_norm(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
-    return _rms_norm(norm, x).mul_(F.silu(gate))
 
 
 def tune(backbone: Backbone, int8: bool = False) -> None:
-    suits = backbone.device.type == "cpu" and ON_X86 and backbone.dtype != torch.float16
-    # Without VNNI, oneDNN's int8 products saturate, and give wrong numbers.
-    if int8 and not (suits and torch.cpu._is_vnni_supported()):
+    """Replaces the modules in the backbone's layers, for good: the stock weights are let go.
+
+    Without `int8`, it does nothing on a device or in a number type for which there are no replacements.
+    """
+    has_replacements = backbone.device.type == "cpu" and ON_X86 and backbone.dtype != torch.float16
+    if int8 and not (has_replacements and of_torch.has_exact_int8()):
         raise LoadError("--quantize int8 needs an x86 CPU with AVX-512 VNNI, in bfloat16 or float32.")
-    if not suits:
+    if not has_replacements:
         return
-    for layer in backbone.layers:
-        _tune_children(layer, int8)
+    replace_modules(backbone.layers, partial(_replacement_for, int8=int8))
     # What was not packed still maps the checkpoint's files, and would keep every page that was read resident.
     for weight in backbone.model.parameters():
         weight.data = weight.data.clone()
 
 
-def _tune_children(parent: Any, int8: bool) -> None:
-    child: Any
-    for name, child in list(parent.named_children()):
-        kind, unadapted = type(child).__name__, not any(hasattr(part, "base_layer") for part in child.children())
-        linears = [module for module in child.modules() if type(module) is nn.Linear]
-        narrow = int8 and all(map(Int8Linear.suits, linears))
-        if type(child) is nn.Linear:
-            setattr(parent, name, Int8Linear(child) if narrow else PackedLinear(child))
-        elif kind in PLAIN_ATTENTION and unadapted and len(linears) == 4:
-            setattr(parent, name, FusedAttention(child, Int8Linear if narrow else PackedLinear))
-        elif kind.removesuffix("MLP") in LLAMA_LIKE + QWEN_3_5 and unadapted and _is_swiglu(child, linears):
-            setattr(parent, name, Int8MLP(child) if narrow else FusedMLP(child))
-        elif kind.removesuffix("RMSNorm") in LLAMA_LIKE:
-            override_forward(child, _rms_norm)
-        elif kind.removesuffix("RMSNorm") in QWEN_3_5:
-            override_forward(child, _centred_rms_norm)
-        elif kind.removesuffix("RMSNormGated") in QWEN_3_5:
-            override_forward(child, _gated_rms_norm)
-        elif not hasattr(child, "base_layer"):  # peft reads the weights of the layers that it wraps.
-            _tune_children(child, int8)
+def _replacement_for(module: Any, int8: bool) -> nn.Module | None:
+    def linear_class(linears: list[nn.Linear]) -> type[nn.Module]:
+        return Int8Linear if int8 and all(map(Int8Linear.suits, linears)) else PackedLinear
+
+    if type(module) is nn.Linear:
+        return linear_class([module])(module)
+    # A projection that is under an adapter or in FP8 is not among these, and keeps its module from being fused.
+    projections = [child for child in module.children() if type(child) is nn.Linear]
+    match kind_of(module):
+        case Kind.PLAIN_ATTENTION if len(projections) == 4:
+            return FusedAttention(module, linear_class(projections))
+        case Kind.SWIGLU_MLP if len(projections) == 3:
+            return Int8MLP(module) if linear_class(projections) is Int8Linear else FusedMLP(module)
+        case Kind.RMS_NORM:
+            return RMSNorm(module)
+        case Kind.CENTRED_RMS_NORM:
+            return CentredRMSNorm(module)
+        case Kind.GATED_RMS_NORM:
+            return GatedRMSNorm(module)
+    return None
 
 
-def _is_swiglu(mlp: Any, linears: list[nn.Linear]) -> bool:
-    return len(linears) == 3 and mlp.config.hidden_act == "silu"
+class FusedAttention(nn.Module):
+    """One projection for queries, keys and values, and one rotation for the first two."""
+
+    def __init__(self, stock: Any, linear_class: type[nn.Module]) -> None:
+        super().__init__()
+        self.layer_idx = stock.layer_idx
+        self.head_dim = stock.head_dim
+        self.scaling = stock.scaling
+        self.query_heads = stock.q_proj.out_features // self.head_dim
+        self.key_heads = stock.k_proj.out_features // self.head_dim
+        self.qkv = linear_class(stock.q_proj, stock.k_proj, stock.v_proj)
+        self.out = linear_class(stock.o_proj)
+
+    def forward(
+        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], *, tree: Tree, **_: object
+    ) -> tuple[Tensor, None]:
+        """[1, rows, width] to the same. `position_embeddings` are the cosines and sines, [1, rows, head width]."""
+        projected = self.qkv(hidden_states).unflatten(-1, (-1, self.head_dim))
+        queries_and_keys, value = projected.split([self.query_heads + self.key_heads, self.key_heads], dim=2)
+        query, key = _rotate(queries_and_keys, *position_embeddings).split([self.query_heads, self.key_heads], dim=2)
+        query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+        attended, _weights = tree_attention(self, query, key, value, None, tree=tree, scaling=self.scaling)
+        return self.out(attended.flatten(2)), None
+
+
+def _rotate(x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+    """Rotary positions for [1, rows, heads, width]. Each column turns with the one that is half a head away."""
+    cosines, sines = cosines[:, :, None], sines[:, :, None]
+    half = x.shape[-1] // 2
+    turned = x * cosines
+    turned[..., :half].addcmul_(x[..., half:], sines[..., :half], value=-1)
+    turned[..., half:].addcmul_(x[..., :half], sines[..., half:])
+    return turned
+
+
+class FusedMLP(nn.Module):
+    """A SwiGLU MLP whose activation and gating happen inside the matrix products."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.gate = PackedLinear(stock.gate_proj)
+        self.up = PackedLinear(stock.up_proj)
+        self.down = PackedLinear(stock.down_proj)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate = of_torch.linear(x, self.gate.packed, self.gate.bias, "swish")
+        return self.down(of_torch.linear_times(x, self.up.packed, self.up.bias, gate))
+
+
+class Int8MLP(nn.Module):
+    """A SwiGLU MLP in int8, which quantises its input once for both of the products that take it."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.gate = Int8Linear(stock.gate_proj)
+        self.up = Int8Linear(stock.up_proj)
+        self.down = Int8Linear(stock.down_proj)
+
+    def forward(self, x: Tensor) -> Tensor:
+        quantised, scales = self.gate.quantise(x)
+        gate = F.silu(self.gate.product(quantised).mul_(scales), inplace=True)
+        # `up` lacks the tokens' scales. They pass through `down` unchanged, so they are applied to its narrower output.
+        quantised, inner_scales = self.down.quantise(gate.mul_(self.up.product(quantised)))
+        return self.down.product(quantised).mul_(scales * inner_scales)
+
+
+class RMSNorm(Norm):
+    def forward(self, x: Tensor) -> Tensor:
+        return _normalised(x, self.epsilon).mul_(self.weight)
+
+
+class CentredRMSNorm(Norm):
+    def forward(self, x: Tensor) -> Tensor:
+        normalised = _normalised(x, self.epsilon)
+        return normalised.addcmul_(normalised, self.weight)
+
+
+class GatedRMSNorm(Norm):
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return _normalised(x, self.epsilon).mul_(self.weight).mul_(F.silu(gate))
+
+
+def _normalised(x: Tensor, epsilon: float) -> Tensor:
+    """`x` over its root mean square, as a new tensor. The stock norms make an fp32 copy and go over it five times."""
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float()
+    return x * length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_().to(x.dtype)

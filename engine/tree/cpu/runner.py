@@ -1,10 +1,12 @@
 """Running passes on a CPU. Under a backlog two run side by side, each on half of the cores.
 
-Cores that share a pass wait for each other after every operation, and for Python between operations.
+That is quicker than one after the other: cores that share a pass wait for each other after every operation, and for
+Python between operations.
 """
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -27,10 +29,12 @@ RELEASE_EVERY_S = 30  # Rarely, since the next pass then has to fault its pages 
 
 
 @dataclass
-class Started:
+class QueuedPass:
+    """A pass that the engine has handed over. Once it has run, `result` holds its `checked_read`, or its error."""
+
     variant: Variant
     batch: Pass
-    sums: Future[Tensor] = field(default_factory=Future)
+    result: Future[Tensor] = field(default_factory=Future)
 
     @property
     def rows(self) -> int:
@@ -38,56 +42,65 @@ class Started:
 
 
 class CpuRunner:
-    """A pass runs once it is waited for, by which time the engine has started the next, if there is one."""
+    """`start` only queues a pass. It runs once the engine waits for it, and by then the next is queued, if any is."""
 
     description = "portable kernels"
 
     def __init__(self, backbone: Backbone, pools: Pools) -> None:
-        self.backbone, self.pools = backbone, pools
+        self.backbone = backbone
+        self.pools = pools
         self.threads = torch.get_num_threads()  # Of the thread that loads. The engine's own may inherit any count.
         self.overlaps = self.threads > 1  # Each of a pair needs a thread.
-        self._unrun: list[Started] = []
-        self._release_at = 0.0
+        self._queue: deque[QueuedPass] = deque()
+        self._next_release_s = 0.0
 
     def start(self, variant: Variant, batch: Pass) -> Callable[[], Tensor]:
-        self._unrun.append(Started(variant, batch))
-        return partial(self._wait, self._unrun[-1])
+        queued = QueuedPass(variant, batch)
+        self._queue.append(queued)
+        return partial(self._wait, queued)
 
-    def _wait(self, started: Started) -> Tensor:
-        if not started.sums.done():
+    def _wait(self, queued: QueuedPass) -> Tensor:
+        if not queued.result.done():  # It is done already if it ran beside the one before it.
             self._run_next()
-        return started.sums.result()
+        return queued.result.result()
 
     def _run_next(self) -> None:
-        """Settles every pass that it takes up, whatever goes wrong."""
-        taken = [self._unrun.pop(0)]
-        if self._unrun and _go_together(taken[0], self._unrun[0]):
-            taken.append(self._unrun.pop(0))
+        """Runs the first pass in the queue, or the first two. Each gets a result or an error, whatever goes wrong."""
+        first = self._queue.popleft()
+        taken = [first]
+        if self._queue and _go_together(first, self._queue[0]):
+            taken.append(self._queue.popleft())
         try:
-            if time.monotonic() > self._release_at:
-                release_freed_memory()
-                self._release_at = time.monotonic() + RELEASE_EVERY_S
-            self.backbone.select(taken[0].variant)
+            self._release_memory_if_due()
+            self.backbone.select(first.variant)
             if len(taken) == 2:
-                self._run_pair(*sorted(taken, key=lambda started: started.rows))
-            for started in taken:  # A pass that is alone, or one whose helper thread died.
-                if not started.sums.done():
-                    self._run(started, self.threads)
+                smaller, larger = sorted(taken, key=lambda queued: queued.rows)
+                self._run_pair(smaller, larger)
+            for queued in taken:
+                if not queued.result.done():  # It is alone, or its helper thread died.
+                    self._run(queued, self.threads)
         except Exception as error:
-            for started in taken:
-                fail(started.sums, error)
+            for queued in taken:
+                fail(queued.result, error)
 
-    def _run_pair(self, smaller: Started, larger: Started) -> None:
-        """The helper thread ends with its pass, for the reason that `in_passing_thread` gives."""
+    def _release_memory_if_due(self) -> None:
+        if time.monotonic() > self._next_release_s:
+            release_freed_memory()
+            self._next_release_s = time.monotonic() + RELEASE_EVERY_S
+
+    def _run_pair(self, smaller: QueuedPass, larger: QueuedPass) -> None:
+        """The smaller runs on a helper thread. When it ends, the larger takes all the cores from its next layer on.
+
+        The helper is a new thread each time, for the reason that `in_passing_thread` gives.
+        """
         helper_threads = self.threads // 2
 
         def take_freed_cores(*_: object) -> None:
-            if smaller.sums.done():
+            if smaller.result.done():
                 use_threads(self.threads)
 
         helper = threading.Thread(target=self._run, args=(smaller, helper_threads), name="turnout-helper", daemon=True)
-        with ExitStack() as undo:
-            undo.enter_context(threads_restored_to(self.threads))
+        with threads_restored_to(self.threads), ExitStack() as undo:
             for layer in self.backbone.layers:
                 undo.enter_context(layer.register_forward_pre_hook(take_freed_cores))
             helper.start()
@@ -95,12 +108,15 @@ class CpuRunner:
             self._run(larger, self.threads - helper_threads)
 
     @torch.inference_mode()
-    def _run(self, started: Started, threads: int) -> None:
+    def _run(self, queued: QueuedPass, threads: int) -> None:
         use_threads(threads)
-        settle(started.sums, lambda: checked_read(self.backbone.hidden(started.batch, self.pools), started.batch))
+        settle(queued.result, lambda: checked_read(self.backbone.hidden(queued.batch, self.pools), queued.batch))
 
 
-def _go_together(first: Started, second: Started) -> bool:
+def _go_together(first: QueuedPass, second: QueuedPass) -> bool:
     """The first one's answers wait for both, so the second may not be much larger."""
-    fits = min(first.rows, second.rows) >= LEAST_PAIRED_ROWS and second.rows <= 2 * first.rows
-    return fits and first.variant == second.variant
+    return (
+        first.variant == second.variant
+        and min(first.rows, second.rows) >= LEAST_PAIRED_ROWS
+        and second.rows <= 2 * first.rows
+    )

@@ -14,7 +14,7 @@ NAME = "turnout_triton"  # transformers takes any name with "flash" in it for on
 LOG2_E = 1.4426950408889634
 
 
-def flash_tree_attention(
+def kernel_tree_attention(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -44,16 +44,20 @@ def attend(
     pools = [tree.pools[layer, name] for name in ("keys", "values")]
     for pool, own in zip(pools, (key, value), strict=True):
         keep_rows(pool, own, tree["write_slots"])
-    (rows, heads, width), output = query.shape, torch.empty_like(query)
+    rows, heads, width = query.shape
+    output = torch.empty_like(query)
     # Wide heads need smaller blocks, to stay within the 99 KB of shared memory that consumer cards have.
-    block_keys, stages = (32, 1) if width > 128 else (64, 2)
+    if width > 128:
+        block_keys, warps, stages = 32, 8, 1
+    else:
+        block_keys, warps, stages = 64, 4, 2
     _attend[rows // TILE_ROWS, heads](
         query, key, value, *pools, output,
         tree["own_keys"], tree["cached_keys"], tree["key_ranges"], tree["positions"],
         (scaling or width**-0.5) * LOG2_E,
         HEADS=heads, KEY_HEADS=key.shape[1], WIDTH=width, WINDOW=sliding_window or 0,
         ROWS=TILE_ROWS, KEYS=block_keys, COLUMNS=max(16, triton.next_power_of_2(width)),
-        num_warps=8 if width > 128 else 4, num_stages=stages,
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return output
 
@@ -64,7 +68,11 @@ def _attend(
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr, WINDOW: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """One tile of rows, and one head."""
+    """Attention for one tile of rows and one head: over the cached keys in its range, and then over the pass's own.
+
+    The softmax is a running one. For each row, `top` is the highest score so far, `total` the sum of the weights
+    relative to that, and `mixed` the weighted sum of the values.
+    """
     tile, head = tl.program_id(0), tl.program_id(1)
     rows, columns = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     places = (rows[:, None].to(tl.int64) * HEADS + head) * WIDTH + columns[None, :]
@@ -95,7 +103,10 @@ def _attend(
 
 @triton.jit
 def _describe(table, first, stop, rows, row_positions, WINDOW: tl.constexpr, KEYS: tl.constexpr):
-    """Where a block's keys are, and which rows see each. Past `stop` it is slot 0, which nobody sees."""
+    """Where a block's keys are [keys], and which rows see each [rows, keys]. Past `stop` is slot 0, which none sees.
+
+    `table` has four numbers for each key: its slot, its position, and the range of rows that see it.
+    """
     numbers = first + tl.arange(0, KEYS)
     entries, real = table + 4 * numbers, numbers < stop
     seen_from, seen_until = tl.load(entries + 2, real, 0).to(tl.int32), tl.load(entries + 3, real, 0).to(tl.int32)
@@ -110,7 +121,7 @@ def _take_in(
     queries, keys, values, slots, seen, scale, top, total, mixed,
     KEY_HEADS: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """One step of the running softmax."""
+    """One step of the running softmax: `top`, `total` and `mixed` once this block of keys is counted."""
     columns = tl.arange(0, COLUMNS)[None, :]
     places = slots[:, None] * (KEY_HEADS * WIDTH) + columns
     scores = tl.dot(queries, tl.trans(tl.load(keys + places, columns < WIDTH, 0.0))) * scale
@@ -121,4 +132,4 @@ def _take_in(
     return new_top, total * decay + tl.sum(weights, 1), tl.dot(weights.to(block.dtype), block, mixed * decay[:, None])
 
 
-AttentionInterface.register(NAME, flash_tree_attention)
+AttentionInterface.register(NAME, kernel_tree_attention)

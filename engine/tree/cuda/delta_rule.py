@@ -9,18 +9,20 @@ for the runs that exist.
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor, nn
+from torch import Tensor
 
 from turnout.engine.tree.cuda.layout import CHUNK_ROWS, Layout
 from turnout.engine.tree.cuda.scan_order import LANES
+from turnout.engine.tree.recurrent import DeltaNet
 
 VALUE_COLUMNS = 32  # A memory's columns never mix, so each program carries only so many of them.
 
 
-def tree_delta_rule(net: nn.Module, convolved: Tensor, decays: Tensor, strengths: Tensor, tree: Layout) -> Tensor:
+def tree_delta_rule(net: DeltaNet, convolved: Tensor, decays: Tensor, strengths: Tensor, tree: Layout) -> Tensor:
     """`convolved` is [rows, queries + keys + values]. `decays` and `strengths` are [rows, heads], as projected.
 
-    Returns [rows, values], in which the padding's rows are left unwritten.
+    Returns [rows, values], in which the padding's rows are left unwritten. It writes the final memories that the cache
+    keeps into `tree.pools`.
     """
     rows, heads = decays.shape
     sizes = {
@@ -172,5 +174,5 @@ def _scan_runs(
 
 @triton.jit
 def _state_at(place, scratch, pool, STATE_SIZE: tl.constexpr):
-    """A place as `scan_order.py` has them."""
+    """The address of the state at a place: from 0 up it is in `scratch`, and from -2 down in `pool`."""
     return tl.where(place >= 0, scratch + place * STATE_SIZE, pool + (-2 - place) * STATE_SIZE)

@@ -10,44 +10,38 @@ A *choice* is one of a row's experts, numbered `row * choices + rank`.
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor, nn
+from torch import Tensor
 
 LISTING_BLOCK = 1024
-COLUMNS, DEPTH = 64, 64  # A program's share of an expert's outputs, and how many inputs it multiplies in one step.
+COLUMNS = 64  # A program's share of an expert's outputs.
+DEPTH = 64  # How many inputs it multiplies in one step.
 SHARES = 4  # So many programs divide an expert's rows between them, or a popular expert would finish last by far.
 
 
-def is_plain(experts: nn.Module) -> bool:
-    """Whether these are SwiGLU experts in the layout that most of transformers' models have."""
-    wanted = {"has_gate": True, "has_bias": False, "is_transposed": False}
-    return (
-        all(getattr(experts, name, None) == value for name, value in wanted.items())
-        and getattr(experts, "is_concatenated", True)
-        and not getattr(experts, "has_post_expert_norm", False)
-        and experts._apply_gate.__name__ == "_default_apply_gate"
-        and getattr(experts.config, "hidden_act", None) == "silu"
-        and experts.gate_up_proj.is_contiguous()
-        and experts.down_proj.is_contiguous()
-    )
+def run_experts(x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """The weighted sum of each row's SwiGLU experts. `x` and the result are [rows, width].
 
-
-def flash_experts(experts: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """Stands in for the module's own `forward`: [rows, width], and each row's experts and weights [rows, choices]."""
-    (count, width, inner), (rows, choices) = experts.down_proj.shape, top_k_index.shape
+    `chosen` and `weights` are [rows, choices]. `gate_up` [experts, 2 * inner, width] and `down`
+    [experts, width, inner] are contiguous.
+    """
+    experts, width, inner = down.shape
+    rows, choices = chosen.shape
     # A row chooses an expert at most once, so no expert's list is longer than the rows.
-    lists, lengths = top_k_index.new_empty(count, rows, dtype=torch.int32), top_k_index.new_empty(count)
-    _list_choices[(count,)](top_k_index.contiguous(), lists, lengths, rows, CHOICES=choices, BLOCK=LISTING_BLOCK)
+    lists = chosen.new_empty(experts, rows, dtype=torch.int32)
+    lengths = chosen.new_empty(experts)
+    _list_choices[(experts,)](chosen.contiguous(), lists, lengths, rows, CHOICES=choices, BLOCK=LISTING_BLOCK)
 
     # Short lists are bound by reading the weights, and long ones by arithmetic, which wider tiles do better.
-    options = {"ROWS": 32 if rows * choices <= 32 * count else 64, "COLUMNS": COLUMNS, "DEPTH": DEPTH, "num_stages": 3}
-    gated = hidden_states.new_empty(rows * choices, inner)
-    _multiply_listed[triton.cdiv(inner, COLUMNS), SHARES, count](
-        hidden_states.contiguous(), experts.gate_up_proj, None, lists, lengths, gated, rows,
+    tile_rows = 32 if rows * choices <= 32 * experts else 64
+    options = {"ROWS": tile_rows, "COLUMNS": COLUMNS, "DEPTH": DEPTH, "num_stages": 3}
+    gated = x.new_empty(rows * choices, inner)
+    _multiply_listed[triton.cdiv(inner, COLUMNS), SHARES, experts](
+        x.contiguous(), gate_up, None, lists, lengths, gated, rows,
         INPUTS=width, OUTPUTS=inner, CHOICES_PER_INPUT=choices, GATED=True, **options,
     )  # fmt: skip
-    weighted = hidden_states.new_empty(rows, choices, width)
-    _multiply_listed[triton.cdiv(width, COLUMNS), SHARES, count](
-        gated, experts.down_proj, top_k_weights.contiguous(), lists, lengths, weighted, rows,
+    weighted = x.new_empty(rows, choices, width)
+    _multiply_listed[triton.cdiv(width, COLUMNS), SHARES, experts](
+        gated, down, weights.contiguous(), lists, lengths, weighted, rows,
         INPUTS=inner, OUTPUTS=width, CHOICES_PER_INPUT=1, GATED=False, **options,
     )  # fmt: skip
     return weighted.sum(1)
@@ -55,7 +49,7 @@ def flash_experts(experts: nn.Module, hidden_states: Tensor, top_k_index: Tensor
 
 @triton.jit(do_not_specialize=["rows"])
 def _list_choices(chosen, lists, lengths, rows, CHOICES: tl.constexpr, BLOCK: tl.constexpr):
-    """The choices that fell on one expert, in order."""
+    """Writes the choices that fell on one expert into its row of `lists`, in order, and their count into `lengths`."""
     expert, length = tl.program_id(0), 0
     for first in range(0, rows * CHOICES, BLOCK):
         numbers = first + tl.arange(0, BLOCK)

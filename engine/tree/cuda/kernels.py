@@ -61,7 +61,7 @@ def _norm_and_rotate(
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
-    """Scaled by `offset + weight`."""
+    """[..., width] over its root mean square, times `offset + weight`."""
     x, width = x.contiguous(), x.shape[-1]
     output = torch.empty_like(x)
     _rms_norm[(x.numel() // width,)](
@@ -82,7 +82,7 @@ def _rms_norm(x, weight, output, epsilon, offset, WIDTH: tl.constexpr, BLOCK: tl
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """Both are [rows, width], with the same strides."""
+    """`silu(gate) * up`. Both are [rows, width], with the same strides."""
     output = gate.new_empty(gate.shape)
     rows, width = gate.shape
     _swiglu[rows, triton.cdiv(width, BLOCK)](gate, up, output, STRIDE=gate.stride(0), WIDTH=width, BLOCK=BLOCK)
@@ -100,8 +100,10 @@ def _swiglu(gate, up, output, STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: 
 
 def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """[rows, width] as FP8, and each row's scale."""
-    x, (rows, width) = x.contiguous(), x.shape
-    output, scales = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(rows, 1, dtype=torch.float32)
+    x = x.contiguous()
+    rows, width = x.shape
+    output = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(rows, 1, dtype=torch.float32)
     _to_fp8[(rows,)](x, output, scales, MOST=FP8_MAX, WIDTH=width, BLOCK=triton.next_power_of_2(width), num_warps=8)
     return output, scales
 

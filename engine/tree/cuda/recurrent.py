@@ -3,39 +3,50 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor, nn
+from torch import Tensor
 
 from turnout.engine.tree.cuda.delta_rule import tree_delta_rule
 from turnout.engine.tree.cuda.layout import Layout
+from turnout.engine.tree.internals.of_transformers import epsilon_of
+from turnout.engine.tree.recurrent import DeltaNet
 
 ROWS = 16  # For each program. It divides every shape's rows.
 
 
-def flash_delta_net(net: nn.Module, hidden_states: Tensor, *, tree: Layout, **_: object) -> Tensor:
-    """Stands in for the module's own `forward`."""
-    inputs, gates, strengths, decays = net.joined(hidden_states[0])
-    (rows, channels), taps = inputs.shape, net.conv_kernel_size
+def run_delta_net(
+    net: DeltaNet, inputs: Tensor, gates: Tensor, strengths: Tensor, decays: Tensor, tree: Layout
+) -> Tensor:
+    """All that lies between the net's input projections and its output projection. Returns [rows, values].
+
+    `inputs` is [rows, queries + keys + values], `gates` [rows, values], and `strengths` and `decays` [rows, heads].
+    It writes the final states that the cache keeps into `tree.pools`.
+    """
+    rows, channels = inputs.shape
+    taps = net.conv_kernel_size
+    tails = tree.pools[net.layer_idx, "tail"]
     convolved = inputs.new_empty(rows, channels)
-    queries_and_keys = (0, 2 * net.num_k_heads, net.head_k_dim, True)
-    values = (2 * net.key_dim, net.num_v_heads, net.head_v_dim, False)
-    for first_channel, heads, width, normalised in (queries_and_keys, values):
+
+    def convolve(first_channel: int, heads: int, width: int, normalised: bool) -> None:
         _convolve[rows // ROWS, heads](
-            inputs, tree.pools[net.layer_idx, "tail"], net.conv1d.weight, tree["taps"], tree["tail_slots"], convolved,
+            inputs, tails, net.conv1d.weight, tree["tap_places"], tree["tail_slots"], convolved,
             STRIDE=inputs.stride(0), CHANNELS=channels, TAPS=taps, FIRST_CHANNEL=first_channel, WIDTH=width,
             NORMALISED=normalised, ROWS=ROWS, COLUMNS=triton.next_power_of_2(width),
         )  # fmt: skip
-    mixed = tree_delta_rule(net, convolved, decays, strengths, tree)
+
+    convolve(0, 2 * net.num_k_heads, net.head_k_dim, normalised=True)  # The queries and keys.
+    convolve(2 * net.key_dim, net.num_v_heads, net.head_v_dim, normalised=False)  # The values.
+    output = tree_delta_rule(net, convolved, decays, strengths, tree)
     _gated_norm[rows // ROWS, net.num_v_heads](
-        mixed, gates, net.norm.weight, tree["taps"], net.norm.variance_epsilon,
+        output, gates, net.norm.weight, tree["tap_places"], epsilon_of(net.norm),
         STRIDE=gates.stride(0), TAPS=taps, HEADS=net.num_v_heads, WIDTH=net.head_v_dim,
         ROWS=ROWS, COLUMNS=triton.next_power_of_2(net.head_v_dim),
     )  # fmt: skip
-    return net.out_proj(mixed[None])
+    return output
 
 
 @triton.jit
 def _convolve(
-    inputs, tails, weight, taps, tail_slots, output,
+    inputs, tails, weight, tap_places, tail_slots, output,
     STRIDE: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr, FIRST_CHANNEL: tl.constexpr, WIDTH: tl.constexpr,
     NORMALISED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -49,7 +60,8 @@ def _convolve(
     slots = tl.load(tail_slots + rows)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for tap in tl.static_range(TAPS):
-        places = tl.load(taps + rows * TAPS + tap)  # As `scan_order.py` has them.
+        # A place is a row of `inputs`, or -1 for zeros, or from -2 down a row of `tails`.
+        places = tl.load(tap_places + rows * TAPS + tap)
         own = tl.load(inputs + places * STRIDE + channels, inside & (places >= 0), 0.0)
         cached = tl.load(tails + (-2 - places) * CHANNELS + channels, inside & (places < -1), 0.0)
         earlier = tl.where(places >= 0, own, cached)
@@ -64,15 +76,15 @@ def _convolve(
 
 @triton.jit
 def _gated_norm(
-    mixed, gates, weight, taps, epsilon,
+    mixed, gates, weight, tap_places, epsilon,
     STRIDE: tl.constexpr, TAPS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """In place. The padding's rows, which the scan never wrote, become zeros."""
+    """RMS-norms each head of `mixed` and gates it, in place. Padding, which the scan never wrote, becomes zeros."""
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     channels, inside = tl.program_id(1) * WIDTH + columns, columns < WIDTH
-    real = inside & (tl.load(taps + rows * TAPS + TAPS - 1) >= 0)
+    real = inside & (tl.load(tap_places + rows * TAPS + TAPS - 1) >= 0)
     places = mixed + rows * (HEADS * WIDTH) + channels
     x = tl.load(places, real, 0.0).to(tl.float32)
     gate = tl.load(gates + rows * STRIDE + channels, real, 0.0).to(tl.float32)

@@ -4,6 +4,7 @@ import logging
 import random
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
@@ -40,21 +41,14 @@ def choose_runner(backbone: Backbone, pools: Pools, variants: Sequence[Variant],
 
 @torch.inference_mode()
 def checked_runner(backbone: Backbone, pools: Pools, variants: Sequence[Variant], max_rows: int) -> Runner:
-    requests = check_requests(
-        backbone, min(STATE_TOKENS, max_rows // 2, pools.token_slots // 2, backbone.max_positions // 2)
-    )
-    expected = {}
-    for variant in variants:
-        backbone.select(variant)
-        # The plain way: each question alone, as one sequence, with no cache.
-        alone = [Segment(s.path(), None, [(s.start + a, s.start + b) for a, b in s.reads]) for r in requests for s in r]
-        expected[variant] = torch.cat([backbone.vectors([segment])[0] for segment in alone]).cpu()
+    """The fast runner if it matches the portable path on a few requests. Otherwise the portable one, with a warning."""
+    most_state_tokens = min(STATE_TOKENS, max_rows // 2, pools.token_slots // 2, backbone.max_positions // 2)
+    requests = check_requests(backbone, most_state_tokens)
+    expected = {variant: _run_plainly(backbone, variant, requests) for variant in variants}
 
     def check(runner: Runner) -> None:
         for variant, vectors in expected.items():
-            check_close(
-                _run(runner, variant, requests, backbone.recurrent), vectors, backbone.dtype, "the portable path's"
-            )
+            check_close(_run_with_cache(runner, variant, requests), vectors, backbone.dtype, "the portable path's")
 
     try:
         with ExitStack() as undo:
@@ -63,7 +57,7 @@ def checked_runner(backbone: Backbone, pools: Pools, variants: Sequence[Variant]
             fast = FastRunner(backbone, pools, undo)
             check(fast)
             _add_graphs(fast, variants, max_rows, check)
-            undo.pop_all()
+            undo.pop_all()  # The kernels stay in.
             return fast
     except ImportError as error:
         return _portable(backbone, pools, f"{error.name} is missing; install turnout[gpu]")
@@ -73,7 +67,9 @@ def checked_runner(backbone: Backbone, pools: Pools, variants: Sequence[Variant]
 
 
 def _reason(error: Exception) -> str:
-    return (str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}").splitlines()[0][:200]
+    """One short line, for a runner's description."""
+    text = str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
+    return text.splitlines()[0][:200]
 
 
 def _add_graphs(
@@ -94,7 +90,7 @@ def _add_graphs(
             return
         except (RuntimeError, LoadError) as error:  # Out of memory, most likely.
             fast.drop_graphs(_reason(error))
-    log.warning("Serving on %s.", fast.description)
+    log.warning("Short requests will be slower than they could be: serving on %s.", fast.description)
     torch.cuda.empty_cache()
     check(fast)
 
@@ -108,7 +104,7 @@ def _has_grouped_kernel(backbone: Backbone) -> bool:
 
 
 def _portable(backbone: Backbone, pools: Pools, reason: str) -> Runner:
-    log.warning("Serving on the portable path, which is slower: %s.", reason)
+    log.warning("Serving on the portable path (plain torch), which is slower than the GPU kernels: %s.", reason)
     return PortableRunner(backbone, pools, f"portable kernels ({reason})")
 
 
@@ -126,7 +122,8 @@ def check_requests(backbone: Backbone, most_state_tokens: int) -> list[list[Segm
     def question(state: Segment, ids: list[int]) -> Segment:
         return Segment(ids, state, [(0, 4), (len(ids) - 1, len(ids))])
 
-    long = Segment(tokens(max(TILE_ROWS, (most_state_tokens - 1) // TILE_ROWS * TILE_ROWS) + 1))
+    whole_tiles = max(1, (most_state_tokens - 1) // TILE_ROWS)
+    long = Segment(tokens(whole_tiles * TILE_ROWS + 1))
     question_tokens = QUESTION_TOKENS if long.end > 2 * QUESTION_TOKENS else TILE_ROWS
     opening = tokens(BLOCK_TOKENS)  # Questions that share it fork at a recurrent state that the cache does not keep.
     return [
@@ -136,8 +133,21 @@ def check_requests(backbone: Backbone, most_state_tokens: int) -> list[list[Segm
     ]
 
 
-def _run(runner: Runner, variant: Variant, requests: list[list[Segment]], recurrent: bool) -> Tensor:
-    cache, vectors = PrefixCache(runner.pools.token_slots // BLOCK_TOKENS, 2 * recurrent, recurrent), []
+def _run_plainly(backbone: Backbone, variant: Variant, requests: list[list[Segment]]) -> Tensor:
+    """[all reads, width] on the host. Each question runs alone, as one sequence, with no cache."""
+    backbone.select(variant)
+    vectors = []
+    for question in chain.from_iterable(requests):
+        reads = [(question.start + start, question.start + stop) for start, stop in question.reads]
+        vectors += backbone.vectors([Segment(question.path(), None, reads)])
+    return torch.cat(vectors).cpu()
+
+
+def _run_with_cache(runner: Runner, variant: Variant, requests: list[list[Segment]]) -> Tensor:
+    """The same from one pass for each request. It overwrites the start of the runner's pools."""
+    recurrent = runner.backbone.recurrent
+    cache = PrefixCache(runner.pools.token_slots // BLOCK_TOKENS, 2 if recurrent else 0, recurrent)
+    vectors = []
     for segments in requests:
         cache.begin([])
         plan = Plan(cache)

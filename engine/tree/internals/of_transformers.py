@@ -49,6 +49,8 @@ _KINDS = {family + ending: kind for families, ending, kind in _ENDINGS for famil
 
 def kind_of(module: Any) -> Kind | None:
     """None for a module of which nothing is known. Such a module runs as transformers wrote it."""
+    if not type(module).__module__.startswith("transformers"):
+        return None
     name = type(module).__name__
     if name.endswith("Experts"):
         return Kind.SWIGLU_EXPERTS if _are_swiglu_experts(module) else Kind.OTHER_EXPERTS
