@@ -118,12 +118,18 @@ class NoCard(Card):
 
 class Bench:
     def __init__(self, card: Card, rehearsal: bool) -> None:
-        self.card, self.device, self.rehearsal = card, card.device, rehearsal
-        self.repeats, self.seconds, self.longest = (2, 0.2, 2000) if rehearsal else (30, 8.0, 32_000)
+        self.card = card
+        self.device = card.device
+        self.rehearsal = rehearsal
+        self.repeats = 2 if rehearsal else 30
+        self.load_s = 0.2 if rehearsal else 8.0
+        self.longest_tokens = 2000 if rehearsal else 32_000
         self.rng = random.Random(0)
         self.results_file = None if rehearsal else RESULTS
         self.results: dict[str, Any] = {"device": card.name(), "torch": torch.__version__, "weights": "random"}
-        square = torch.randn(*[256 if rehearsal else 8192] * 2, device=self.device, dtype=torch.bfloat16)
+        # The card's own ceilings, from a large product and a large copy.
+        side = 256 if rehearsal else 8192
+        square = torch.randn(side, side, device=self.device, dtype=torch.bfloat16)
         self.flops = 2 * len(square) ** 3 / self.median_ms(lambda: square @ square, self.repeats) * 1e3
         self.bytes_per_s = 2 * square.nbytes / self.median_ms(square.clone, self.repeats) * 1e3
         self.note(tflops=self.flops / 1e12, terabytes_per_s=self.bytes_per_s / 1e12)
@@ -159,10 +165,11 @@ class Bench:
 
     def arithmetic_ms(self, model: Any, workload: Workload) -> float:
         """The layers' matrix products alone, at this card's measured rate."""
-        config, layers = model.config, model.model.layers.named_parameters()
-        used = getattr(config, "num_experts_per_tok", 1) / getattr(config, "num_experts", 1)
-        active = sum(weight.numel() * (used if ".experts." in name else 1) for name, weight in layers)
-        return 1e3 * 2 * active * workload.tokens / self.flops
+        share_of_experts = getattr(model.config, "num_experts_per_tok", 1) / getattr(model.config, "num_experts", 1)
+        active_weights = 0.0
+        for name, weight in model.model.layers.named_parameters():
+            active_weights += weight.numel() * share_of_experts if ".experts." in name else weight.numel()
+        return 1e3 * 2 * active_weights * workload.tokens / self.flops
 
     def floor_ms(self, model: Any, workload: Workload) -> float:
         """The longer of the arithmetic and of reading the weights once."""
@@ -190,7 +197,7 @@ class Bench:
         backbone, settings = Backbone(model), Settings(cache_gib=cache_gib)
         if quantise:
             fp8.quantise(backbone)
-        engine = assemble(backbone, [Variant()], self.longest + 768, batch_tokens, settings)
+        engine = assemble(backbone, [Variant()], self.longest_tokens + 768, batch_tokens, settings)
         self.card.check_graphs(engine)
         return engine
 
@@ -219,7 +226,7 @@ class Bench:
     def throughput(self, engine: TorchEngine, key: str, workload: Workload) -> None:
         def client(_: int) -> int:
             count = 0
-            while time.perf_counter() < started + self.seconds:
+            while time.perf_counter() < started + self.load_s:
                 ask(engine, request(self.rng, workload))
                 count += 1
             return count
@@ -241,7 +248,7 @@ class Bench:
 
     def memory(self, engine: TorchEngine) -> None:
         self.card.forget_peak()
-        elapsed_ms = self.elapsed_ms(partial(ask, engine, request(self.rng, Workload(self.longest, 2, 40))))
+        elapsed_ms = self.elapsed_ms(partial(ask, engine, request(self.rng, Workload(self.longest_tokens, 2, 40))))
         held = sum(weight.nbytes for weight in engine.backbone.model.parameters()) + CACHE_GIB * 2**30
         self.note(
             longest_state_ms=elapsed_ms,
@@ -251,7 +258,7 @@ class Bench:
 
     def headline(self) -> None:
         workloads = {"short_1q": SHORT_SINGLE, "short_6q": SHORT, "long_5q": LONG}
-        with closing(self.serve("4B", workloads, CACHE_GIB, 8192)) as engine:
+        with closing(self.serve("4B", workloads, CACHE_GIB, batch_tokens=8192)) as engine:
             self.throughput(engine, "requests_per_s", SHORT)
             self.throughput(engine, "long_3q_requests_per_s", THREE_LONG)
             self.tail(engine)
@@ -263,7 +270,7 @@ class Bench:
             return
         model, segments = self.model("4B"), request(self.rng, LONG)
         plain = self.reference(model, segments)
-        with closing(self.start(model, 4, 2560, quantise=True)) as engine:
+        with closing(self.start(model, cache_gib=4, batch_tokens=2560, quantise=True)) as engine:
             self.note(
                 fp8_kernels=engine.facts["kernels"],
                 fp8_hidden_state_drift=float((ask(engine, segments) - plain).norm() / plain.norm()),
@@ -289,13 +296,17 @@ class Bench:
         if self.card.total_bytes() < EXPERTS_CARD_BYTES:
             self.note(experts_skipped="the 35B shape needs an 80 GB card")
             return
-        engine, shares = self.serve("35B-A3B", {"moe_1q": SINGLE}, 2, 1024), []
+        engine = self.serve("35B-A3B", {"moe_1q": SINGLE}, cache_gib=2, batch_tokens=1024)
         engine.close()
+        shares = []
+
+        def note_share_used(router: Any, _inputs: object, outputs: tuple[Tensor, ...]) -> None:
+            *_, chosen_experts = outputs
+            shares.append(len(chosen_experts.unique()) / len(router.weight))
+
         for name, router in engine.backbone.layers.named_modules():
             if name.endswith("mlp.gate"):
-                router.register_forward_hook(
-                    lambda gate, _, out: shares.append(len(out[-1].unique()) / len(gate.weight))
-                )
+                router.register_forward_hook(note_share_used)
         with torch.inference_mode():  # Too long for any graph, so the hooks run.
             engine.runner.start(Variant(), whole_pass(request(self.rng, Workload(1100, 1, 40)), True))()
         self.note(moe_share_of_experts_used=statistics.mean(shares))

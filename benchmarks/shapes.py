@@ -37,7 +37,9 @@ class Workload(NamedTuple):
         return self.state_tokens + self.questions * self.question_tokens
 
 
-SHORT_SINGLE, SHORT, LONG = Workload(30, 1, 40), Workload(30, 6, 40), Workload(2200, 5, 40)
+SHORT_SINGLE = Workload(30, 1, 40)
+SHORT = Workload(30, 6, 40)
+LONG = Workload(2200, 5, 40)
 SINGLE = Workload(460, 1, 40)
 THREE_LONG = Workload(700, 3, 40)  # Each question's prompt is 740 tokens.
 

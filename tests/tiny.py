@@ -131,7 +131,9 @@ def plain_vectors(stock_model, segment):
     """One segment's reads."""
     spans, part = [], segment
     while part:
-        spans, part = spans + [(part.start, part.end)] * part.two_way, part.parent
+        if part.two_way:
+            spans.append((part.start, part.end))
+        part = part.parent
     hidden = plain_hidden(stock_model, segment.path(), spans)[segment.start :]
     return torch.stack([hidden[start:stop].mean(0) for start, stop in segment.reads])
 
@@ -150,6 +152,8 @@ def random_forest(rng, reads, longest=90, two_way=False):
         (parent, level), ids = rng.choice(parents), tokens()
         starts = [rng.randrange(len(ids)) for _ in range(rng.choice([0, 1, 1, 2]))]
         segment = Segment(ids, parent, [(start, rng.randint(start + 1, len(ids))) for start in starts], two_way)
-        parents += [(segment, level + 1)] * (level < 2)
-        segments += [segment] * bool(starts)
+        if level < 2:
+            parents.append((segment, level + 1))
+        if starts:
+            segments.append(segment)
     return segments

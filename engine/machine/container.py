@@ -2,36 +2,57 @@
 
 import math
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 ROOT = Path("/")
-# For versions 2 and 1 of cgroups: the file with the limit, the one with the usage, and how memory.stat's keys begin.
-MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+
+
+class MemoryFiles(NamedTuple):
+    limit: str
+    usage: str
+    statistic_prefix: str  # How the keys in memory.stat begin.
+
+
+MEMORY_FILES = (
+    MemoryFiles("memory.max", "memory.current", ""),  # Version 2 of control groups.
+    MemoryFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),  # Version 1.
+)
 
 
 def cpu_quota() -> int | None:
     """In whole cores, or None if there is none. Rounded down, since a throttled thread holds up all the others."""
     quotas = []
     for group in _groups("cpu"):
-        stated = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
-        if stated and stated[0].isdecimal():  # "max" and "-1" mean no limit.
-            quotas.append(max(1, int(stated[0]) // int(stated[1])))
+        # Version 2 has the allowed time and its period in one file, and version 1 in two.
+        words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if _is_a_limit(words):
+            allowed_us, period_us = map(int, words)
+            quotas.append(max(1, allowed_us // period_us))
     return min(quotas, default=None)
 
 
 def free_memory_bytes() -> float:
-    """Infinite if there is no limit. Cached files count as free, since the kernel drops them before it kills."""
+    """Infinite if there is no limit."""
     free = math.inf
     for group in _groups("memory"):
-        for limit_file, usage_file, prefix in MEMORY_FILES:
-            limit = _words(group / limit_file)
-            if not limit or not limit[0].isdecimal():
-                continue
-            words = _words(group / "memory.stat")
-            statistics = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-            cached = sum(statistics.get(prefix + key, 0) for key in ("active_file", "inactive_file"))
-            used = sum(map(int, _words(group / usage_file))) - cached
-            free = min(free, max(0, int(limit[0]) - used))
+        for files in MEMORY_FILES:
+            limit = _words(group / files.limit)
+            if _is_a_limit(limit):
+                free = min(free, max(0, int(limit[0]) - _used_bytes(group, files)))
     return free
+
+
+def _used_bytes(group: Path, files: MemoryFiles) -> int:
+    """Cached files count as free, since the kernel drops them before it kills."""
+    words = _words(group / "memory.stat")  # Each line is a key and a number.
+    statistics = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+    cached = sum(statistics.get(files.statistic_prefix + key, 0) for key in ("active_file", "inactive_file"))
+    return sum(map(int, _words(group / files.usage))) - cached
+
+
+def _is_a_limit(words: list[str]) -> bool:
+    """A missing file, "max" and "-1" all mean that there is none."""
+    return bool(words) and words[0].isdecimal()
 
 
 def _groups(controller: str) -> list[Path]:

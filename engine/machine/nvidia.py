@@ -8,7 +8,8 @@ import torch
 
 ROOT = Path("/")
 LEAST_DRIVERS = {"12": 525, "13": 580}  # By CUDA's major version, from NVIDIA's table of minor version compatibility.
-VENDOR, DISPLAY_CLASS = "0x10de", "0x03"  # As PCI numbers them.
+PCI_VENDOR = "0x10de"
+PCI_DISPLAY_CLASS = "0x03"
 CONTAINER_MARKS = (".dockerenv", "run/.containerenv", "run/systemd/container", ".singularity.d")
 WSL_DRIVER = "usr/lib/wsl/lib/libcuda.so.1"
 
@@ -54,15 +55,16 @@ def why_unusable() -> str:
 
 
 def why_no_kernels(device: torch.device) -> str | None:
-    """torch counts a card as available even when it has no code for it, and then fails on the first operation."""
+    """None if torch has code for this card. It counts one as available even if not, and fails on first use."""
     major, minor = torch.cuda.get_device_capability(device)
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    for kind, built_major, built_minor in built:
-        # Machine code (sm) runs within its own generation. Portable code (compute) also runs on later ones.
-        if (int(built_major), int(built_minor)) <= (major, minor) and (kind == "compute" or int(built_major) == major):
-            return None
-    if not built:
+    if not built:  # This build does not say.
         return None
+    for kind, built_major, built_minor in built:
+        card_is_new_enough = (int(built_major), int(built_minor)) <= (major, minor)
+        # Machine code (sm) runs within its own generation. Portable code (compute) also runs on later ones.
+        if card_is_new_enough and (kind == "compute" or int(built_major) == major):
+            return None
     return (
         f"torch {torch.__version__} has no kernels for its compute capability, {major}.{minor}. It has them for "
         f"{', '.join(torch.cuda.get_arch_list())}. Install a build of torch that supports this card."
@@ -87,6 +89,5 @@ def _in_container() -> bool:
 def _is_card(device: Path) -> bool:
     if (device / "driver").resolve().name == "vfio-pci":  # It is set aside for a virtual machine.
         return False
-    return (device / "vendor").read_text().strip() == VENDOR and (device / "class").read_text().startswith(
-        DISPLAY_CLASS
-    )
+    is_nvidia = (device / "vendor").read_text().strip() == PCI_VENDOR
+    return is_nvidia and (device / "class").read_text().startswith(PCI_DISPLAY_CLASS)
