@@ -3,6 +3,7 @@
 import argparse
 import random
 import time
+from collections.abc import Callable
 
 import torch
 from peft import get_peft_model
@@ -23,6 +24,18 @@ from turnout.training.fitting.trainable import mixed_precision
 
 QUESTIONS = dict(list(MIXED.items())[:5])
 LABELS = {"team": "billing", "refund": True, "urgency": 1, "repeat": False, "tone": "calm"}
+
+
+def fastest_step_s(loss: Callable[[], torch.Tensor], device: torch.device) -> float:
+    """The least of three timings of the forward and backward pass."""
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        loss().backward()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return min(times)
 
 
 def main() -> None:
@@ -52,21 +65,16 @@ def main() -> None:
         def padded_loss(rows: list[torch.Tensor] = rows) -> torch.Tensor:
             # Right padding needs no mask, and only the last token meets the vocabulary matrix, and ten rows of that.
             with mixed_precision(ours):
-                hidden = padded.get_decoder()(pad_sequence(rows, True).to(device), use_cache=False).last_hidden_state
+                hidden = padded.get_decoder()(
+                    pad_sequence(rows, batch_first=True).to(device), use_cache=False
+                ).last_hidden_state
             last = hidden[range(len(rows)), [len(row) - 1 for row in rows]]
             return -(last @ stock.lm_head.weight[:10].T).float().log_softmax(-1)[:, 0].sum()
 
-        rates = []
-        for loss in (tree_loss, padded_loss):
-            times = []
-            for _ in range(3):
-                started = time.perf_counter()
-                loss().backward()
-                if device.type == "cuda":
-                    torch.cuda.synchronize()
-                times.append(time.perf_counter() - started)
-            rates.append(args.cases / min(times))
-        print(f"{tokens}-token states: {rates[0]:.2f} cases/s against {rates[1]:.2f} ({rates[0] / rates[1]:.1f}x)")
+        tree_rate = args.cases / fastest_step_s(tree_loss, device)
+        padded_rate = args.cases / fastest_step_s(padded_loss, device)
+        speedup = tree_rate / padded_rate
+        print(f"{tokens}-token states: {tree_rate:.2f} cases/s against {padded_rate:.2f} ({speedup:.1f}x)")
 
 
 if __name__ == "__main__":

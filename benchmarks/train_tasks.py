@@ -31,11 +31,10 @@ from turnout.training.train import train
 class TfIdf:
     """Logistic regression on words and word pairs of the state, the proposed call, and the newest step alone."""
 
-    name = "TF-IDF"
-
     def __init__(self, cases: Sequence[Case], newest_step: bool) -> None:
-        self.name += " with the newest step apart" * newest_step
-        self.views = [self._whole, *[self._newest] * newest_step]
+        self.name = "TF-IDF with the newest step apart" if newest_step else "TF-IDF"
+        # Each view is a text that is taken from a case, and has word counts of its own.
+        self.views = [self._whole, self._newest] if newest_step else [self._whole]
         self.words = [
             TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True, max_features=50_000) for _ in self.views
         ]
@@ -46,12 +45,16 @@ class TfIdf:
 
     def answer(self, cases: Iterable[Case]) -> Iterator[Answers]:
         cases = list(cases)
-        for case, row in zip(cases, self.model.predict_proba(self._features(cases)) if cases else (), strict=True):
+        if not cases:
+            return
+        for case, row in zip(cases, self.model.predict_proba(self._features(cases)), strict=True):
             ((name, question),) = case.questions.items()
             known = dict(zip(self.model.classes_, row, strict=True))
-            offered = {option: known.get(option, 0) + 1e-9 for option in question.outcomes}
-            choice = {"probabilities": offered, "choice": max(offered, key=offered.__getitem__)}
-            yield {name: {"noul": known["true"]} if question.type == "noul" else choice}
+            if question.type == "noul":
+                yield {name: {"noul": known["true"]}}
+            else:
+                offered = {option: known.get(option, 0) + 1e-9 for option in question.outcomes}
+                yield {name: {"probabilities": offered, "choice": max(offered, key=offered.__getitem__)}}
 
     def _features(self, cases: Sequence[Case]) -> np.ndarray:
         return hstack([words.transform(map(view, cases)) for words, view in zip(self.words, self.views, strict=True)])
@@ -68,6 +71,7 @@ class TfIdf:
 
 
 def sixteen_options(case: Case, absent: bool) -> Case:
+    """The case with 16 of its options, chosen at random. If `absent`, the right one is not among them."""
     ((name, question),) = case.questions.items()
     right = case.labels[name]
     options = random.Random(case.id).sample([option for option in question.outcomes if option != right], 16)
@@ -102,12 +106,11 @@ def main() -> None:
         cases = [case for case in splits.training + splits.validation + splits.calibration if not is_post_error(case)]
         test = splits.test
     recipe = Recipe(base=SMALL_MODEL, frozen=args.frozen)
-    results = [train(cases, args.output / "decider", recipe, test, overwrite=True)]
-    print(
-        *results[0]["thresholds"],
-        f"From the files to the report: {(time.perf_counter() - started) / 60:.1f} minutes",
-        sep="\n",
-    )
+    evaluation = train(cases, args.output / "decider", recipe, test, overwrite=True)
+    minutes = (time.perf_counter() - started) / 60
+    evaluation["thresholds"] = [str(finding) for finding in evaluation["thresholds"]]  # As text, for the JSON file.
+    print(*evaluation["thresholds"], f"From the files to the report: {minutes:.1f} minutes", sep="\n")
+    results = [evaluation]
 
     if args.task == "banking77":
         with Decider(args.output / "decider") as decider:
