@@ -64,10 +64,9 @@ def main() -> None:
 
         def padded_loss(rows: list[torch.Tensor] = rows) -> torch.Tensor:
             # Right padding needs no mask, and only the last token meets the vocabulary matrix, and ten rows of that.
+            ids = pad_sequence(rows, batch_first=True).to(device)
             with mixed_precision(ours):
-                hidden = padded.get_decoder()(
-                    pad_sequence(rows, batch_first=True).to(device), use_cache=False
-                ).last_hidden_state
+                hidden = padded.get_decoder()(ids, use_cache=False).last_hidden_state
             last = hidden[range(len(rows)), [len(row) - 1 for row in rows]]
             return -(last @ stock.lm_head.weight[:10].T).float().log_softmax(-1)[:, 0].sum()
 

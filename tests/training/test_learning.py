@@ -36,7 +36,10 @@ def test_every_backbone_learns_and_serves_the_trainers_probabilities(
         learners.append(learner)
 
     monkeypatch.setattr(lora.AdapterTraining, "run", watched)
-    result = train(make_cases(60), tmp_path / "out", recipe(folder_of(kind), head=head, epochs=30, device=str(device)))
+    # This tiny model scales its logits down, and only its attention gets an adapter, so it learns slowly.
+    epochs = 45 if (kind, head) == ("moe", "labels") else 30
+    options = recipe(folder_of(kind), head=head, epochs=epochs, device=str(device))
+    result = train(make_cases(60), tmp_path / "out", options)
     loss_before, loss_after = losses
     assert loss_after < 0.97 * loss_before
     assert is_trained(tmp_path / "out")
