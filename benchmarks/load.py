@@ -7,7 +7,7 @@ import random
 import statistics
 import time
 from collections import Counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import psutil
@@ -19,14 +19,20 @@ UPSTREAM_S = 0.15  # About what hosted APIs are reported to take.
 QUESTIONS = dict(list(MIXED.items())[:2])
 
 
+class TimedReply(NamedTuple):
+    status: int
+    body: Any
+    seconds: float
+
+
 def body(rng: random.Random, tokens: int) -> dict[str, Any]:
     return {"model": "jev-latest", "state": text(rng, tokens), "questions": QUESTIONS}
 
 
-async def post(session: aiohttp.ClientSession, url: str, content: Any) -> tuple[int, Any, float]:
+async def post(session: aiohttp.ClientSession, url: str, content: Any) -> TimedReply:
     started = time.perf_counter()
     async with session.post(f"{url}/v1/systemone", json=content) as response:
-        return response.status, await response.json(), time.perf_counter() - started
+        return TimedReply(response.status, await response.json(), time.perf_counter() - started)
 
 
 async def shadow(model: str, record: str) -> None:
@@ -44,15 +50,17 @@ async def shadow(model: str, record: str) -> None:
 
     app = web.Application()
     app.router.add_post("/v1/systemone", answer)
-    await (runner := web.AppRunner(app)).setup()
+    runner = web.AppRunner(app)
+    await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
-    hosted, rng = f"http://127.0.0.1:{runner.addresses[0][1]}", random.Random(0)
+    [(host, port)] = runner.addresses
+    hosted, rng = f"http://{host}:{port}", random.Random(0)
     with server(model, "--upstream", hosted, "--record", record) as (front, _):
         async with aiohttp.ClientSession() as session:
             for tokens in (100, 1000):  # The local answer comes before the upstream's, and long after it.
                 times: dict[str, list[float]] = {hosted: [], front: []}
                 for url in [hosted, front] * 30:
-                    times[url].append((await post(session, url, body(rng, tokens)))[2])
+                    times[url].append((await post(session, url, body(rng, tokens))).seconds)
                     await asyncio.sleep(tokens / 4000)
                 direct, shadowed = (1e3 * statistics.median(each) for each in times.values())
                 print(f"Shadow mode, {tokens} tokens: {shadowed - direct:.1f} ms more than {direct:.1f} ms")
@@ -60,7 +68,7 @@ async def shadow(model: str, record: str) -> None:
 
 
 class Stress:
-    """Some requests are sent twice, alone and under load. Others' answers would show as a large difference."""
+    """It keeps answers from under load, to ask again alone. One that went to the wrong caller would differ."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str, process: psutil.Process) -> None:
         self.session, self.url, self.process, self.rng = session, url, process, random.Random(0)
@@ -114,7 +122,7 @@ async def stress(model: str, seconds: float) -> None:
             await load.run(f"Twice the capacity of {capacity:.1f} a second", seconds, 2 * capacity)
         with server(model, "--dtype", "float32") as (url, _):  # A new one, whose caches hold none of them.
             chosen = random.Random(0).sample(load.samples, 60)
-            alone = [(await post(session, url, content))[1]["answers"]["refund"]["noul"] for content, _ in chosen]
+            alone = [(await post(session, url, content)).body["answers"]["refund"]["noul"] for content, _ in chosen]
     worst = max(abs(noul - again) for (_, noul), again in zip(chosen, alone, strict=True))
     print(f"Of 60 answers under load, the furthest from its answer alone is off by {worst:.1e}")
 

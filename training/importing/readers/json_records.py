@@ -41,8 +41,8 @@ def skip_if_malformed(place: str, skips: Skips) -> Iterator[None]:
     try:
         yield
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
-        cause = f"no usable {str(error)[:30]}" if isinstance(error, KeyError) else "a field of the wrong kind"
-        skips.add(f"malformed records ({cause})", place)
+        cause = f"{str(error)[:30]} is missing or unknown" if isinstance(error, KeyError) else "a field has the wrong type"
+        skips.add(f"records that cannot be read ({cause})", place)
 
 
 def _is_one_document(path: Path) -> bool:
