@@ -3,7 +3,6 @@
 The state keeps the JSON that was sent, and stored deciders depend on its layout.
 """
 
-from contextlib import suppress
 from typing import Any
 
 from turnout.heads.errors import BadRequest
@@ -11,6 +10,7 @@ from turnout.server.dialects.call import Json
 from turnout.training.episodes import items
 
 ROLES = ("user", "assistant", "system", "developer")
+INCOMPLETE_ITEM = "input: each item must be a message, a tool call or a tool call's output, with all its fields."
 
 
 def state_of(given: str | list[Json]) -> Any:
@@ -35,17 +35,19 @@ def _entry(item: Json) -> Json:
     """A trace may lack some fields, but a request that does is refused."""
     kind, call_id = items.type_of(item), item.get("call_id")
     if kind in items.OPENAI_CALL_TYPES and isinstance(call_id, str):
-        with suppress(KeyError, ValueError, AttributeError):
+        try:
             call = items.read_call(item)
-            if call.arguments is not None:
-                return {"call_id": call_id, "call": call.name, "arguments": call.arguments}
+        except (KeyError, ValueError, AttributeError):
+            raise BadRequest(INCOMPLETE_ITEM) from None
+        if call.arguments is not None:
+            return {"call_id": call_id, "call": call.name, "arguments": call.arguments}
     elif kind in items.OPENAI_RESULT_TYPES and isinstance(call_id, str):
         result = items.read_result(item)
         if isinstance(result.content, str | list):
             return {"call_id": call_id, "output": content_of(result.content)}
     elif item.get("role") in ROLES and isinstance(item.get("content"), str | list):
         return {"role": item["role"], "content": content_of(item["content"])}
-    raise BadRequest("input: each item must be a message, a tool call or a tool call's output, with all its fields.")
+    raise BadRequest(INCOMPLETE_ITEM)
 
 
 def _value_of(part: Any) -> Any:

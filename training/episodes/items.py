@@ -33,7 +33,7 @@ class SentResult(NamedTuple):
 
 
 def type_of(item: Any) -> str | None:
-    kind = item.get("type") if isinstance(item, Mapping) else None
+    kind = item.get("type") if isinstance(item, (dict, Mapping)) else None  # `dict` is far quicker to test.
     return kind if isinstance(kind, str) else None
 
 
@@ -48,8 +48,12 @@ def read_call(item: Mapping[str, Any]) -> SentCall:
 
 
 def read_result(item: Mapping[str, Any]) -> SentResult:
-    call_id = next((item[key] for key in ("tool_call_id", "tool_use_id", "call_id", "id") if item.get(key)), None)
-    content = next((item[key] for key in ("content", "output", "response", "result") if key in item), None)
+    call_id = item.get("tool_call_id") or item.get("tool_use_id") or item.get("call_id") or item.get("id") or None
+    content = None
+    for field in ("content", "output", "response", "result"):
+        if field in item:
+            content = item[field]
+            break
     if "is_error" in item:
         flag = item["is_error"]
     elif item.get("type") == "tool_result":  # Anthropic's format leaves the flag out when it is false.

@@ -41,7 +41,9 @@ def skip_if_malformed(place: str, skips: Skips) -> Iterator[None]:
     try:
         yield
     except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
-        cause = f"{str(error)[:30]} is missing or unknown" if isinstance(error, KeyError) else "a field has the wrong type"
+        cause = (
+            f"{str(error)[:30]} is missing or unknown" if isinstance(error, KeyError) else "a field has the wrong type"
+        )
         skips.add(f"records that cannot be read ({cause})", place)
 
 
