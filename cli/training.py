@@ -18,12 +18,14 @@ def import_(
     output: Annotated[Path, Option("--output", "-o", help="The file of cases to write.")],
     tools: Annotated[Path | None, Option(help="Tool definitions, for traces that list none.")] = None,
     group_by: Annotated[str | None, Option(help="The field or column that names the task.")] = None,
-    state_tokens: Annotated[int | None, Option(help="The budget for a state.  [default: 768]")] = None,
+    state_tokens: Annotated[
+        int | None, Option(help="The most tokens of an agent's history in a case.  [default: 768]")
+    ] = None,
     error_pattern: Annotated[str | None, Option(help="A regular expression for failed results with no flag.")] = None,
     mask: Annotated[bool, Option(help="Mask keys, tokens and passwords.")] = True,
-    opinions: Annotated[bool, Option(help="For a recording: keep the upstream's answers as soft labels.")] = True,
-    text_column: Annotated[str | None, Option(help="For a table.")] = None,
-    label_column: Annotated[str | None, Option(help="For a table.")] = None,
+    opinions: Annotated[bool, Option(help="For a recording: also learn from the upstream's answers.")] = True,
+    text_column: Annotated[str | None, Option(help="For a table: the column with the text.")] = None,
+    label_column: Annotated[str | None, Option(help="For a table: the column with the right answer.")] = None,
     instructions: Annotated[str | None, Option(help="For a table: the question that its labels answer.")] = None,
     overwrite: Overwrite = False,
 ) -> None:

@@ -73,8 +73,10 @@ def application(arguments: dict[str, Any]) -> Any:
 
 def run_replicas(listener: socket.socket, count: int, settings: dict[str, Any], options: ServerOptions) -> None:
     """On a Ray instance of its own, on this machine."""
+    from turnout.engine.models.weights import choose_device
     from turnout.server.process import invitation
 
+    choose_device(settings["device"])  # It stops at a card that torch cannot use. Ray would settle for the CPU.
     url, (host, port) = local_url(listener), listener.getsockname()[:2]
     allow_more_open_files()  # Ray's processes inherit the limit.
     listener.close()  # Ray's proxy opens the port itself.
