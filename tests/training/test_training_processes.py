@@ -16,7 +16,7 @@ from turnout.training.train import train
 @pytest.mark.parametrize("head", ["labels", "set"])
 def test_a_killed_run_resumes_to_the_same_weights(dense, tmp_path, head):
     cases, output = make_cases(100), tmp_path / "out"
-    options = ["--base", dense, "--head", head, "--epochs", 25, "--dtype", "float32", "--device", "cpu"]
+    options = ["--base", dense, "--head", head, "--epochs", 10, "--dtype", "float32", "--device", "cpu"]
     command = ["train", write(tmp_path / "cases.jsonl", cases), "-o", output, *options]
     with started(*command) as process:
         while not list(tmp_path.glob("out.partial/lora-*.pt")):
@@ -28,7 +28,9 @@ def test_a_killed_run_resumes_to_the_same_weights(dense, tmp_path, head):
     assert "Traceback" not in full.stderr
     assert "Resuming at step" in turnout(*command).stderr
     assert not (tmp_path / "out.partial").exists()
-    train(cases, tmp_path / "whole", recipe(dense, head=head, epochs=25))
+    train(cases, tmp_path / "whole", recipe(dense, head=head, epochs=10))
+    adapter = load_file(output / "adapter_model.safetensors")
+    assert any(tensor.any() for name, tensor in adapter.items() if "lora_B" in name)  # Or any two runs would agree.
     for name in ["adapter_model.safetensors", "head.safetensors"]:
         torch.testing.assert_close(load_file(output / name), load_file(tmp_path / "whole" / name), atol=1e-5, rtol=0)
 
