@@ -13,6 +13,12 @@ MIN_GROUPS = 8
 IN_EVERY_SPLIT = 10  # A label with this many groups is in each split, however small that split's share is.
 # Each held-out split's share of the groups, and the number past which more would teach it little.
 HELD_OUT = {"test": (0.15, 1000), "calibration": (0.15, 800), "validation": (0.10, 400)}
+PURPOSES = {
+    "training": "the decider learns from them",
+    "validation": "they choose among its versions",
+    "calibration": "they set its thresholds",
+    "test": "they measure the result",
+}
 
 
 @dataclass(frozen=True)
@@ -25,13 +31,16 @@ class Splits:
 
     def describe(self) -> list[str]:
         parts = {name: getattr(self, name) for name in ("training", *reversed(HELD_OUT))}
-        lines = [f"{name}: {len(c):,} cases in {len(set(map(group_key, c))):,} groups" for name, c in parts.items()]
+        lines = [
+            f"{len(cases):,} cases in {len(set(map(group_key, cases))):,} groups form the {name} split: {PURPOSES[name]}"
+            for name, cases in parts.items()
+        ]
         trained = set(map(state_key, self.training))
         for name in HELD_OUT:
             if copies := sum(state_key(case) in trained for case in parts[name]):
                 lines.append(f"{copies:,} {name} cases have a state that is also in the training split")
         if self.made_left_out:
-            lines.append(f"{self.made_left_out:,} made cases of held-out groups are not used")
+            lines.append(f"{self.made_left_out:,} made-up cases are not used, since their groups are held out")
         return lines
 
 

@@ -1,7 +1,10 @@
 """How often an answer depends on the order of its options."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+from turnout.heads.calibration import calibrator
 from turnout.heads.errors import TurnoutError
 from turnout.training.judging.predictions import Answerer, Prediction
 
@@ -15,11 +18,24 @@ def flip_rate(answerer: Answerer, predictions: Sequence[Prediction]) -> float | 
             cases.append(p.case.model_copy(update={"questions": {p.name: question}}))
             unchanged_tops.append(renamed[p.top])
             weights.append(p.weight)
+    with _without_advice_on_questions():
+        replies = list(answerer.answer(cases))
     flipped = answered = 0.0
-    for case, top, weight, answers in zip(cases, unchanged_tops, weights, answerer.answer(cases), strict=True):
+    for case, top, weight, answers in zip(cases, unchanged_tops, weights, replies, strict=True):
         if not isinstance(answers, TurnoutError):
             [(name, question)] = case.questions.items()
             answered += weight
             if question.top_in(answers[name]) != top:
                 flipped += weight
     return flipped / answered if answered else None
+
+
+@contextmanager
+def _without_advice_on_questions() -> Iterator[None]:
+    """A calibrated decider warns of questions that it has no threshold for. The user never asked these ones."""
+    level = calibrator.log.level
+    calibrator.log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        calibrator.log.setLevel(level)

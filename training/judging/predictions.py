@@ -107,7 +107,7 @@ def predict(
     """One prediction for each label, and the reason for each case that was refused."""
     predictions, refusals, titles = [], [], titles or Titles(cases)
     replies = answerer.answer(map(labelled_part, cases))
-    results = tqdm(zip(cases, replies, strict=True), answerer.name, len(cases), unit="case")
+    results = tqdm(zip(cases, replies, strict=True), f"Asking {answerer.name}", len(cases), unit="case")
     for case, answers in results:
         if isinstance(answers, TurnoutError):
             refusals.append(f"case {case.id!r}: {answers}")
