@@ -1,4 +1,5 @@
 import functools
+import os
 
 import dialects
 import pytest
@@ -9,6 +10,11 @@ import torch
 from turnout.engine import Decider
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+def pytest_configure(config):
+    if config.getoption("numprocesses", None):  # Otherwise the workers' OpenMP threads spin against each other.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(params=DEVICES)

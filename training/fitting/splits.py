@@ -32,7 +32,7 @@ class Splits:
     def describe(self) -> list[str]:
         parts = {name: getattr(self, name) for name in ("training", *reversed(HELD_OUT))}
         lines = [
-            f"{len(cases):,} cases in {len(set(map(group_key, cases))):,} groups form the {name} split: {PURPOSES[name]}"
+            f"{len(cases):,} cases in {len(set(map(group_key, cases))):,} groups ({name} split): {PURPOSES[name]}"
             for name, cases in parts.items()
         ]
         trained = set(map(state_key, self.training))
