@@ -65,7 +65,7 @@ def test_a_set_head_on_some_of_the_layers_with_its_adapter(base, tmp_path, monke
     train(make_cases(200), tmp_path / "set", recipe(base, head="set", epochs=0.5))
     with Decider(tmp_path / "set") as decider:
         assert decider.default.variant.depth == 1
-    assert_same(tmp_path / "set")
+    assert_same(tmp_path / "set", calibrated=False)  # Or it would refuse questions that it never learned.
 
 
 @pytest.mark.vllm
