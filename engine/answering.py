@@ -13,7 +13,7 @@ from turnout.engine.futures import fail, settle
 from turnout.engine.loading import Served
 from turnout.heads.answers import Decision
 from turnout.heads.calibration.calibrator import StateFacts
-from turnout.heads.errors import NotFinite, TurnoutError
+from turnout.heads.errors import NotFinite
 from turnout.heads.formats.format import Options, Readout, check_length, render
 from turnout.heads.masking.requests import MaskedRequest
 from turnout.heads.questions import Request
@@ -84,16 +84,16 @@ class Answering:
     def _end_round(self, job: Future[dict[str, Readout]]) -> None:
         if job.cancelled():
             return
-        if error := job.exception():
-            fail(self.future, error)
+        if failure := job.exception():
+            fail(self.future, failure)
         elif next_round := job.result():
             try:
                 for name, readout in next_round.items():
                     check_length(name, readout, self.served.max_tokens)
                     self.tokens += sum(len(segment.tokens) for segment in readout.segments)
                 self.start_round(next_round)
-            except TurnoutError as refusal:
-                fail(self.future, refusal)
+            except Exception as error:  # This is a future's callback, so nobody else would hear of it.
+                fail(self.future, error)
         else:
             settle(self.future, self._decision)
 

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from turnout.engine.models.internals import base_of, is_adapted
 from turnout.heads.errors import LoadError
 
 PEFT_PREFIX = "base_model.model."
@@ -88,8 +89,8 @@ def merge(wrapped: Any) -> Any:
     model = wrapped.get_base_model()
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
     # Merging into one of two tied matrices would change the other too.
-    if inputs.weight is outputs.weight and any(hasattr(layer, "base_layer") for layer in (inputs, outputs)):
-        getattr(outputs, "base_layer", outputs).weight = torch.nn.Parameter(outputs.weight.clone(), requires_grad=False)
+    if inputs.weight is outputs.weight and (is_adapted(inputs) or is_adapted(outputs)):
+        base_of(outputs).weight = torch.nn.Parameter(outputs.weight.clone(), requires_grad=False)
     merged = wrapped.merge_and_unload()
     vars(merged).pop("peft_config", None)  # Or peft takes a later adapter for a second one.
     return merged

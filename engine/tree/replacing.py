@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from torch import nn
 
-from turnout.engine.tree.internals.of_peft import is_adapted
+from turnout.engine.models.internals import is_adapted
 from turnout.engine.tree.internals.of_transformers import epsilon_of
 
 ReplacementFor = Callable[[nn.Module], nn.Module | None]

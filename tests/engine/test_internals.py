@@ -14,6 +14,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
+from turnout.engine.models.internals import base_of, is_adapted
 from turnout.engine.tree.cpu import ON_X86
 from turnout.engine.tree.fp8 import to_fp8
 from turnout.engine.tree.internals import of_peft, of_torch, of_transformers
@@ -86,10 +87,10 @@ def adapted_layers(**options):
 @pytest.mark.parametrize("options", [{}, {"use_rslora": True}])
 def test_a_plain_lora_layer_is_its_base_plus_its_update(options):
     (adapted, untouched), x = adapted_layers(**options), noise(3, 8)
-    assert of_peft.is_adapted(adapted) and of_peft.is_plain_lora(adapted)
+    assert is_adapted(adapted) and of_peft.is_plain_lora(adapted)
     down, up = of_peft.lora_update(adapted, "ours")
-    torch.testing.assert_close(adapted(x), of_peft.base_of(adapted)(x) + x @ down.T @ up.T)
-    assert not of_peft.is_adapted(untouched) and of_peft.base_of(untouched) is untouched
+    torch.testing.assert_close(adapted(x), base_of(adapted)(x) + x @ down.T @ up.T)
+    assert not is_adapted(untouched) and base_of(untouched) is untouched
     assert of_peft.lora_update(adapted, "another") is None and of_peft.lora_update(untouched, "ours") is None
 
 

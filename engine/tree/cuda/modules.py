@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from turnout.engine.models.internals import is_adapted
 from turnout.engine.tree import attention as portable_attention
 from turnout.engine.tree.backbone import Backbone
 from turnout.engine.tree.cuda import attention, kernels
@@ -15,7 +16,7 @@ from turnout.engine.tree.cuda.layout import Layout
 from turnout.engine.tree.cuda.products import AdapterSlot, Product
 from turnout.engine.tree.cuda.recurrent import run_delta_net
 from turnout.engine.tree.fp8 import Fp8Linear
-from turnout.engine.tree.internals.of_peft import is_adapted, is_plain_lora
+from turnout.engine.tree.internals.of_peft import is_plain_lora
 from turnout.engine.tree.internals.of_transformers import Kind, epsilon_of, experts_running_on, kind_of
 from turnout.engine.tree.recurrent import DeltaNet, TreeDeltaNet
 from turnout.engine.tree.replacing import Norm, Replacement, replace_child, replace_modules

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from turnout.engine.models.internals import base_of, is_adapted
 from turnout.engine.tree.internals import of_torch
-from turnout.engine.tree.internals.of_peft import LoraUpdate, base_of, is_adapted, lora_update
+from turnout.engine.tree.internals.of_peft import LoraUpdate, lora_update
 
 RANK_STEP = 8  # Tensor cores want rows of a multiple of 16 bytes.
 

@@ -12,16 +12,6 @@ class LoraUpdate(NamedTuple):
     up: Tensor  # [outputs, rank], with the adapter's scaling already applied.
 
 
-def is_adapted(module: nn.Module) -> bool:
-    """Whether this is one of peft's layers. It reads the weights of the layer inside it, so that one must stay."""
-    return hasattr(module, "base_layer")
-
-
-def base_of(layer: nn.Module) -> Any:
-    """The layer inside peft's, or the layer itself if no adapter changes it."""
-    return getattr(layer, "base_layer", layer)
-
-
 def is_plain_lora(layer: Any) -> bool:
     """Whether a `LoraUpdate` is all that each adapter does to this adapted layer. DoRA, for one, does more."""
     has_bias = any("lora_B" in name and name.endswith(".bias") for name, _ in layer.named_parameters())
