@@ -70,11 +70,12 @@ def measure_decider(title: str, folder: Path, states: dict[str, list[Any]]) -> N
     times_ms: list[float] = []
     with Decider(folder) as decider:
         show(title, {kind: list(map(accepts, each)) for kind, each in states.items()})
+        cached_ms = median_ms(lambda: decider.decide(states["real"][0], QUESTIONS), 200)
         calibration = decider.default.calibrator.calibration
     if calibration and calibration.guards:
         request_ms = sorted(times_ms[: len(states["real"])])[len(states["real"]) // 2]
         guard_ms = guard_time_ms(calibration.guards[0], states["real"])
-        print(f"  The guard takes {guard_ms:.3f} ms of a request's {request_ms:.1f} ms")
+        print(f"  The guard takes {guard_ms:.3f} ms of a request's {request_ms:.1f} ms, or {cached_ms:.2f} if cached")
 
 
 def guard_time_ms(guard: Guard, states: list[Any]) -> float:
@@ -84,7 +85,7 @@ def guard_time_ms(guard: Guard, states: list[Any]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--stock", help="also calibrate this untrained model, on 300 of the cases")
+    parser.add_argument("--stock", help="also calibrate this untrained model, on 300 cases, and try a quarter as many")
     args = parser.parse_args()
     cases, states = three_teams(args.data, "train", 1500), states_by_kind(args.data)
     for count in (100, 300, 1500):
@@ -100,7 +101,7 @@ def main() -> None:
         measure_decider("Trained", Path(scratch, "trained"), states)
         if args.stock:
             print(*calibrate(args.stock, cases[:300], Path(scratch, "stock"), 0.05, overwrite=False))
-            measure_decider("Stock", Path(scratch, "stock"), states)
+            measure_decider("Stock", Path(scratch, "stock"), {kind: each[::4] for kind, each in states.items()})
 
 
 if __name__ == "__main__":

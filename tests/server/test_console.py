@@ -27,6 +27,8 @@ def test_it_asks_for_the_key_draws_bars_and_shows_text_as_text(calibrated):
         expect(page.locator("#by-question tr")).to_have_count(0)
 
         page.fill("#key", "key")
+        page.locator("#key").blur()
+        expect(page.locator("#state")).not_to_have_value("")  # Or the example could arrive during the typing.
         page.fill("#state", MARKUP)
         page.fill("#questions", json.dumps(questions, indent=1))
         page.get_by_role("button").click()
