@@ -22,6 +22,7 @@ from turnout.training.cases.titles import Titles
 from turnout.training.fitting.recipe import Recipe
 from turnout.training.train import train
 
+STOCK_MAX_ERROR = 0.3  # An untrained model cannot promise 5% even here, and would accept nothing at all.
 WORDS_OF_INTENTS = {
     "cards": ("card_arrival", "card_delivery", "lost_or_stolen", "virtual_card", "spare_card", "physical_card", "pin"),
     "currency": ("exchange", "fiat"),
@@ -100,7 +101,7 @@ def main() -> None:
         train(cases, Path(scratch, "trained"), Recipe(base=SMALL_MODEL, frozen=True))
         measure_decider("Trained", Path(scratch, "trained"), states)
         if args.stock:
-            print(*calibrate(args.stock, cases[:300], Path(scratch, "stock"), 0.05, overwrite=False))
+            print(*calibrate(args.stock, cases[:300], Path(scratch, "stock"), STOCK_MAX_ERROR, overwrite=False))
             measure_decider("Stock", Path(scratch, "stock"), {kind: each[::4] for kind, each in states.items()})
 
 
