@@ -8,10 +8,13 @@ import json
 
 import pytest
 from releases import STORED
+from tickets import QUESTIONS, ask, make_cases
 
 from turnout.engine import Decider
 from turnout.heads.cases import read_cases
 from turnout.heads.checkpoint.recognise import recognise
+from turnout.heads.errors import BadRequest
+from turnout.training.calibrate import calibrate
 
 ON_CPU = {"dtype": "float32", "device": "cpu"}
 
@@ -54,3 +57,21 @@ def test_deciders_of_0_2_0_keep_their_answers_as_adapters_on_their_base(stored):
         # The base itself is read under today's rules. At a temperature of 0.05, these are all above 0.9.
         for decision in decider.outcomes(read_cases(folder / "cases.jsonl")):
             assert 0.4 < decision.answers["billing"]["noul"] < 0.7
+
+
+def test_calibrate_is_the_upgrade_step_and_the_start_up_says_so(stored, tmp_path, caplog):
+    old, cases = stored / "v2/trained", make_cases(300, seed=7)
+    unlearned = {"q": {"type": "noul", "instructions": "written in French"}}
+    with Decider(old, **ON_CPU) as decider, pytest.raises(BadRequest, match="It knows 'team'"):
+        decider.decide("card", unlearned)
+    assert f"turnout calibrate {old} CASES" in caplog.text
+
+    calibrate(str(old), cases, tmp_path / "new", 0.3, False, **ON_CPU)
+    caplog.clear()
+    with Decider(tmp_path / "new", **ON_CPU) as decider:
+        assert "turnout calibrate" not in caplog.text
+        assert decider.default.known_questions() == cases[0].questions
+        assert any(ask(decider, case)["team"]["x_accept"] for case in cases[:10])
+        assert decider.decide("xqzv wlrk", QUESTIONS)["answers"]["team"]["x_reason"] == "unfamiliar_state"
+        with pytest.raises(BadRequest, match="not trained on this question"):
+            decider.decide("card", unlearned)
