@@ -21,6 +21,7 @@ REQUIRED_SHARE, EMPTY_SHARE = 0.98, 0.1
 # A word's weight is the log of how much likelier it is here than in everyday language, counted from a tenth as likely.
 LEAST_RATIO, MOST_RATIO, RAREST_RATE = 0.1, 150.0, 2e-6
 PAIR_GROUPS = 2  # Pairs from a single group are not kept, since a text could be pieced together from them.
+UNKNOWN_SHARE, LEAST_FLOOR = 0.15, 1e-3  # A field may lack any known word only if this share of the traffic does.
 TOLERANCE = 0.5  # However uniform a field is, a score this little under its median is familiar.
 
 
@@ -175,7 +176,12 @@ def _floors(
     varying = sum(presence[field] for field, spread in spreads.items() if spread.lowest < spread.highest_floor)
     share = REFUSED_SHARE / max(varying, 1)
     floors = {field: min(spread.quantile(share), spread.highest_floor) for field, spread in spreads.items()}
-    return floors, [field for field in spreads if presence[field] >= REQUIRED_SHARE]
+    required = [field for field in spreads if presence[field] >= REQUIRED_SHARE]
+    # In a small sample of broad traffic, some real texts have no known word. Nonsense must not pass on their account.
+    for field in required:
+        if spreads[field].quantile(UNKNOWN_SHARE) > 0:
+            floors[field] = max(floors[field], LEAST_FLOOR)
+    return floors, required
 
 
 class _Spread:
