@@ -100,7 +100,7 @@ class TimedConnection(HttpToolsProtocol):
         self._group.open.discard(self)
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: Any) -> None:  # Bytes, or from uvicorn 0.59 on also a memoryview.
         self.quiet_since = time.monotonic()
         self._header_bytes += len(data)  # Back to 0 if the parser finds a body in it, or the end of the headers.
         super().data_received(data)

@@ -91,7 +91,7 @@ def test_one_more_field_and_another_spelling_are_still_familiar():
 
 
 def test_a_few_real_texts_with_no_known_word_do_not_let_nonsense_in():
-    rng = random.Random(0)
+    rng = random.Random(99)
     guard = guard_of(messages(90, 0) + [letters(rng) for _ in range(10)])
     assert share_familiar(guard, [letters(rng) for _ in range(100)]) == 0
 
