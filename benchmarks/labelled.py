@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from turnout.heads.cases import Case, Label, read_cases
+from turnout.heads.case_files import read_cases
+from turnout.heads.cases import Case, Label
 
 
 def sample(data: Path, name: str, split: str, count: int) -> list[Case]:

@@ -18,7 +18,7 @@ def decide(
     **engine_settings: Any,
 ) -> None:
     """Answer a file of cases. Run it again to go on after an interruption, or to retry passing failures."""
-    from turnout.heads.cases import read_cases
+    from turnout.heads.case_files import read_cases
 
     total = sum(1 for _ in read_cases(cases))  # A bad line shows before the model is loaded.
 

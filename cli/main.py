@@ -9,6 +9,7 @@ import typer
 from turnout.cli import training
 from turnout.cli.check import check
 from turnout.cli.decide import decide
+from turnout.cli.importing import import_
 from turnout.cli.serve import serve
 from turnout.heads.errors import TurnoutError
 
@@ -22,7 +23,7 @@ app = typer.Typer(
 app.command()(serve)
 app.command()(check)
 app.command()(decide)
-app.command("import")(training.import_)
+app.command("import")(import_)
 app.command()(training.train)
 app.command()(training.calibrate)
 app.command("eval")(training.eval_)

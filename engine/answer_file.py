@@ -18,7 +18,8 @@ from pydantic_core import from_json, to_json
 from tqdm import tqdm
 
 from turnout.engine.decider import Decider
-from turnout.heads.cases import Case, read_cases
+from turnout.heads.case_files import read_cases
+from turnout.heads.cases import Case
 from turnout.heads.errors import BadRequest, InvalidRequest, NotFinite, TooManyTokens, TurnoutError
 
 LINE_START = b'{"id":'

@@ -1,14 +1,10 @@
 """A case: a request, with what is known of its right answers."""
 
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from turnout.heads.errors import TurnoutError
-from turnout.heads.questions import LabelValue, Request, Schema, parse
-from turnout.heads.textfiles import json_lines
+from turnout.heads.questions import LabelValue, Request, Schema
 
 
 def _whole(value: object) -> object:
@@ -39,15 +35,3 @@ class Case(Request):
     opinions: dict[str, Label] = Field(default_factory=dict)
     opinion_chances: dict[str, Chance] = Field(default_factory=dict)  # As `chances`, for `opinions`.
     imported_with: ImportSettings | None = None
-
-
-def read_cases(path: Path) -> Iterator[Case]:
-    """A case without an `id` gets its number in the file, counting from 1."""
-    for number, (place, data) in enumerate(json_lines(path), 1):
-        if not isinstance(data, dict):
-            raise TurnoutError(f"{place}: each line must be one case, as a JSON object with a state and questions.")
-        try:
-            case = parse(Case, {"id": number} | {key: value for key, value in data.items() if value is not None})
-        except TurnoutError as error:
-            raise TurnoutError(f"{place}: {error}") from None
-        yield case

@@ -21,7 +21,7 @@ from turnout.cli.main import app
 from turnout.engine import Decider
 from turnout.engine.answer_file import answer_file
 from turnout.engine.settings import Settings
-from turnout.heads.cases import read_cases
+from turnout.heads.case_files import read_cases
 from turnout.heads.errors import TurnoutError
 
 QUESTIONS = {"late": {"type": "noul", "instructions": "Is it late?"}}

@@ -11,7 +11,7 @@ from releases import STORED
 from tickets import QUESTIONS, ask, make_cases
 
 from turnout.engine import Decider
-from turnout.heads.cases import read_cases
+from turnout.heads.case_files import read_cases
 from turnout.heads.checkpoint.recognise import recognise
 from turnout.heads.errors import BadRequest
 from turnout.training.calibrate import calibrate

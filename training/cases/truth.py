@@ -7,7 +7,8 @@ from hashlib import blake2b
 from pathlib import Path
 
 from turnout.heads.calibration.calibrator import after_error
-from turnout.heads.cases import Case, Label, read_cases
+from turnout.heads.case_files import read_cases
+from turnout.heads.cases import Case, Label
 from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import Question, as_text
 
