@@ -16,10 +16,19 @@ Label = Annotated[LabelValue, BeforeValidator(_whole)]
 Chance = Annotated[float, Field(gt=0, le=1)]
 
 
+class AgentStateSettings(Schema):
+    """What shapes an agent's state and its questions, apart from masking. The names are `StateOptions`'."""
+
+    state_version: int = Field(ge=1)  # Of the layout, the questions' wording and the built-in rule for failed calls.
+    state_tokens: int = Field(ge=1)
+    error_pattern: str | None = None  # None is the built-in rule.
+
+
 class ImportSettings(Schema):
     """How `turnout import` built a case's state. A decider builds its live states the same way."""
 
     mask_secrets: bool = False
+    agent_state: AgentStateSettings | None = None  # None unless the state was built from an agent's messages.
 
 
 class Case(Request):

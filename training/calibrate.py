@@ -16,6 +16,7 @@ from turnout.training.calibrating.fits import fit
 from turnout.training.calibrating.guards import Guards
 from turnout.training.cases.masking import masked, were_masked
 from turnout.training.cases.seen import read_seen, unseen
+from turnout.training.cases.state_settings import commonest_settings, describe_change, describe_mixture
 from turnout.training.cases.titles import Titles
 from turnout.training.cases.truth import MADE
 from turnout.training.fitting.learned import repertoire_of
@@ -42,6 +43,10 @@ def calibrate(
         lines = []
         if left_out := len(cases) - len(usable):
             lines.append(f"Left out {left_out:,} cases that it was trained on, or that were made up for training.")
+        earlier_agent_state = found.manifest.agent_state if found.manifest else None
+        # The new thresholds hold for states like these cases', so their settings come before the decider's own.
+        agent_state = commonest_settings(usable) or earlier_agent_state
+        lines += describe_mixture(usable) + describe_change(earlier_agent_state, agent_state)
         earlier, repertoire = (
             folder.read_calibration(found.source.path, found.manifest) if found.manifest else (None, None)
         )
@@ -60,6 +65,7 @@ def calibrate(
                 files=list(found.files),
                 repertoire=repertoire and _widened(repertoire, real, calibration),
                 masks_secrets=masks_secrets,
+                agent_state=agent_state,
             )
             folder.write_json(work.staged / folder.MANIFEST, manifest)
             lines += _never_learned(manifest.repertoire, usable)

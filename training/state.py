@@ -9,6 +9,7 @@ from typing import Any
 import re2
 from pydantic_core import to_json
 
+from turnout.heads.cases import AgentStateSettings, ImportSettings
 from turnout.heads.errors import TurnoutError
 from turnout.heads.masking.text import mask_text
 from turnout.training.episodes import chat
@@ -16,6 +17,7 @@ from turnout.training.episodes.episode import Message, ToolCall
 
 # Stored cases and deciders depend on these words and on the state's layout.
 NEXT_TOOL, CALL_WORKS, REPLY = "next_tool", "call_works", "reply_to_user"
+NEWEST_STATE_VERSION = 1  # Any change to the text of a state or a question needs a new version.
 BYTES_PER_TOKEN = 3  # No tokenizer is at hand here. English and JSON need fewer tokens than this says.
 MIN_STATE_TOKENS, STATE_TOKENS = 128, 768
 # The most that one piece of text may take, as a share of the state's budget.
@@ -43,8 +45,14 @@ class StateOptions:
     state_tokens: int = STATE_TOKENS
     error_pattern: str = ERROR_PATTERN
     mask_secrets: bool = True
+    state_version: int = NEWEST_STATE_VERSION
 
     def __post_init__(self) -> None:
+        if not 1 <= self.state_version <= NEWEST_STATE_VERSION:
+            raise TurnoutError(
+                f"This Turnout builds states of versions 1 to {NEWEST_STATE_VERSION}, and not {self.state_version}. "
+                "For a later one, upgrade it."
+            )
         if self.state_tokens < MIN_STATE_TOKENS:
             raise TurnoutError(
                 f"A budget of {self.state_tokens} tokens is too small for a state. Give {MIN_STATE_TOKENS} or more."
@@ -53,6 +61,14 @@ class StateOptions:
             re.compile(self.error_pattern)
         except re.error as error:
             raise TurnoutError(f"The error pattern is not a regular expression: {error}.") from None
+
+    def as_stored(self) -> ImportSettings:
+        """What a case records of these options."""
+        pattern = None if self.error_pattern == ERROR_PATTERN else self.error_pattern
+        settings = AgentStateSettings(
+            state_version=self.state_version, state_tokens=self.state_tokens, error_pattern=pattern
+        )
+        return ImportSettings(mask_secrets=self.mask_secrets, agent_state=settings)
 
     def failed(self, result: Message) -> bool:
         if result.failed is not None:

@@ -25,6 +25,7 @@ from turnout.heads.errors import TurnoutError
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.training.calibrate import write_calibration
 from turnout.training.cases.masking import masked, were_masked
+from turnout.training.cases.state_settings import commonest_settings, describe_mixture
 from turnout.training.cases.truth import MADE, seen_keys
 from turnout.training.fitting.causal import CausalModel
 from turnout.training.fitting.learned import repertoire_of
@@ -118,7 +119,7 @@ def _training_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
 
 
 def _describe_data(splits: Splits, added_options: list[str], made: Sequence[Case]) -> list[str]:
-    lines = splits.describe() + added_options
+    lines = splits.describe() + added_options + describe_mixture(splits.training)
     if made:
         lines.append(
             f"Few cases follow a failed tool call, so {len(made):,} such cases were made up, for training only. "
@@ -182,7 +183,10 @@ def _free_memory() -> None:
 def _write_manifest(manifest: folder.Manifest, splits: Splits, masks_secrets: bool, directory: Path) -> folder.Manifest:
     """Complete it with what the cases decide. A set head can answer only the questions that it was trained on."""
     repertoire = repertoire_of(splits.training) if manifest.head == "set" else None
-    manifest = manifest.model_copy(update={"repertoire": repertoire, "masks_secrets": masks_secrets})
+    agent_state = commonest_settings(splits.training)
+    manifest = manifest.model_copy(
+        update={"repertoire": repertoire, "masks_secrets": masks_secrets, "agent_state": agent_state}
+    )
     folder.write_json(directory / folder.MANIFEST, manifest)
     return manifest
 

@@ -10,6 +10,7 @@ from turnout.heads.bases.base import CURRENT_RULES, BaseCheckpoint, BaseRules
 from turnout.heads.calibration.calibrator import Calibration
 from turnout.heads.calibration.repertoire import Repertoire
 from turnout.heads.calibration.version_1 import CalibrationV1
+from turnout.heads.cases import AgentStateSettings
 from turnout.heads.errors import LoadError
 from turnout.heads.formats.labels import Wording
 from turnout.heads.questions import Schema
@@ -31,7 +32,7 @@ class BaseName(Schema):
 
 
 class Manifest(Schema):
-    format_version: Literal[1, 2, 3]  # 2 adds a published decider as the base, and 3 the fields marked so.
+    format_version: Literal[1, 2, 3, 4]  # 2 adds a published decider as the base; 3 and 4 add the fields marked so.
     head: Head
     base: BaseName
     base_rules: BaseRules = 1  # (3) Among other things, which of the base's temperatures the folder was built on.
@@ -40,11 +41,12 @@ class Manifest(Schema):
     files: list[str]  # Which of HEAD, ADAPTER and ADAPTER_CONFIG it has. One that is lost must stop the load.
     repertoire: Repertoire | None = None  # (3) For the set head.
     masks_secrets: bool = False  # (3) Its cases were masked, so live requests are too.
+    agent_state: AgentStateSettings | None = None  # (4) How its cases' states were built, if they are an agent's.
 
     @classmethod
     def on(cls, base: BaseCheckpoint, base_rules: BaseRules = CURRENT_RULES, **fields: Any) -> "Manifest":
         name = BaseName(name=base.source.name, revision=base.source.revision, digest=base.digest)
-        return cls(format_version=3, base=name, base_rules=base_rules, **fields)
+        return cls(format_version=4, base=name, base_rules=base_rules, **fields)
 
 
 def read_json(path: Path, *schemas: type[M]) -> M:

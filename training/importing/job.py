@@ -62,8 +62,12 @@ class Import:
         return self._summary.lines()
 
     def cases(self) -> Iterator[dict[str, Any]]:
-        settings = {"imported_with": ImportSettings(mask_secrets=self.state.mask_secrets).model_dump()}
-        for case in self._cases_as_read():
+        yield from self._with_settings(self._cases_as_read(), ImportSettings(mask_secrets=self.state.mask_secrets))
+        yield from self._with_settings(self._trace_cases(), self.state.as_stored())
+
+    def _with_settings(self, cases: Iterator[dict[str, Any]], used: ImportSettings) -> Iterator[dict[str, Any]]:
+        settings = {"imported_with": used.model_dump(exclude_none=True)}
+        for case in cases:
             if "imported_with" in case:  # From a recording, which the server has masked already.
                 if not self.state.mask_secrets:
                     self._summary.note("--no-mask cannot bring back the secrets that the server masked as it recorded.")
@@ -120,7 +124,6 @@ class Import:
             yield from recording.RecordingReader(
                 path=path, group_by=self.group_by, keep_opinions=self.opinions, summary=self._summary
             ).cases()
-        yield from self._trace_cases()
 
     def _trace_cases(self) -> Iterator[dict[str, Any]]:
         skips = self._summary.skips

@@ -136,7 +136,7 @@ class RecordingReader:
             )
         shared = _group(row.request["state"], row.session, self.group_by, place)
         if row.masked:
-            shared["imported_with"] = ImportSettings(mask_secrets=True).model_dump()
+            shared["imported_with"] = ImportSettings(mask_secrets=True).model_dump(exclude_none=True)
         if row.outcomes:
             yield self._case_of_outcomes(row, questions, opinions) | shared
         if only_opinions := {name: opinion for name, opinion in opinions.items() if name not in row.outcomes}:
