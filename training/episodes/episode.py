@@ -11,6 +11,8 @@ class ToolCall:
     id: str | None
     name: str
     arguments: str
+    hosted: bool = False  # The model's provider ran it, so the request need not have listed it by name.
+    namespace: str | None = None
 
     def __post_init__(self) -> None:
         check_text(self.name, self.id)
@@ -23,6 +25,9 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None  # For a tool's result.
     failed: bool | None = None  # For a tool's result. None where the format has no flag.
+    name: str | None = None  # For a tool's result: the tool's name, where the format gives it.
+    # For an assistant's step that must not become a label, though later states show it. A plural, for the summary.
+    skip_reason: str | None = None
 
     def __post_init__(self) -> None:
         check_text(self.text, self.call_id)

@@ -33,7 +33,9 @@ def step_cases(
     if _run_failed(episode):
         shared["weight"] = FAILED_RUN_WEIGHT
     for index, message in enumerate(episode.messages):
-        if message.role == "assistant":
+        if message.skip_reason:
+            skips.add(message.skip_reason, episode.place)
+        elif message.role == "assistant":
             worked = _whether_calls_worked(episode.messages, index, options)
             cases = _call_works_cases(message, worked, options)
             right_tools = _right_tools(message, worked)
