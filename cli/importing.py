@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from turnout.cli.options import Overwrite
+from turnout.cli.options import Encoding, Overwrite, QuestionsFile, Sheets, TextColumns
 
 
 def import_(
@@ -19,26 +19,42 @@ def import_(
     error_pattern: Annotated[str | None, Option(help="A regular expression for failed results with no flag.")] = None,
     mask: Annotated[bool, Option(help="Mask keys, tokens and passwords.")] = True,
     opinions: Annotated[bool, Option(help="For a recording: also learn from the upstream's answers.")] = True,
-    text_column: Annotated[str | None, Option(help="For a table: the column with the text.")] = None,
-    label_column: Annotated[str | None, Option(help="For a table: the column with the right answer.")] = None,
-    instructions: Annotated[str | None, Option(help="For a table: the question that its labels answer.")] = None,
+    text_columns: TextColumns = None,
+    label_columns: Annotated[
+        list[str] | None,
+        Option("--label-column", help="For a table: a column with the right answers. Repeat it for several."),
+    ] = None,
+    questions: QuestionsFile = None,
+    instructions: Annotated[str | None, Option(help="For a table: the wording of its only question.")] = None,
+    sheets: Sheets = None,
+    encoding: Encoding = None,
+    repeat_questions: Annotated[
+        bool, Option("--repeat-questions", help="Write even a long list of options in full on every line.")
+    ] = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Turn agent traces, or a table of text and label, into cases."""
+    """Turn agent traces, or tables of texts and labels, into cases."""
     from turnout.training.importing.job import Import
-    from turnout.training.importing.readers.table import Columns
+    from turnout.training.importing.readers.table import FileOptions
+    from turnout.training.importing.table_cases import TableOptions
     from turnout.training.state import StateOptions
 
     state = StateOptions(mask_secrets=mask, **_given(state_tokens=state_tokens, error_pattern=error_pattern))
-    columns = Columns(text_column, label_column, group_by)
+    tables = TableOptions(
+        text_columns=text_columns or (),
+        label_columns=label_columns or (),
+        questions=questions,
+        instructions=instructions,
+        files=FileOptions(encoding=encoding, sheets=sheets or ()),
+    )
     job = Import(
         paths=traces,
         state=state,
         tools=tools,
         group_by=group_by,
-        columns=columns,
+        tables=tables,
         opinions=opinions,
-        **_given(instructions=instructions),
+        share_questions=not repeat_questions,
     )
     print(*job.write(output, overwrite), f"Wrote {output}", sep="\n")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from inspect import Parameter, signature
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_origin
 
 from typer import Option
@@ -37,6 +38,17 @@ def engine_options(*, without: Collection[str] = ()) -> Callable[[Command], Comm
 
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
+# For the commands that read tables.
+TextColumns = Annotated[
+    list[str] | None, Option("--text-column", help="For a table: a column with the text. Repeat it for several.")
+]
+QuestionsFile = Annotated[
+    Path | None, Option("--questions", help="For a table: a JSON file of its questions by name, as in a request.")
+]
+Sheets = Annotated[list[str] | None, Option("--sheet", help="For a workbook: a sheet to read. Repeatable.")]
+Encoding = Annotated[
+    str | None, Option(help="For CSV and TSV that is not in UTF-8, UTF-16 or Windows-1252: its encoding, such as gbk.")
+]
 # For training, which loads a model but starts no engine.
 Device = Annotated[str, _option_for("device")]
 Dtype = Annotated[str, _option_for("dtype")]

@@ -29,6 +29,7 @@ class ImportSettings(Schema):
 
     mask_secrets: bool = False
     agent_state: AgentStateSettings | None = None  # None unless the state was built from an agent's messages.
+    text_columns: list[str] | None = None  # Of a table. Where there are several, they name the state's fields.
 
 
 class Case(Request):

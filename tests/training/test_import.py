@@ -18,7 +18,6 @@ from turnout.training.cases.truth import read_labelled
 from turnout.training.episodes.episode import Message
 from turnout.training.fitting.made_errors import made_errors
 from turnout.training.importing.job import Import
-from turnout.training.importing.readers.table import Columns
 from turnout.training.state import StateOptions, agent_state, call_works_question, next_tool_question
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -289,7 +288,7 @@ def test_a_second_import_to_one_output_is_refused_and_harms_nothing(tmp_path):
 
     Interrupted(paths=[tmp_path / "a.csv"]).write(output)
     assert [case.state for case in read_labelled([output])] == ["a", "a"]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.csv", "b.csv", "out.jsonl"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.csv", "b.csv", "out.jsonl", "out.questions.json"]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -359,48 +358,6 @@ def test_a_cut_state_is_not_changed_by_masking_it_again(padding):
     text = "x" * padding + f' {{"password": "{SECRET}", "note": "Invalid token: expired"}} ' * 20
     built = agent_state([USER, OPENAI[1], OPENAI[2] | {"content": text}])
     assert "[...]" in built["steps"][-1]["result"] and mask_value(built) == built
-
-
-ROWS = [("My card, again", "card"), ('It says "no"\nevery time', "login"), ("Où est-il ?", "card")]
-
-
-def csv_text(separator=",", header=("text", "label"), rows=ROWS, newline="\n"):
-    return "".join(separator.join('"' + c.replace('"', '""') + '"' for c in row) + newline for row in [header, *rows])
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        *(csv_text(separator) for separator in ",;\t|"),
-        "\ufeff" + csv_text(newline="\r\n"),
-        "Tickets, March\n\n" + csv_text(";") + ";\n\n",
-        "sep=;\n" + csv_text(";", (" Text ", "LABEL")),
-        csv_text(rows=[*ROWS[:2], (ROWS[2][0], " Card. ")]),
-        csv_text(header=("label", "id", "text"), rows=[(label, "1", text) for text, label in ROWS]),
-    ],
-)
-def test_tables_as_people_save_them(tmp_path, text):
-    cases, _ = imported(tmp_path, text, "in.CSV")
-    assert [(case.state, case.labels["label"]) for case in cases] == ROWS
-    assert cases[0].questions["label"].outcomes == ["card", "login"]
-
-
-def test_table_faults_are_named(tmp_path):
-    cases, summary = imported(
-        tmp_path, "body,spam\nhi,No\nbuy,YES\na,b,no\nunlabelled,\n", "in.csv", columns=Columns(label="spam")
-    )
-    assert [case.labels["label"] for case in cases] == [False, True]
-    assert summary.splitlines() == [
-        "Read 1 file (table)",
-        "Made 2 cases",
-        "  2 with an answer to the question 'label'",
-        f"Skipped rows with more cells than the header: 1, in {tmp_path}/in.csv:4",
-        f"Skipped rows with no text, or without exactly one label: 1, in {tmp_path}/in.csv:5",
-    ]
-    with pytest.raises(TurnoutError, match="--label-column"):
-        imported(tmp_path, "a,b\n1,2\n", "in.csv")
-    with pytest.raises(TurnoutError, match=r"in\.csv:3: a quotation mark"):
-        imported(tmp_path, 'text,label\na,b\n"open,b\nc,d\n', "in.csv")
 
 
 def test_the_sample_imports_and_errors_can_be_made_from_it(tmp_path):

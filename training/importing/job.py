@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from pydantic_core import to_json
 
+from turnout.heads.case_files import CaseEncoder
 from turnout.heads.cases import Case, ImportSettings
 from turnout.heads.errors import TurnoutError
 from turnout.heads.recording import is_sqlite
@@ -23,10 +23,11 @@ from turnout.training.importing.readers import TRACE_READERS, TraceReader, recor
 from turnout.training.importing.readers.json_records import read_records, skip_if_malformed
 from turnout.training.importing.steps import step_cases
 from turnout.training.importing.summary import Skips, Summary, counted
-from turnout.training.importing.table_cases import table_cases
+from turnout.training.importing.table_cases import TableImport, TableOptions
 from turnout.training.state import StateOptions
 
-NAME_IN_FOLDER = re.compile(r"[^.].*\.(json|jsonl|ndjson|csv|tsv)(\.gz)?", re.IGNORECASE)
+# Hidden files are left out, and so are the ~$ files that Excel keeps beside an open workbook.
+NAME_IN_FOLDER = re.compile(r"(?!\.|~\$).+\.(json|jsonl|ndjson|csv|tsv|xlsx|parquet)(\.gz)?", re.IGNORECASE)
 RECORDS_TO_RECOGNISE_BY = 200
 
 
@@ -38,13 +39,13 @@ class Import:
     state: StateOptions = field(default_factory=StateOptions)
     tools: Path | None = None
     group_by: str | None = None
-    columns: table.Columns = field(default_factory=table.Columns)
+    tables: TableOptions = field(default_factory=TableOptions)
     opinions: bool = True
-    instructions: str = "Which label fits this text?"
+    share_questions: bool = True
 
     def __post_init__(self) -> None:
         self._summary = Summary()
-        self._tables: list[Path] = []
+        self._tables = TableImport(self.tables, self.group_by, self.state.mask_secrets, self._summary)
         self._recordings: list[Path] = []
         self._traces: dict[Path, TraceReader] = {}
         self._files = _files_in(self.paths)
@@ -59,9 +60,11 @@ class Import:
             if output.exists() and not overwrite:
                 raise TurnoutError(f"{output} exists. Choose another output, or pass --overwrite.")
             self._write_cases(output)
+            self._tables.write_inferred_questions(output)
         return self._summary.lines()
 
     def cases(self) -> Iterator[dict[str, Any]]:
+        yield from self._tables.cases()
         yield from self._with_settings(self._cases_as_read(), ImportSettings(mask_secrets=self.state.mask_secrets))
         yield from self._with_settings(self._trace_cases(), self.state.as_stored())
 
@@ -82,19 +85,20 @@ class Import:
         if path.is_file() and is_sqlite(path):
             self._recordings.append(path)
             return recording.NAME
-        if table.is_delimited(path):
-            self._tables.append(path)
+        if table.has_table_suffix(path):
+            self._tables.paths.append(path)
             return table.NAME
         first_fields: list[str] = []
         for _, record in islice(read_records(path, Skips()), RECORDS_TO_RECOGNISE_BY):
             if not isinstance(record, dict):
                 continue
-            for reader in TRACE_READERS:
+            is_table = self._tables.has_its_columns(list(record))
+            for reader in () if is_table and self.tables.name_columns else TRACE_READERS:
                 if reader.recognises(record):
                     self._traces[path] = reader
                     return reader.NAME
-            if self.columns.find(list(record)):
-                self._tables.append(path)
+            if is_table:
+                self._tables.paths.append(path)
                 return table.NAME
             first_fields = first_fields or list(record)
         raise TurnoutError(
@@ -107,10 +111,11 @@ class Import:
     def _write_cases(self, output: Path) -> None:
         unfinished = output.with_name(f"{output.name}.partial")
         compress = output.suffix.lower() == ".gz"
+        encoder = CaseEncoder(self.share_questions)
         try:
             with gzip.open(unfinished, "wb", compresslevel=3) if compress else unfinished.open("wb") as stream:
                 for case in self.cases():
-                    stream.write(to_json(case) + b"\n")
+                    stream.write(encoder.line(case))
                     self._summary.count_case(case)
             if not self._summary.cases:
                 raise TurnoutError("\n".join(["No cases were found, so nothing was written.", *self._summary.lines()]))
@@ -119,7 +124,6 @@ class Import:
             unfinished.unlink(missing_ok=True)
 
     def _cases_as_read(self) -> Iterator[dict[str, Any]]:
-        yield from table_cases(self._tables, self.columns, self.instructions, self._summary)
         for path in self._recordings:
             yield from recording.RecordingReader(
                 path=path, group_by=self.group_by, keep_opinions=self.opinions, summary=self._summary

@@ -1,71 +1,190 @@
-"""From tables of text and label to cases, each with one question, named `label`."""
+"""From labelled tables to cases. Each row is a case, and each label column a question."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from turnout.heads.cases import ImportSettings
 from turnout.heads.errors import TurnoutError
+from turnout.heads.masking.requests import mask_request, mask_value
+from turnout.heads.questions import Question, Request
 from turnout.training.importing.groups import group_name
-from turnout.training.importing.readers import table
-from turnout.training.importing.summary import Skips, Summary, counted
-
-MAX_LABELS = 4096
-# A label column with just these two values makes a yes/no question. Any other makes a choice.
-YES_NO_LABELS = [{"yes": True, "no": False}, {"true": True, "false": False}]
-
-
-def table_cases(
-    paths: Sequence[Path], columns: table.Columns, instructions: str, summary: Summary
-) -> Iterator[dict[str, Any]]:
-    """The tables are read twice: for the question's options, and then for the cases."""
-
-    def rows(skips: Skips) -> Iterator[table.TableRow]:
-        for path in paths:
-            yield from table.read(path, columns, skips)
-
-    spelling_by_key = _commonest_spellings(Counter(row.label for row in rows(Skips())), summary)
-    question, label_by_key = _question_and_labels(spelling_by_key, instructions)
-    for number, row in enumerate(rows(summary.skips), 1):
-        case = {
-            "id": f"row{number}",
-            "state": row.text,
-            "questions": {"label": question},
-            "labels": {"label": label_by_key[_label_key(row.label)]},
-        }
-        if row.group is not None:
-            case["group"] = group_name(columns.group or "group", row.group)
-        yield case
+from turnout.training.importing.readers.table import FileOptions, Table, TableRow, open_tables
+from turnout.training.importing.summary import Summary, counted
+from turnout.training.importing.tables import labels
+from turnout.training.importing.tables.cells import cell_text, plain
+from turnout.training.importing.tables.columns import LABEL_NAMES, Column, Columns, text_columns
+from turnout.training.importing.tables.labels import SOLE_QUESTION, Labelling, some_of
+from turnout.training.importing.tables.questions_file import read_questions, write_questions
 
 
-def _commonest_spellings(spellings: Counter[str], summary: Summary) -> dict[str, str]:
-    """By `_label_key`. Labels that differ only in how they were typed are one label."""
-    commonest: dict[str, str] = {}
-    for label, _ in spellings.most_common():
-        commonest.setdefault(_label_key(label), label)
-    if len(commonest) > MAX_LABELS:
-        raise TurnoutError(
-            f"The label column has {len(commonest):,} different values; the limit is {MAX_LABELS:,}. "
-            "If that is the wrong column, name the right one with --label-column."
-        )
-    if merged := len(spellings) - len(commonest):
-        summary.note(
-            f"Merged {counted(merged, 'label')} into another spelling that differs only in capitals, spacing or a "
-            "final full stop."
-        )
-    return commonest
+@dataclass(frozen=True, kw_only=True)
+class TableOptions:
+    """What a user says of the tables to import. docs/tables.md describes each."""
+
+    text_columns: Sequence[str] = ()
+    label_columns: Sequence[str] = ()
+    questions: Path | None = None
+    instructions: str | None = None
+    files: FileOptions = field(default_factory=FileOptions)
+
+    @property
+    def name_columns(self) -> bool:
+        """If so, the user has said that the files are tables, even those that look like traces."""
+        return bool(self.text_columns or self.label_columns or self.questions)
 
 
-def _question_and_labels(spelling_by_key: dict[str, str], instructions: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    for yes_no in YES_NO_LABELS:
-        if spelling_by_key.keys() == yes_no.keys():
-            return {"type": "noul", "instructions": instructions}, yes_no
-    options = dict.fromkeys(sorted(spelling_by_key.values()))
-    return {"type": "choice", "instructions": instructions, "criteria": options}, spelling_by_key
+class TableImport:
+    """The tables of one import. They share their questions, so each is read twice: for those, then for the cases."""
+
+    def __init__(self, options: TableOptions, group_by: str | None, mask_secrets: bool, summary: Summary) -> None:
+        if options.instructions and (options.questions or len(options.label_columns) > 1):
+            raise TurnoutError("--instructions words a table's only question. Put the wording in --questions instead.")
+        self.paths: list[Path] = []
+        self._options, self._mask_secrets, self._summary = options, mask_secrets, summary
+        self._given = read_questions(options.questions) if options.questions else {}
+        self._inferred: dict[str, Question] = {}
+        self._group_by = group_by or "group"
+        self._column_by_question = self._label_columns()
+        group = Column([self._group_by], "--group-by", required=bool(group_by))
+        self._columns = Columns(text_columns(options.text_columns), list(self._column_by_question.values()), group)
+
+    def has_its_columns(self, fields: Sequence[str]) -> bool:
+        return not self._columns.missing_from(fields)
+
+    def cases(self) -> Iterator[dict[str, Any]]:
+        """They are masked already, if that is wanted, and say so in `imported_with`."""
+        if not self.paths:
+            return
+        labellings = self._read_labels()
+        if self._mask_secrets:
+            labellings = _masked(labellings)
+        # Every case holds these very objects, so a long list of options costs nothing for each row.
+        questions = {name: each.question.model_dump(exclude_unset=True) for name, each in labellings.items()}
+        number = 0
+        for table in self._tables(self._summary):
+            field_names = self._options.text_columns or [plain(table.header[table.text_positions[0]])]
+            settings = ImportSettings(mask_secrets=self._mask_secrets, text_columns=list(field_names))
+            imported_with = settings.model_dump(exclude_none=True)
+            for row in table.rows():
+                if not (row_labels := self._labels_of(table, row, labellings)):
+                    continue
+                number += 1
+                state = row.state(field_names)
+                case = {
+                    "id": f"row{number}",
+                    "state": mask_value(state) if self._mask_secrets else state,
+                    "questions": {name: questions[name] for name in row_labels},
+                    "labels": row_labels,
+                }
+                if table.group_position is not None and (group := cell_text(row.cells[table.group_position])):
+                    case["group"] = group_name(self._group_by, group)
+                yield case | {"imported_with": imported_with}
+
+    def write_inferred_questions(self, cases: Path) -> None:
+        if self._inferred:
+            for line in write_questions(self._inferred, cases):
+                self._summary.note(line)
+
+    def _label_columns(self) -> dict[str, Column]:
+        """By the name of its question."""
+        named, given = self._options.label_columns, self._given
+        if len({plain(name) for name in named}) < len(named):
+            raise TurnoutError("--label-column names one column twice.")
+        if len(named) <= 1 and len(given) <= 1:
+            name = next(iter(given), SOLE_QUESTION)
+            return {name: Column(named or (LABEL_NAMES if name == SOLE_QUESTION else [name]), "--label-column")}
+        if not named or not given:
+            return {name: Column([name], "--label-column") for name in named or given}
+        spelt = {plain(name): name for name in given}
+        for name in named:
+            if plain(name) not in spelt:
+                raise TurnoutError(
+                    f"{self._options.questions} has no question named {name!r}, as the label column is. "
+                    f"It has {some_of(given)}."
+                )
+        return {spelt[plain(name)]: Column([name], "--label-column") for name in named}
+
+    def _tables(self, summary: Summary) -> Iterator[Table]:
+        for path in self.paths:
+            for table in open_tables(path, self._columns, self._options.files, summary.skips):
+                for note in table.grid.notes:
+                    summary.note(note)
+                yield table
+
+    def _read_labels(self) -> dict[str, Labelling]:
+        cells_by_question = {name: Counter[str]() for name in self._column_by_question}
+        for table in self._tables(Summary()):
+            self._summary.note(_describe_columns(table))
+            for row in table.rows():
+                if not row.problem:
+                    for cells, position in zip(cells_by_question.values(), table.label_positions, strict=True):
+                        cells[_label_text(row.cells[position])] += 1
+        labellings = {}
+        for name, cells in cells_by_question.items():
+            del cells[""]
+            labellings[name] = self._labelling(name, cells)
+        return labellings
+
+    def _labelling(self, name: str, cells: Counter[str]) -> Labelling:
+        if name in self._given:
+            labelling = labels.match(name, self._given[name], cells)
+        else:
+            labelling = labels.infer(name, cells, self._options.instructions)
+            self._inferred[name] = labelling.question
+        unused = Counter({cell: count for cell, count in cells.items() if cell not in labelling.label_by_cell})
+        values = some_of(cell for cell, _ in unused.most_common())
+        if not labelling.label_by_cell:
+            cause = f"Its column has only {values}, which it does not list" if unused else "Its column is empty"
+            raise TurnoutError(
+                f"No row has both a text and a label for the question {name!r}. {cause}. A cell with several labels "
+                "gives none, and so does a formula whose result was never saved. "
+                "To answer a table that has no labels, use `turnout decide`."
+            )
+        for note in labelling.notes:
+            self._summary.note(note)
+        if unused:
+            self._summary.note(f"Found no answer to {name!r} in {counted(unused.total(), 'cell')} that say {values}.")
+        return labelling
+
+    def _labels_of(self, table: Table, row: TableRow, labellings: dict[str, Labelling]) -> dict[str, Any]:
+        """Empty for a row that gives no case, which is then counted."""
+        if row.problem:
+            self._summary.skips.add(row.problem, row.place)
+            return {}
+        found = {}
+        for (name, labelling), position in zip(labellings.items(), table.label_positions, strict=True):
+            cell = row.cells[position]
+            if (text := _label_text(cell)) in labelling.label_by_cell:
+                found[name] = labelling.label_by_cell[text]
+            elif text or (cell and isinstance(cell, list | dict)):
+                self._summary.skips.add(f"cells that are not one answer to {name!r}", row.place)
+        if not found:
+            self._summary.skips.add("rows with no label", row.place)
+        return found
 
 
-def _label_key(label: str) -> str:
-    """The same for every spelling of a label."""
-    words = unicodedata.normalize("NFKC", label).casefold().split()
-    return " ".join(words).removesuffix(".")
+def _label_text(cell: Any) -> str:
+    """A list, as JSON and Parquet may have, is a label only if it has just one item."""
+    if isinstance(cell, list) and len(cell) == 1:
+        cell = cell[0]
+    return "" if isinstance(cell, list | dict) else cell_text(cell)
+
+
+def _describe_columns(table: Table) -> str:
+    text = some_of(table.header[position] for position in table.text_positions)
+    labelled = some_of(table.header[position] for position in table.label_positions)
+    return f"Took the text from {text}, and the labels from {labelled}."
+
+
+def _masked(labellings: dict[str, Labelling]) -> dict[str, Labelling]:
+    """Masking can rename a question or an option, so the labels follow."""
+    masking = mask_request(Request(state="", questions={name: each.question for name, each in labellings.items()}))
+    option_names, masked = masking.option_names(), {}
+    for name, masked_name in masking.question_names().items():
+        renamed: dict[Any, str] = option_names[name]
+        label_by_cell = {cell: renamed.get(label, label) for cell, label in labellings[name].label_by_cell.items()}
+        masked[masked_name] = Labelling(masking.request.questions[masked_name], label_by_cell)
+    return masked

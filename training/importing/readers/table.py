@@ -1,113 +1,182 @@
-"""A table of text and label, as CSV, TSV or JSON records."""
+"""A table in any of its formats, as rows with a state and the texts of their labels."""
 
-import csv
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from turnout.heads.errors import TurnoutError
-from turnout.heads.textfiles import open_text
+from turnout.heads.questions import Content
+from turnout.heads.textfiles import check_is_file
 from turnout.training.importing.readers.json_records import read_records
 from turnout.training.importing.summary import Skips
+from turnout.training.importing.tables.cells import SPREADSHEET_ERROR, cell_text, plain
+from turnout.training.importing.tables.columns import Column, Columns, Row
+from turnout.training.importing.tables.delimited import read_delimited
+from turnout.training.importing.tables.grid import Grid
 
 NAME = "table"
-TEXT_NAMES = ("text", "state", "message", "sentence", "input", "query", "utterance", "content", "body")
-LABEL_NAMES = ("label", "category", "intent", "class", "target")
-SUFFIXES = {".csv", ".tsv", ".txt"}
-TITLE_ROWS = 20  # How far down the header is looked for.
+DELIMITED_SUFFIXES = {".csv", ".tsv", ".tab", ".txt"}
+WORKBOOK_SUFFIXES = {".xlsx", ".xlsm", ".xls"}
+MAX_JSON_FIELDS = 16_384  # As many columns as a spreadsheet has.
 
-csv.field_size_limit(1 << 25)
+TOTAL = re.compile(r"((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|gesamt|gesamtergebnis) ?:?", re.IGNORECASE)
+FIGURE = re.compile(r"\W{0,3}\d[\d.,:'\s]*\W{0,2}")  # As in $1,200.50 and 12%.
+
+# Why a row gives no case, in the words of an import's summary.
+TOO_MANY_CELLS = "rows with more cells than the header"
+REPEATED_HEADER = "repeats of the header"
+TOTALS = "rows of totals"
+NO_TEXT = "rows with no text"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileOptions:
+    """How to read the files themselves."""
+
+    encoding: str | None = None  # Of CSV and TSV. None is whichever Excel would have written.
+    sheets: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class TableRow:
     place: str
-    text: Any
-    label: str
-    group: str | None
+    cells: Sequence[Any]  # As the file has them, and at least as many as the header has.
+    texts: list[Content]  # In the order of `Columns.text`.
+    problem: str | None  # Why it is not a row of data.
+
+    def state(self, field_names: Sequence[str]) -> Content:
+        """One text is the state itself. Several make an object."""
+        return self.texts[0] if len(self.texts) == 1 else dict(zip(field_names, self.texts, strict=True))
 
 
-@dataclass(frozen=True)
-class Columns:
-    """Names match whatever their letter case. None tries the usual ones."""
+class Table:
+    """A grid in which the wanted columns have been found."""
 
-    text: str | None = None
-    label: str | None = None
-    group: str | None = None
+    def __init__(self, grid: Grid, columns: Columns) -> None:
+        self.grid = grid
+        self.header = list(grid.header)
+        while not self.header[-1]:  # Spreadsheets pad every row to the width of the widest.
+            self.header.pop()
+        self._plain_header = [plain(name) for name in self.header]
+        self.text_positions = [self._position_of(column) for column in columns.text]
+        self.label_positions = [self._position_of(column) for column in columns.labels]
+        self.group_position = columns.group.position_in(self.header) if columns.group else None
+        used = self.text_positions + self.label_positions
+        for position in used:
+            if used.count(position) > 1:
+                raise TurnoutError(
+                    f"The column {self.header[position]!r} of {grid.name} would be read twice. "
+                    "Name each column once, with either --text-column or --label-column."
+                )
 
-    def find(self, header: Sequence[str]) -> tuple[str, str, str | None] | None:
-        """The text, label and group columns as `header` spells them, or None if one that is needed is missing."""
-        spelled = {_plain(name): name for name in reversed(header)}
+    def rows(self) -> Iterator[TableRow]:
+        """Every row under the header that is not blank."""
+        width = len(self.grid.header)
+        for place, cells in self.grid.rows():
+            first = next(filter(None, map(cell_text, cells)), None)
+            if first is None:
+                continue
+            if len(cells) < width:
+                cells = [*cells, *[None] * (width - len(cells))]
+            texts = [_as_state(cells[position]) for position in self.text_positions]
+            yield TableRow(place, cells, texts, self._problem_with(cells, first, texts))
 
-        def column(wanted: str | None, usual: Sequence[str]) -> str | None:
-            names = [_plain(wanted)] if wanted else usual
-            return next((spelled[name] for name in names if name in spelled), None)
+    def _position_of(self, column: Column) -> int:
+        position = column.position_in(self.header)
+        assert position is not None
+        if self._plain_header.count(self._plain_header[position]) > 1:
+            raise TurnoutError(f"{self.grid.name} has several columns named {self.header[position]!r}. Rename one.")
+        return position
 
-        text = column(self.text, TEXT_NAMES)
-        label = column(self.label, LABEL_NAMES)
-        group = column(self.group, ["group"])
-        if not text or not label or (self.group and not group):
-            return None
-        return text, label, group
+    def _problem_with(self, cells: Sequence[Any], first_text: str, texts: list[Content]) -> str | None:
+        # In a text file, a cell past the header's end may mean that a separator in a text has shifted the others.
+        if self.grid.separator and any(map(cell_text, cells[len(self.grid.header) :])):
+            return TOO_MANY_CELLS
+        pairs = zip(cells, self._plain_header, strict=False)
+        if len(self.header) > 1 and all(_could_be(cell, name) for cell, name in pairs):
+            return REPEATED_HEADER
+        if TOTAL.fullmatch(first_text) and len(self.header) > 1:
+            _, *others = filter(None, map(cell_text, cells))
+            if all(FIGURE.fullmatch(text) or SPREADSHEET_ERROR.fullmatch(text) for text in others):
+                return TOTALS
+        return None if any(texts) else NO_TEXT
 
 
-def is_delimited(path: Path) -> bool:
-    return bool(SUFFIXES & set(map(str.lower, path.suffixes[-2:])))
+def has_table_suffix(path: Path) -> bool:
+    """A table may also be JSON records, which only their fields tell from other JSON."""
+    return _suffix_of(path) in {*DELIMITED_SUFFIXES, *WORKBOOK_SUFFIXES, ".parquet"}
 
 
-def read(path: Path, columns: Columns, skips: Skips) -> Iterator[TableRow]:
-    records = _delimited(path, columns, skips) if is_delimited(path) else read_records(path, skips)
-    for place, record in records:
-        found = columns.find(list(record)) if isinstance(record, dict) else None
-        if not found:
-            skips.add("records without the text and label fields", place)
+def open_tables(
+    path: Path, columns: Columns, options: FileOptions, skips: Skips, every_column: bool = False
+) -> list[Table]:
+    """A workbook may give several. Without `every_column`, the columns that are not wanted may be left out."""
+    check_is_file(path)
+    suffix = _suffix_of(path)
+    # The libraries for workbooks and Parquet are imported only when they are needed.
+    if suffix in DELIMITED_SUFFIXES:
+        grids = [read_delimited(path, columns, options.encoding)]
+    elif suffix in WORKBOOK_SUFFIXES:
+        from turnout.training.importing.tables.workbook import read_workbook
+
+        grids = read_workbook(path, columns, options.sheets)
+    elif suffix == ".parquet":
+        from turnout.training.importing.tables.parquet import read_parquet
+
+        grids = [read_parquet(path, columns, every_column)]
+    else:
+        grids = [_read_json_records(path, columns, skips)]
+    return [Table(grid, columns) for grid in grids]
+
+
+def _suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _read_json_records(path: Path, columns: Columns, skips: Skips) -> Grid:
+    """The header is every field that some record has."""
+    header: list[str] = []
+    position_by_field: dict[str, int] = {}
+    position_by_plain_name: dict[str, int] = {}
+    for place, record in read_records(path, skips):
+        if not isinstance(record, dict):
+            skips.add("records that are not JSON objects", place)
             continue
-        text_column, label_column, group_column = found
-        text, label = _stripped(record[text_column]), _stripped(record[label_column])
-        if text in (None, "") or label in (None, "") or isinstance(label, list | dict):
-            skips.add("rows with no text, or without exactly one label", place)
-            continue
-        if not isinstance(text, str | dict | list):
-            text = str(text)
-        group = record[group_column] if group_column else None
-        yield TableRow(place, text, str(label), None if group in (None, "") else str(group).strip())
+        for field in record:
+            if field not in position_by_field:
+                position_by_field[field] = position_by_plain_name.setdefault(plain(field), len(header))
+                if position_by_field[field] == len(header):
+                    header.append(field)
+        if len(header) > MAX_JSON_FIELDS:
+            raise TurnoutError(f"{place}: the records have over {MAX_JSON_FIELDS:,} different fields, so are no table.")
+    if columns.missing_from(header):
+        raise columns.not_found(str(path), [header])
+
+    def rows() -> Iterator[Row]:
+        for place, record in read_records(path, Skips()):
+            if isinstance(record, dict):
+                cells: list[Any] = [None] * len(header)
+                for field, value in reversed(record.items()):  # Of two that differ only in case, the first counts.
+                    cells[position_by_field[field]] = value
+                yield place, cells
+
+    return Grid(str(path), header, rows)
 
 
-def _stripped(value: Any) -> Any:
-    return value.strip() if isinstance(value, str) else value
-
-
-def _delimited(path: Path, columns: Columns, skips: Skips) -> Iterator[tuple[str, dict[str, str]]]:
-    with open_text(path) as stream:
-        # The separator is whichever one makes a row near the top into the header.
-        for separator in ",;\t|":
-            stream.seek(0)
-            rows = csv.reader(stream, delimiter=separator, skipinitialspace=True)
-            if header := next((row for row in islice(rows, TITLE_ROWS) if columns.find(row)), None):
-                break
-        else:
-            wanted = [columns.text or "/".join(TEXT_NAMES), columns.label or "/".join(LABEL_NAMES), columns.group]
-            raise TurnoutError(
-                f"{path} has no header with the columns {' and '.join(filter(None, wanted))} in its first "
-                f"{TITLE_ROWS} rows. Name yours with --text-column and --label-column."
-            )
-        first_line = rows.line_num + 1
-        rows = csv.reader(stream, delimiter=separator, skipinitialspace=True, strict=True)
-        place = f"{path}:{first_line}"
+def _as_state(cell: Any) -> Content:
+    text = cell_text(cell)
+    if isinstance(cell, dict | list):
         try:
-            for row in rows:
-                if any(cell.strip() for cell in row[len(header) :]):
-                    skips.add("rows with more cells than the header", place)
-                elif [*map(_plain, row)] == [*map(_plain, header)]:
-                    skips.add("repeats of the header", place)
-                elif any(cell.strip() for cell in row):
-                    yield place, dict(zip(header, row + [""] * len(header), strict=False))
-                place = f"{path}:{first_line + rows.line_num}"
-        except csv.Error as error:  # An open quote would swallow the rows after it.
-            raise TurnoutError(f"{place}: a quotation mark is not closed or not doubled ({error}).") from None
+            return from_json(text)  # Only JSON values are left in it.
+        except ValueError:  # It is nested too deeply for that.
+            return text
+    return "" if SPREADSHEET_ERROR.fullmatch(text) else text
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold()
+def _could_be(cell: Any, plain_name: str) -> bool:
+    text = cell_text(cell)
+    return len(text) <= 2 * len(plain_name) + 8 and plain(text) == plain_name  # The length spares most rows the work.
