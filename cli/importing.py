@@ -17,6 +17,14 @@ def import_(
         int | None, Option(help="The most tokens of an agent's history in a case.  [default: 768]")
     ] = None,
     error_pattern: Annotated[str | None, Option(help="A regular expression for failed results with no flag.")] = None,
+    state_version: Annotated[
+        int | None, Option(help="The layout of an agent's state: 1 is that of Turnout 0.3.0.  [default: 2]")
+    ] = None,
+    ask: Annotated[
+        list[str] | None,
+        Option(help="Also ask of each step: task_done, run_succeeds, next_command or FILE.py:function. Repeatable."),
+    ] = None,
+    outcomes: Annotated[Path | None, Option(help="JSON with each run's outcome, under its id or its task's.")] = None,
     mask: Annotated[bool, Option(help="Mask keys, tokens and passwords.")] = True,
     opinions: Annotated[bool, Option(help="For a recording: also learn from the upstream's answers.")] = True,
     text_columns: TextColumns = None,
@@ -36,10 +44,16 @@ def import_(
     """Turn agent traces, or tables of texts and labels, into cases."""
     from turnout.training.importing.job import Import
     from turnout.training.importing.readers.table import FileOptions
+    from turnout.training.importing.runs import OutcomesFile
+    from turnout.training.importing.step_questions import asker
+    from turnout.training.importing.steps import Asking
     from turnout.training.importing.table_cases import TableOptions
     from turnout.training.state import StateOptions
 
-    state = StateOptions(mask_secrets=mask, **_given(state_tokens=state_tokens, error_pattern=error_pattern))
+    state = StateOptions(
+        mask_secrets=mask, error_pattern=error_pattern, **_given(state_tokens=state_tokens, state_version=state_version)
+    )
+    asking = Asking(askers=[asker(name) for name in ask or ()], outcomes=OutcomesFile(outcomes) if outcomes else None)
     tables = TableOptions(
         text_columns=text_columns or (),
         label_columns=label_columns or (),
@@ -50,6 +64,7 @@ def import_(
     job = Import(
         paths=traces,
         state=state,
+        asking=asking,
         tools=tools,
         group_by=group_by,
         tables=tables,

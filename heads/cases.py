@@ -32,6 +32,23 @@ class ImportSettings(Schema):
     text_columns: list[str] | None = None  # Of a table. Where there are several, they name the state's fields.
 
 
+class CaseSource(Schema):
+    """Where in a trace an agent's step was found."""
+
+    place: str  # The file, and the line or the record in it.
+    run: str | None = None  # The run's own id, if the trace has one.
+    step: int | None = None  # The index of the step among the run's messages.
+
+
+class RunOutcome(Schema):
+    """How an agent's run ended, as far as its trace says. No state ever holds any of it."""
+
+    succeeded: bool | None = None
+    reward: float | None = None
+    exit_status: str | None = None
+    scores: dict[str, float] = Field(default_factory=dict)
+
+
 class Case(Request):
     id: Annotated[str | int, BeforeValidator(_whole)]
     labels: dict[str, Label] = Field(default_factory=dict)
@@ -45,3 +62,5 @@ class Case(Request):
     opinions: dict[str, Label] = Field(default_factory=dict)
     opinion_chances: dict[str, Chance] = Field(default_factory=dict)  # As `chances`, for `opinions`.
     imported_with: ImportSettings | None = None
+    imported_from: CaseSource | None = None
+    run_outcome: RunOutcome | None = None

@@ -1,23 +1,30 @@
 """The state and questions of an agent's step. The importer and a live agent both build them here."""
 
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
-import re2
+from pydantic import BaseModel
 from pydantic_core import to_json
 
 from turnout.heads.cases import AgentStateSettings, ImportSettings
 from turnout.heads.errors import TurnoutError
 from turnout.heads.masking.text import mask_text
-from turnout.training.episodes import chat
+from turnout.training.episodes import chat, failures
+from turnout.training.episodes.commands import COMMAND_KINDS
 from turnout.training.episodes.episode import Message, ToolCall
+from turnout.training.episodes.failures import Verdict
 
 # Stored cases and deciders depend on these words and on the state's layout.
 NEXT_TOOL, CALL_WORKS, REPLY = "next_tool", "call_works", "reply_to_user"
-NEWEST_STATE_VERSION = 1  # Any change to the text of a state or a question needs a new version.
+NEXT_COMMAND, TASK_DONE, RUN_SUCCEEDS = "next_command", "task_done", "run_succeeds"
+# Any change to the text of a state or a question needs a new version. 1 is that of Turnout 0.3.0 and earlier.
+# 2 finds more failed calls, and tells them from calls that were rejected or never finished.
+NEWEST_STATE_VERSION = 2
 BYTES_PER_TOKEN = 3  # No tokenizer is at hand here. English and JSON need fewer tokens than this says.
 MIN_STATE_TOKENS, STATE_TOKENS = 128, 768
 # The most that one piece of text may take, as a share of the state's budget.
@@ -27,15 +34,6 @@ TOOL_TEXT_SHARE = 1 / 8  # A call's arguments, its result, or a tool's descripti
 EARLIER_CALLS_SHARE = 1 / 8
 PROPOSED_CALL_SHARE = 1 / 4
 SHARE_LEFT_AFTER_DROPPING = 0.6  # A state that outgrows its budget drops its oldest steps until it is this small.
-# What a tool's result looks like when it failed, for formats that have no flag for that.
-ERROR_PATTERN = (
-    r"(?i)\A\W{0,3}(?:(?:error|exception|fatal)\b(?!\W{1,4}(?:null|none|false)\b|\W{1,3}\"\"|\ (?:rate|count|log))"
-    r"|failed\ to\b|traceback\b|an\ error\ occurred|tool_use_error|[\w.]{1,60}(?:error|exception)[:(])"
-    r"|\bTraceback\ \(most\ recent|:\ (?:command\ not\ found|no\ such\ file\ or\ directory|permission\ denied)"
-    r"|\b(?:exit\ ?(?:code|status)|returncode)\W{1,3}[1-9]|\bfix\ the\ errors\ and\ try\ again"
-)
-# Python's engine is slow on that pattern, so RE2 first looks for what any match must contain.
-_MAY_BE_ERROR = re2.compile(rb"(?i)error|exception|fatal|failed to|traceback|not found|no such|denied|exit|returncode")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +41,7 @@ class StateOptions:
     """A live agent must use the options that its cases were imported with."""
 
     state_tokens: int = STATE_TOKENS
-    error_pattern: str = ERROR_PATTERN
+    error_pattern: str | None = None  # None is the built-in rule.
     mask_secrets: bool = True
     state_version: int = NEWEST_STATE_VERSION
 
@@ -58,24 +56,20 @@ class StateOptions:
                 f"A budget of {self.state_tokens} tokens is too small for a state. Give {MIN_STATE_TOKENS} or more."
             )
         try:
-            re.compile(self.error_pattern)
+            re.compile(self.error_pattern or "")
         except re.error as error:
             raise TurnoutError(f"The error pattern is not a regular expression: {error}.") from None
 
     def as_stored(self) -> ImportSettings:
         """What a case records of these options."""
-        pattern = None if self.error_pattern == ERROR_PATTERN else self.error_pattern
         settings = AgentStateSettings(
-            state_version=self.state_version, state_tokens=self.state_tokens, error_pattern=pattern
+            state_version=self.state_version, state_tokens=self.state_tokens, error_pattern=self.error_pattern
         )
         return ImportSettings(mask_secrets=self.mask_secrets, agent_state=settings)
 
-    def failed(self, result: Message) -> bool:
-        if result.failed is not None:
-            return result.failed
-        if self.error_pattern == ERROR_PATTERN and not _MAY_BE_ERROR.search(result.text.encode(errors="replace")):
-            return False
-        return bool(re.search(self.error_pattern, result.text))
+    def verdict(self, result: Message) -> Verdict:
+        rule = failures.verdict_of_version_1 if self.state_version == 1 else failures.verdict
+        return rule(result, self.error_pattern)
 
     def clean(self, text: str, share: float) -> str:
         """Masked, then cut in the middle to a share of the budget. The cut is marked."""
@@ -120,9 +114,10 @@ class History:
         elif message.role == "user" and self._task is None:
             self._task = clean(message.text, TASK_SHARE)
         elif message.role == "tool":
-            failed = self.options.failed(message)
-            self._after_error |= failed
-            self._append({"error" if failed else "result": clean(message.text, TOOL_TEXT_SHARE)})
+            verdict = self.options.verdict(message)
+            self._after_error |= verdict is Verdict.FAILED
+            text = failures.reason_for_rejecting(message.text) if verdict is Verdict.REJECTED else message.text
+            self._append({verdict.value: clean(text, TOOL_TEXT_SHARE)})
         elif message.calls:  # Text beside a call is the agent thinking aloud, which logs keep only sometimes.
             self._after_error = False
             self._last_call = {"last_call": message.calls[-1].name}
@@ -161,15 +156,51 @@ class History:
                     self._earlier_calls.pop(0)
 
 
+class _StoredOptions(BaseModel):
+    """The part of a decider's manifest that matters here. Reading the whole of it would load torch."""
+
+    masks_secrets: bool = True
+    agent_state: AgentStateSettings | None = None
+
+
+def options_of(decider: str | Path) -> dict[str, Any]:
+    """The keywords with which the functions below build what the decider in this folder was trained on.
+
+    A decider that kept no settings gets version 1, which is that of every release that kept none.
+    """
+    path = Path(decider) / "turnout.json"
+    try:
+        stored = _StoredOptions.model_validate_json(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise TurnoutError(f"Cannot read a decider's settings from {path}: {error}") from None
+    settings = stored.agent_state.model_dump() if stored.agent_state else {"state_version": 1}
+    return settings | {"mask_secrets": stored.masks_secrets}
+
+
 def agent_state(messages: Iterable[Mapping[str, Any]], **options: Any) -> dict[str, Any]:
     """The state that `turnout import` would give the step after `messages`, in OpenAI's or Anthropic's form.
 
-    The keywords are the fields of `StateOptions`.
+    The keywords are the fields of `StateOptions`, and `options_of` has a decider's own. Without a `state_version`
+    the state is of version 1, since programs that name none were written for deciders of that version.
     """
-    history = History(StateOptions(**options))
+    defaults: dict[str, Any] = {"state_version": 1}
+    settings = StateOptions(**defaults | options)
+    history = History(settings)
     for message in chat.messages(list(messages)):
         history.add(message)
+        if "state_version" not in options and message.role == "tool":
+            _warn_if_versions_differ(message, settings)
     return history.state()
+
+
+def _warn_if_versions_differ(result: Message, settings: StateOptions) -> None:
+    if settings.verdict(result) is not failures.verdict(result, settings.error_pattern):
+        warnings.warn(
+            "agent_state judged a tool's result as Turnout 0.3.0 did, and `turnout import` now judges it otherwise. "
+            "Pass **options_of(DECIDER_FOLDER), or the state_version of your cases, so that the state suits your "
+            "decider.",
+            stacklevel=3,
+        )
 
 
 def next_tool_question(tools: Any, **options: Any) -> dict[str, Any]:
@@ -199,6 +230,23 @@ def question_about_call(call: ToolCall, options: StateOptions) -> dict[str, Any]
     """The call is in the criteria, since a threshold belongs to the instructions, and they must stay the same."""
     proposed = f"{call.name} {options.clean(call.arguments, PROPOSED_CALL_SHARE)}"
     return {"type": "noul", "instructions": "Will this call work?", "criteria": {"true": proposed}}
+
+
+def next_command_question() -> dict[str, Any]:
+    """What kind of shell command comes next."""
+    return {
+        "type": "choice",
+        "instructions": "What should the agent's next command do?",
+        "criteria": dict(COMMAND_KINDS),
+    }
+
+
+def task_done_question() -> dict[str, Any]:
+    return {"type": "noul", "instructions": "Is the task done, so that the agent can stop now?"}
+
+
+def run_succeeds_question() -> dict[str, Any]:
+    return {"type": "noul", "instructions": "Will this run succeed?"}
 
 
 def _size(value: dict[str, Any] | list[str]) -> int:

@@ -15,7 +15,6 @@ from turnout.heads.errors import TurnoutError
 from turnout.heads.masking.requests import mask_request, mask_value
 from turnout.training import state
 from turnout.training.cases.truth import read_labelled
-from turnout.training.episodes.episode import Message
 from turnout.training.fitting.made_errors import made_errors
 from turnout.training.importing.job import Import
 from turnout.training.state import StateOptions, agent_state, call_works_question, next_tool_question
@@ -376,19 +375,6 @@ def test_the_sample_imports_and_errors_can_be_made_from_it(tmp_path):
         assert case.labels == {"next_tool": source.labels["next_tool"]} and list(case.questions) == ["next_tool"]
         *before, wrong, error = case.state["steps"]
         assert before == source.state["steps"] and wrong["call"] != case.labels["next_tool"] and "error" in error
-
-
-def test_the_quick_test_never_hides_an_error():
-    pieces = (
-        ". : = \" ' \\ é Error Exception: fatal failed to Traceback (most recent exit code 1 returncode permission "
-        "denied no such file or directory"
-    ).split()
-    rng, failed = random.Random(0), 0
-    for _ in range(10_000):
-        text = "".join(piece + rng.choice(["", "", " "]) for piece in rng.choices(pieces, k=rng.randint(2, 7)))
-        assert state.StateOptions().failed(Message("tool", text)) == bool(re.search(state.ERROR_PATTERN, text))
-        failed += bool(re.search(state.ERROR_PATTERN, text))
-    assert failed > 500
 
 
 @given(st.dictionaries(st.text(), st.text() | st.booleans() | st.lists(st.text()) | st.just([])))

@@ -1,8 +1,10 @@
 """Cases record the settings that built an agent's states, and a decider keeps them."""
 
 import json
+import warnings
 
 import pytest
+from releases import STORED
 from tickets import make_cases, recipe
 
 from turnout.heads.cases import AgentStateSettings, Case
@@ -10,7 +12,7 @@ from turnout.heads.checkpoint.recognise import recognise
 from turnout.heads.errors import TurnoutError
 from turnout.training.calibrate import calibrate
 from turnout.training.importing.job import Import
-from turnout.training.state import NEWEST_STATE_VERSION, StateOptions
+from turnout.training.state import NEWEST_STATE_VERSION, StateOptions, agent_state, options_of
 from turnout.training.train import train
 
 RUN = {
@@ -48,6 +50,7 @@ def test_a_decider_keeps_the_settings_of_most_cases_and_says_so(dense, tmp_path)
     mixed = imported_with(cases[:15], state_tokens=300) + imported_with(cases[15:50], state_tokens=200) + cases[50:]
     train(mixed, tmp_path / "trained", recipe(dense, head="set", frozen=True))
     assert recognise(tmp_path / "trained").manifest.agent_state.state_tokens == 200
+    assert StateOptions(**options_of(tmp_path / "trained")) == StateOptions(state_tokens=200, mask_secrets=False)
     assert "imported with different settings" in (tmp_path / "trained/README.md").read_text()
 
     fresh = make_cases(20, seed=3)
@@ -55,3 +58,20 @@ def test_a_decider_keeps_the_settings_of_most_cases_and_says_so(dense, tmp_path)
         lines = calibrate(str(tmp_path / "trained"), cases, tmp_path / name, 0.05, False, dtype="float32")
         assert recognise(tmp_path / name).manifest.agent_state.state_tokens == tokens
         assert any("now keeps the latter" in line for line in lines) == (name == "other")
+
+
+def test_a_program_that_names_no_version_gets_the_state_that_it_always_got():
+    messages = [*RUN["messages"][:2], RUN["messages"][2] | {"content": '{"status": "error"}'}]
+    steps = [{"call": "find", "arguments": "{}"}, {"result": '{"status": "error"}'}]
+    as_released = {"task": "Where is order 7?", "steps": steps, "last_call": "find", "after_error": False}
+    with pytest.warns(UserWarning, match="options_of"):
+        assert agent_state(messages) == as_released
+    with warnings.catch_warnings(action="error"):
+        assert agent_state(messages, **options_of(STORED / "v2/trained")) == as_released
+        assert agent_state(messages, state_version=2)["after_error"]
+        assert agent_state(RUN["messages"]) == agent_state(RUN["messages"], state_version=2)
+
+
+def test_a_folder_without_a_decider_is_named(tmp_path):
+    with pytest.raises(TurnoutError, match=r"turnout\.json"):
+        options_of(tmp_path)

@@ -40,6 +40,7 @@ class Episode:
     tools: dict[str, str | None] = field(default_factory=dict)  # Descriptions by name. Empty if the trace has none.
     fields: dict[str, Any] = field(default_factory=dict)  # What else the trace says, such as a task id or a reward.
     partial: bool = False  # One model call's view, which later calls of the same run repeat and extend.
+    shell_only: bool = False  # Every step is a shell command, so the choice to learn is the kind of command.
 
 
 def check_text(text: object, id_: object) -> None:

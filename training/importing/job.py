@@ -21,7 +21,7 @@ from turnout.training.episodes import chat
 from turnout.training.episodes.episode import Episode, whole_episodes
 from turnout.training.importing.readers import TRACE_READERS, TraceReader, recording, table
 from turnout.training.importing.readers.json_records import read_records, skip_if_malformed
-from turnout.training.importing.steps import step_cases
+from turnout.training.importing.steps import Asking, step_cases
 from turnout.training.importing.summary import Skips, Summary, counted
 from turnout.training.importing.table_cases import TableImport, TableOptions
 from turnout.training.state import StateOptions
@@ -37,6 +37,7 @@ class Import:
 
     paths: Sequence[Path]
     state: StateOptions = field(default_factory=StateOptions)
+    asking: Asking = field(default_factory=Asking)
     tools: Path | None = None
     group_by: str | None = None
     tables: TableOptions = field(default_factory=TableOptions)
@@ -139,7 +140,7 @@ class Import:
                 skips.add("runs in which the agent never acts", episode.place)
             else:
                 self._summary.episodes += 1
-                yield from step_cases(episode, f"episode{number}", self.group_by, self.state, skips)
+                yield from step_cases(episode, f"episode{number}", self.group_by, self.state, skips, self.asking)
 
     def _episodes(self, skips: Skips) -> Iterator[Episode]:
         for path, reader in self._traces.items():

@@ -1,12 +1,17 @@
-"""From an episode to one case for each of the agent's steps."""
+"""From an episode to cases: one or more for each of the agent's steps."""
 
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from turnout.heads.cases import RunOutcome
+from turnout.heads.errors import TurnoutError
 from turnout.training.cases.truth import POST_ERROR
 from turnout.training.episodes.episode import Episode, Message
-from turnout.training.importing.groups import digest, find_field, task_group
+from turnout.training.episodes.failures import Verdict
+from turnout.training.importing.groups import digest, task_group
+from turnout.training.importing.runs import OutcomesFile, run_id, run_outcome
+from turnout.training.importing.step_questions import Asker, Step, ask_next_command, choice_case, only_finishes
 from turnout.training.importing.summary import Skips
 from turnout.training.state import (
     CALL_WORKS,
@@ -23,67 +28,72 @@ FAILED_RUN_WEIGHT = 0.5
 Json = dict[str, Any]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Asking:
+    """What `--ask` and `--outcomes` add to an import."""
+
+    askers: Sequence[Asker] = ()
+    outcomes: OutcomesFile | None = None
+
+
 def step_cases(
-    episode: Episode, episode_id: str, group_by: str | None, options: StateOptions, skips: Skips
+    episode: Episode, episode_id: str, group_by: str | None, options: StateOptions, skips: Skips, asking: Asking
 ) -> Iterator[Json]:
     """Calls made together share a state. Each is a case of its own, and the first of those also has `next_tool`."""
-    history = History(options)
+    outcome = _outcome(episode, asking.outcomes, skips)
     next_tool = next_tool_question(episode.tools, **asdict(options))
-    shared: Json = {"group": _group(episode, group_by)}
-    if _run_failed(episode):
-        shared["weight"] = FAILED_RUN_WEIGHT
-    for index, message in enumerate(episode.messages):
+    of_run: Json = {"group": _group(episode, group_by)}
+    if known := outcome.model_dump(exclude_defaults=True):
+        of_run["run_outcome"] = known
+    source = {"place": episode.place} | ({"run": run} if (run := run_id(episode.fields)) else {})
+    weight = {"weight": FAILED_RUN_WEIGHT} if outcome.succeeded is False else {}
+    for step in _steps(episode, outcome, options, skips):
+        step_id = f"{episode_id}-{step.index}"
+        shared = of_run | {"imported_from": source | {"step": step.index}}
+        if step.state["after_error"]:
+            shared["tags"] = [POST_ERROR]
+        choice = ask_next_command(step, skips) if episode.shell_only else _ask_next_tool(step, next_tool, skips)
+        cases = _call_works_cases(step, options)
+        if choice:
+            cases[:1] = [_joined([choice, *cases[:1]])]
+        for number, case in enumerate(cases):
+            case_id = f"{step_id}.{number}" if number else step_id
+            yield {"id": case_id, "state": step.state} | case | shared | weight
+        # These have a case of their own with no weight: a weight that follows the outcome would skew its forecast.
+        askers = [ask for ask in asking.askers if not (episode.shell_only and ask is ask_next_command)]
+        if asked := list(filter(None, (ask(step, skips) for ask in askers))):
+            yield {"id": f"{step_id}.asked", "state": step.state} | _joined(asked) | shared
+
+
+def _steps(episode: Episode, outcome: RunOutcome, options: StateOptions, skips: Skips) -> Iterator[Step]:
+    """Each state is built before its step's message is added, so it holds nothing of that step or of later ones."""
+    messages = episode.messages
+    own_indexes = [index for index, message in enumerate(messages) if message.role == "assistant"]
+    working = (index for index in reversed(own_indexes) if not all(map(only_finishes, messages[index].calls)))
+    last_working_index = next(working, -1)
+    history = History(options)
+    for index, message in enumerate(messages):
         if message.skip_reason:
             skips.add(message.skip_reason, episode.place)
         elif message.role == "assistant":
-            worked = _whether_calls_worked(episode.messages, index, options)
-            cases = _call_works_cases(message, worked, options)
-            right_tools = _right_tools(message, worked)
-            if not right_tools:
-                skips.add("next_tool labels, where the call that the agent chose failed", episode.place)
-            elif not set(right_tools) <= next_tool["criteria"].keys():
-                skips.add("next_tool labels, where the agent called a tool that is not in its list", episode.place)
-            else:
-                cases = _with_next_tool(cases, next_tool, right_tools)
-            state = history.state()
-            tags = {"tags": [POST_ERROR]} if state["after_error"] else {}
-            step_id = f"{episode_id}-{index}"
-            for number, case in enumerate(cases):
-                case_id = f"{step_id}.{number}" if number else step_id
-                yield {"id": case_id, "state": state} | case | shared | tags
+            yield Step(
+                state=history.state(),
+                messages=messages,
+                index=index,
+                verdicts=[options.verdict(result) if result else None for result in _results_of(messages, index)],
+                last_working_index=last_working_index,
+                is_last=index == own_indexes[-1],
+                outcome=outcome,
+                fields=episode.fields,
+                place=episode.place,
+            )
         history.add(message)
 
 
-def _call_works_cases(step: Message, worked: list[bool | None], options: StateOptions) -> list[Json]:
-    return [
-        {"questions": {CALL_WORKS: question_about_call(call, options)}, "labels": {CALL_WORKS: works}}
-        for call, works in zip(step.calls, worked, strict=True)
-        if works is not None
-    ]
-
-
-def _right_tools(step: Message, worked: list[bool | None]) -> list[str]:
-    """The tools that the agent called, each once, but for calls that are known to have failed."""
-    if not step.calls:
-        return [REPLY]
-    names = [call.name for call, works in zip(step.calls, worked, strict=True) if works is not False]
-    return list(dict.fromkeys(names))
-
-
-def _with_next_tool(cases: list[Json], question: Json, right_tools: list[str]) -> list[Json]:
-    first: Json = {"questions": {NEXT_TOOL: question}, "labels": {NEXT_TOOL: right_tools[0]}}
-    if cases:
-        first["questions"] |= cases[0]["questions"]
-        first["labels"] |= cases[0]["labels"]
-    if len(right_tools) > 1:
-        first["soft_labels"] = {NEXT_TOOL: dict.fromkeys(right_tools, 1 / len(right_tools))}
-    return [first, *cases[1:]]
-
-
-def _whether_calls_worked(messages: list[Message], step_index: int, options: StateOptions) -> list[bool | None]:
+def _results_of(messages: list[Message], step_index: int) -> list[Message | None]:
     """For each call of a step. None where the trace does not show it."""
     calls = messages[step_index].calls
-    results = []
+    results: list[Message] = []
     for index in range(step_index + 1, len(messages)):
         if messages[index].role == "assistant":
             break
@@ -92,9 +102,46 @@ def _whether_calls_worked(messages: list[Message], step_index: int, options: Sta
     by_id = {result.call_id: result for result in results if result.call_id}
     ids_tell_nothing = len(by_id) < len(calls) and len({result.call_id for result in results}) == 1
     if ids_tell_nothing and len(results) == len(calls):
-        return [not options.failed(result) for result in results]
-    matched = [by_id.get(call.id or "") for call in calls]
-    return [None if result is None else not options.failed(result) for result in matched]
+        return list(results)
+    return [by_id.get(call.id or "") for call in calls]
+
+
+def _ask_next_tool(step: Step, question: Json, skips: Skips) -> Json | None:
+    right_tools = [call.name for call in step.sound_calls()] if step.calls else [REPLY]
+    if not right_tools:
+        cause = (
+            "the user rejected the call"
+            if Verdict.REJECTED in step.verdicts
+            else "the call that the agent chose failed"
+        )
+        skips.add(f"next_tool labels, where {cause}", step.place)
+    elif not set(right_tools) <= question["criteria"].keys():
+        skips.add("next_tool labels, where the agent called a tool that is not in its list", step.place)
+    else:
+        return choice_case(NEXT_TOOL, question, right_tools)
+    return None
+
+
+def _call_works_cases(step: Step, options: StateOptions) -> list[Json]:
+    return [
+        {
+            "questions": {CALL_WORKS: question_about_call(call, options)},
+            "labels": {CALL_WORKS: verdict is Verdict.WORKED},
+        }
+        for call, verdict in zip(step.calls, step.verdicts, strict=True)
+        if verdict in (Verdict.WORKED, Verdict.FAILED)
+    ]
+
+
+def _joined(cases: list[Json]) -> Json:
+    """One case with the questions and labels of all these."""
+    joined: Json = {"questions": {}}
+    for case in cases:
+        if repeated := case["questions"].keys() & joined["questions"].keys():
+            raise TurnoutError(f"--ask gives one step two questions named {min(repeated)!r}. Rename one.")
+        for field, by_question in case.items():
+            joined[field] = joined.get(field, {}) | by_question
+    return joined
 
 
 def _group(episode: Episode, group_by: str | None) -> str:
@@ -103,9 +150,12 @@ def _group(episode: Episode, group_by: str | None) -> str:
     return task_group(episode.fields, group_by, episode.place) or digest(next(user_texts, episode.place))
 
 
-def _run_failed(episode: Episode) -> bool:
-    for name in ("success", "resolved", "reward"):
-        verdict = find_field(episode.fields, name)
-        if isinstance(verdict, int | float):
-            return verdict <= 0
-    return False
+def _outcome(episode: Episode, listed: OutcomesFile | None, skips: Skips) -> RunOutcome:
+    """What `--outcomes` says of the run comes before what its trace says."""
+    own = run_outcome(episode.fields) or RunOutcome()
+    if listed is None:
+        return own
+    if (given := listed.outcome_of(episode)) is None:
+        skips.add("outcomes of runs that --outcomes does not list", episode.place)
+        return own
+    return given.model_copy(update={"exit_status": given.exit_status or own.exit_status})
