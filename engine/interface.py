@@ -60,7 +60,10 @@ class Engine(Protocol):
         """Raise what `submit` would raise now for a full queue or a stopped engine, before a job is prepared."""
 
     def output_rows(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The vocabulary matrix's weight and bias for `ids`, as fp32 on the host, with the model's own scaling."""
+        """The vocabulary matrix's weight and bias for `ids`, as fp32 on the host, with the model's own scaling.
+
+        An encoder has none, and raises `LoadError`.
+        """
 
     def health(self) -> Health:
         """Whether it would answer now, judged by its own passes. It never waits for one."""

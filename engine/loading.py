@@ -7,6 +7,7 @@ from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 
+from turnout.engine.encoder.setup import check_encoder_settings, start_encoder
 from turnout.engine.interface import Engine, Variant
 from turnout.engine.models import weights
 from turnout.engine.models.room import check_fits, default_model, token_limit
@@ -137,7 +138,7 @@ def load(
             Served(
                 name=name,
                 checkpoint=checkpoint,
-                format=checkpoint.format(vocabulary, engine.output_rows),
+                format=checkpoint.format(vocabulary, engine.output_rows, engine.width),
                 calibrator=checkpoint.calibrator(settings.quantize) if settings.calibrated else Calibrator(),
                 engine=engine,
                 variant=variant,
@@ -159,16 +160,19 @@ def load(
 
 
 def _start(base: BaseCheckpoint, checkpoints: dict[Variant, Checkpoint], settings: Settings) -> Engine:
-    if _needs_vllm(base, settings):
+    if base.encoder:
+        check_encoder_settings(base, settings)
+    elif _needs_vllm(base, settings):
         return start_vllm(base, checkpoints, settings)
     device = weights.choose_device(settings.device)
     dtype = weights.choose_dtype(settings.dtype, device)
-    if not _is_quantised(base):
+    if not weights.is_quantised(base):
         check_fits(base, device, dtype)
     for checkpoint in checkpoints.values():
         checkpoint.check_base()  # Before its adapter is tried, whose errors would hide the cause.
     adapters = {variant: checkpoint.adapter for variant, checkpoint in checkpoints.items()}
-    return start_torch(base, adapters, device, dtype, settings)
+    start = start_encoder if base.encoder else start_torch
+    return start(base, adapters, device, dtype, settings)
 
 
 def _needs_vllm(base: BaseCheckpoint, settings: Settings) -> bool:
@@ -176,12 +180,7 @@ def _needs_vllm(base: BaseCheckpoint, settings: Settings) -> bool:
         raise LoadError("--tensor-parallel needs the vLLM engine. Leave --engine out.")
     if settings.engine != "auto":
         return settings.engine == "vllm"
-    return settings.tensor_parallel > 1 or _is_quantised(base)
-
-
-def _is_quantised(base: BaseCheckpoint) -> bool:
-    stated = getattr(weights.load_config(base), "quantization_config", None)
-    return bool(stated) or (base.weights.path / "hf_quant_config.json").exists()
+    return settings.tensor_parallel > 1 or weights.is_quantised(base)
 
 
 def _weights_key(checkpoints: list[Checkpoint]) -> Hashable:

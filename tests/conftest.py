@@ -5,6 +5,7 @@ import dialects
 import pytest
 import releases
 import tiny
+import tiny_encoders
 import torch
 
 from turnout.engine import Decider
@@ -30,6 +31,17 @@ def folder_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def dense(folder_of):
     return folder_of("dense")
+
+
+@pytest.fixture(scope="session")
+def encoder_of(tmp_path_factory):
+    """By model type, such as "mpnet": a sentence-transformers folder that pools by the mean."""
+    return functools.cache(lambda kind: tiny_encoders.save(tmp_path_factory.mktemp("models") / f"tiny-{kind}", kind))
+
+
+@pytest.fixture(scope="session")
+def encoder(encoder_of):
+    return encoder_of("bert")
 
 
 @pytest.fixture(scope="session")

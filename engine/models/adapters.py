@@ -31,6 +31,8 @@ def read_adapter(folder: Path, model: Any) -> tuple[Any, dict[str, Tensor]]:
     if not isinstance(config, LoraConfig) or config.alora_invocation_tokens:
         raise LoadError(f"{folder} is not a plain LoRA adapter, which is the only kind that Turnout serves.")
     config.inference_mode = True
+    if _is_encoder(model):
+        return config, tensors
     return config, _rename_for(model, config, tensors, folder)
 
 
@@ -89,7 +91,7 @@ def merge(wrapped: Any) -> Any:
     model = wrapped.get_base_model()
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
     # Merging into one of two tied matrices would change the other too.
-    if inputs.weight is outputs.weight and (is_adapted(inputs) or is_adapted(outputs)):
+    if not _is_encoder(model) and inputs.weight is outputs.weight and (is_adapted(inputs) or is_adapted(outputs)):
         base_of(outputs).weight = torch.nn.Parameter(outputs.weight.clone(), requires_grad=False)
     merged = wrapped.merge_and_unload()
     vars(merged).pop("peft_config", None)  # Or peft takes a later adapter for a second one.
@@ -98,10 +100,23 @@ def merge(wrapped: Any) -> Any:
 
 def check_switchable(model: Any) -> None:
     """Label rows are read from the vocabulary matrix once, so adapters that share a base must leave it alone."""
-    if not isinstance(model.get_output_embeddings(), torch.nn.Linear) or any(
+    changes_lm_head = not _is_encoder(model) and not isinstance(model.get_output_embeddings(), torch.nn.Linear)
+    if changes_lm_head or any(
         "modules_to_save" in name or "trainable_tokens" in name for name, _ in model.named_parameters()
     ):
         raise LoadError("An adapter that changes lm_head or replaces whole modules must be served alone, as MODEL.")
+    if any(config.bias != "none" for config in getattr(model, "peft_config", {}).values()):
+        raise LoadError("An adapter that changes the base model's own biases must be served alone, as MODEL.")
+
+
+def select_adapter(wrapped: Any, name: str | None) -> None:
+    """Switch the peft model from `attach_adapters` to one of its adapters, or to none."""
+    wrapped.base_model.set_adapter([name] if name else [], inference_mode=True)
+
+
+def _is_encoder(model: Any) -> bool:
+    """Every other base is loaded with its vocabulary matrix."""
+    return model.get_output_embeddings() is None
 
 
 def refuse_tensors(name: str, verb: str, tensors: Iterable[str]) -> None:

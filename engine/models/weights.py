@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
 from turnout.engine.machine import nvidia
 from turnout.engine.machine.threads import keep_within_cpu_quota
@@ -18,6 +18,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 # A checkpoint that was saved with no lm_head names its tensors from the decoder.
 BARE_DECODER_KEYS = {r"^language_model\.": "model."}
 UNUSED = re.compile(r"(^|\.)(visual|mtp|lm_head)\.")  # The vision tower and the heads for generating text.
+ENCODER_POOLER = "pooler."  # A layer that BERT's first training needed. No vector comes from it, so it may be missing.
 
 
 def choose_device(name: str) -> torch.device:
@@ -87,11 +88,16 @@ def load_config(base: BaseCheckpoint) -> Any:
     return config
 
 
+def is_quantised(base: BaseCheckpoint) -> bool:
+    stated = getattr(load_config(base), "quantization_config", None)
+    return bool(stated) or (base.weights.path / "hf_quant_config.json").exists()
+
+
 def skeleton(base: BaseCheckpoint) -> Any:
     """The model with no memory behind it, from its config alone."""
     try:
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(load_config(base), trust_remote_code=False)
+            return _model_class(base).from_config(load_config(base), trust_remote_code=False)
     except ValueError as error:
         raise LoadError(f"Cannot load {base.weights.name}: {str(error)[:300]}") from None
 
@@ -103,7 +109,7 @@ def load_base(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) ->
     if not base.weights.weight_files:
         raise LoadError(f"{name} has no .safetensors weights. Pickled weights can run code, so they are not read.")
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = _model_class(base).from_pretrained(
             base.weights.path,
             config=load_config(base),
             dtype=dtype,
@@ -117,9 +123,22 @@ def load_base(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) ->
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         raise LoadError(f"Cannot load {name}: {error}") from None
     model, report = loaded
-    refuse_tensors(name, "lacks", report["missing_keys"])
+    refuse_tensors(name, "lacks", (key for key in report["missing_keys"] if not key.startswith(ENCODER_POOLER)))
     refuse_tensors(name, "has the wrong shape for", (key for key, *_ in report["mismatched_keys"]))
     if base.kind:
         refuse_tensors(name, "has no place for", (key for key in report["unexpected_keys"] if not UNUSED.search(key)))
+    if base.encoder:
+        refuse_tensors(name, "has no place for", (key for key in report["unexpected_keys"] if _is_inside(model, key)))
     model.eval().requires_grad_(False)
     return merge(attach_adapters(model, {"published": base.adapter})) if base.adapter else model
+
+
+def _model_class(base: BaseCheckpoint) -> Any:
+    return AutoModel if base.encoder else AutoModelForCausalLM
+
+
+def _is_inside(encoder: Any, key: str) -> bool:
+    """Whether a stored tensor belongs to the encoder itself, and not to a head that it was trained with."""
+    path = key.removeprefix(f"{encoder.base_model_prefix}.").split(".")
+    is_a_weight = path[-1] != "position_ids"  # Older releases of transformers stored these constants too.
+    return is_a_weight and path[0] in dict(encoder.named_children())

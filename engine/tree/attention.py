@@ -107,7 +107,7 @@ def _fused(query: Tensor, key: Tensor, value: Tensor, tile: Tile, scale: float) 
     key, value = key[:, None], value[:, None]
     if not query.is_cpu:
         # The GPU kernel that takes a mask wants a key head for each query head, and they must be real copies. With a
-        # head stride of 0, torch before 2.14 gives the wrong mask to the last of 32n + 1 rows (pytorch issue 191937).
+        # head stride of 0, torch before 2.14 gives the wrong mask to the last of 32n + 1 rows.
         group = query.shape[1]
         key, value = key.repeat(1, group, 1, 1), value.repeat(1, group, 1, 1)
     with sdpa_kernel(KERNELS):

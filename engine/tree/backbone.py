@@ -12,6 +12,7 @@ from transformers.utils import logging
 from turnout.engine.batching.passes import Pass
 from turnout.engine.batching.plan import whole_pass
 from turnout.engine.interface import Variant
+from turnout.engine.models.adapters import select_adapter
 from turnout.engine.tree import attention
 from turnout.engine.tree.closeness import check_close
 from turnout.engine.tree.internals.of_transformers import has_dense_mlp, takes_attention_function, without_kernel
@@ -78,8 +79,7 @@ class Backbone:
             return
         self.decoder.layers = self.layers[: variant.depth]
         if self.adapters is not None:
-            active = [variant.adapter] if variant.adapter else []
-            self.adapters.base_model.set_adapter(active, inference_mode=True)
+            select_adapter(self.adapters, variant.adapter)
         self._variant = variant
 
     def checkpoint_layers(self) -> None:

@@ -7,7 +7,6 @@ import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -16,12 +15,10 @@ from vllm import AsyncEngineArgs, PoolingParams
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from turnout.engine.admissions import CLOSED, CRASHED, Admissions
-from turnout.engine.batching.watchdog import Watchdog
-from turnout.engine.counters import Counters, Statistics
-from turnout.engine.futures import fail, settle
-from turnout.engine.interface import NOT_FINITE, Health, Variant
-from turnout.engine.results import ResultCache, result_key
+from turnout.engine.admissions import CLOSED, CRASHED
+from turnout.engine.bookkeeping import Bookkeeping, Submission
+from turnout.engine.futures import fail
+from turnout.engine.interface import NOT_FINITE, Variant
 from turnout.heads.errors import NotFinite, TurnoutError
 from turnout.heads.formats.format import OutputRows
 from turnout.heads.segments import Segment
@@ -38,7 +35,7 @@ SHUTDOWN_S = 30
 RETRY_S = 1
 
 
-class VllmEngine:
+class VllmEngine(Bookkeeping):
     """An `Engine`. One event loop, in a thread of its own, talks to vLLM's processes."""
 
     def __init__(
@@ -49,18 +46,14 @@ class VllmEngine:
         recurrent: bool,
         max_queue: int,
     ) -> None:
+        patience_s = PATIENCE_S["cuda" if torch.cuda.is_available() else "cpu"]
+        super().__init__(result_bytes=RESULT_BYTES, max_queue=max_queue, patience_s=patience_s)
         self._output_rows = output_rows
         self._adapters = adapters
         self._recurrent = recurrent
         self._pooling_task = arguments.pooler_config.task
-        self._results = ResultCache(RESULT_BYTES)
-        self._counters = Counters()
-        self._admissions = Admissions(max_queue)
-        self._watchdog = Watchdog(PATIENCE_S["cuda" if torch.cuda.is_available() else "cpu"])
-        self._closed = False
         self._open_prompts = 0  # Those that vLLM has been sent, and has not answered.
         self._probe: asyncio.Task[None] | None = None
-        self._failing = False  # Whether even a prompt of one token fails.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run_loop, name="turnout-vllm", daemon=True)
         self._thread.start()
@@ -86,28 +79,15 @@ class VllmEngine:
                 "vLLM was started to return only each prompt's last token, and this job reads other positions. "
                 "Use --engine torch, or a format whose `reads_last_only` is false."
             )
-        future: Future[T] = Future()
+        submission = self._look_up(variant, segments, finish)
+        future: Future[T] = submission.future
         self._admissions.admit(future)
-        job = asyncio.run_coroutine_threadsafe(self._answer(variant, segments, finish, future), self._loop)
+        job = asyncio.run_coroutine_threadsafe(self._answer(submission), self._loop)
         future.add_done_callback(lambda done: done.cancelled() and job.cancel())
         return future
 
-    def check_accepting(self) -> None:
-        self._admissions.check()
-
     def output_rows(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
         return self._output_rows(ids)
-
-    def health(self) -> Health:
-        llm = self._llm  # `close` may clear it at any moment.
-        if self._closed or llm is None or llm.errored or not self._thread.is_alive():
-            return Health.STOPPED
-        if self._failing:
-            return Health.FAILING
-        return Health.STUCK if self._watchdog.stuck else Health.OK
-
-    def statistics(self) -> Statistics:
-        return self._counters.snapshot(unanswered=self._admissions.unanswered, cached_results=self._results.hits)
 
     def close(self) -> None:
         async def stop() -> None:
@@ -123,25 +103,27 @@ class VllmEngine:
             wait([asyncio.run_coroutine_threadsafe(stop(), self._loop)], SHUTDOWN_S)
             self._loop.call_soon_threadsafe(self._loop.stop)
 
+    def _has_crashed(self) -> bool:
+        llm = self._llm  # `close` may clear it at any moment.
+        return llm is None or llm.errored or not self._thread.is_alive()
+
     def _run_loop(self) -> None:
         try:
             self._loop.run_forever()
         finally:
             self._admissions.close(CRASHED)
 
-    async def _answer(
-        self, variant: Variant, segments: Sequence[Segment], finish: Callable[[list[Tensor]], T], future: Future[T]
-    ) -> None:
+    async def _answer(self, submission: Submission) -> None:
         try:
-            vectors = await self._vectors(variant, segments)
+            await self._compute_uncached(submission)
         except (Exception, asyncio.CancelledError) as error:
             unknown = TurnoutError(f"vLLM did not answer ({type(error).__name__}).")
-            fail(future, error if isinstance(error, TurnoutError) else unknown)
+            fail(submission.future, error if isinstance(error, TurnoutError) else unknown)
             if not self._closed and (self._probe is None or self._probe.done()):
-                self._probe = asyncio.create_task(self._probe_until_it_answers(variant))
+                self._probe = asyncio.create_task(self._probe_until_it_answers(submission.variant))
             return
         with torch.inference_mode():
-            settle(future, partial(finish, vectors))
+            submission.answer()
 
     async def _probe_until_it_answers(self, variant: Variant) -> None:
         """A job that failed, or whose caller gave up, leaves open whether vLLM still works. One token settles that."""
@@ -155,15 +137,8 @@ class VllmEngine:
                 self._failing = False
                 return
 
-    async def _vectors(self, variant: Variant, segments: Sequence[Segment]) -> list[Tensor]:
-        keys = [result_key(variant, segment) for segment in segments]
-        vectors: dict[Hashable, Tensor] = {}
-        uncached: dict[Hashable, Segment] = {}
-        for key, segment in dict(zip(keys, segments, strict=True)).items():
-            if (cached := self._results.get(key)) is not None:
-                vectors[key] = cached
-            else:
-                uncached[key] = segment
+    async def _compute_uncached(self, submission: Submission) -> None:
+        variant, vectors, uncached = submission.variant, submission.vectors, submission.uncached
 
         async def compute(key: Hashable) -> None:
             vectors[key] = await self._read(variant, uncached[key])
@@ -179,7 +154,6 @@ class VllmEngine:
                     first_round.append(self._encode(variant, parent, use_cache=True))
         await asyncio.gather(*first_round)
         await asyncio.gather(*(compute(key) for key in uncached if key not in vectors))
-        return [vectors[key] for key in keys]
 
     async def _read(self, variant: Variant, segment: Segment) -> Tensor:
         """[reads, width]"""

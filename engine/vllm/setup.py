@@ -33,7 +33,7 @@ def start_vllm(base: BaseCheckpoint, checkpoints: Mapping[Variant, Checkpoint], 
     max_tokens = token_limit(base, config.max_position_embeddings, settings.max_tokens)
     rows = LabelRows(base)
     vocabulary = Vocabulary(weights.load_tokenizer(base), max_tokens)
-    formats = [checkpoint.format(vocabulary, rows) for checkpoint in checkpoints.values()]
+    formats = [checkpoint.format(vocabulary, rows, config.hidden_size) for checkpoint in checkpoints.values()]
     if any(format.two_way for format in formats):
         raise LoadError(f"{base.source.name} attends both ways, which needs --engine torch.")
 

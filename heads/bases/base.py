@@ -1,13 +1,17 @@
 """A base: a whole model, which may be served as it is, and on which adapters and our own folders are built."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
 from typing import Literal
 
+from turnout.heads.bases.encoder import read_encoder
 from turnout.heads.bases.files import Source, joint_digest
 from turnout.heads.bases.temperatures import ShippedTemperature
+from turnout.heads.formats.encoder_texts import EncoderSettings
 from turnout.heads.formats.format import Format, OutputRows
 from turnout.heads.formats.vocabulary import Vocabulary
 
@@ -22,7 +26,10 @@ CURRENT_RULES: BaseRules = 2
 
 @dataclass(frozen=True, kw_only=True)
 class BaseCheckpoint:
-    """With the defaults it is a stock chat model. A published decider sets `kind` and `format`."""
+    """With the defaults it is a stock chat model. A published decider sets `kind` and `format`.
+
+    An encoder, such as BERT, sets `encoder`.
+    """
 
     source: Source  # What the user named.
     weights: Source  # The backbone's config.json and tensors.
@@ -30,21 +37,29 @@ class BaseCheckpoint:
     kind: str | None = None
     format: Callable[[BaseRules, Vocabulary, OutputRows], Format] | None = None
     adapter: Path | None = None  # The makers' own LoRA, which counts as part of the weights.
-    files: tuple[Path, ...] = ()  # The settings and heads that `format` rests on.
+    files: tuple[Path, ...] = ()  # The settings and heads that `format` or `encoder` rests on.
     has_lm_head: bool = True
     window: int | None = None  # The most tokens that its makers read.
     known_licence: str | None = None  # For a copy that has lost its card.
     temperatures: tuple[ShippedTemperature, ...] = ()  # Those that `format` divides by.
     objections: tuple[str, ...] = ()  # Why its answers might not be its makers'. Each is a message for the user.
+    encoder: EncoderSettings | None = None
 
     @classmethod
     def stock(cls, source: Source) -> "BaseCheckpoint":
-        return cls(source=source, weights=source, tokenizer=source.path)
+        """A chat model or an encoder, as its config.json says."""
+        encoder, files = read_encoder(source) or (None, ())
+        return cls(source=source, weights=source, tokenizer=source.path, encoder=encoder, files=files)
 
     @cached_property
     def digest(self) -> str:
         adapter = sorted(self.adapter.glob("adapter_*")) if self.adapter else []
-        return joint_digest([*self.weights.weight_files, *adapter, *self.files])
+        of_files = joint_digest([*self.weights.weight_files, *adapter, *self.files])
+        if self.encoder is None:
+            return of_files
+        # Prompts may follow from the model's name, which a copy of its files need not have.
+        prompts = [self.encoder.query_prompt, self.encoder.document_prompt]
+        return sha256(json.dumps([of_files, prompts]).encode()).hexdigest()
 
     @property
     def licences(self) -> list[str | None]:

@@ -80,8 +80,10 @@ class Checkpoint:
         own = [self.source.licence] if self.source != self.base.source and not self.manifest else []
         return " and ".join(dict.fromkeys(stated or "not stated" for stated in own + self.base.licences))
 
-    def format(self, vocabulary: Vocabulary, output_rows: OutputRows) -> Format:
-        width = output_rows([0])[0].shape[1]
+    def format(self, vocabulary: Vocabulary, output_rows: OutputRows, width: int) -> Format:
+        """`width` is the length of the base's vectors. An encoder has no `output_rows` to give."""
+        if self.base.encoder:
+            raise LoadError(f"{self.base.source.name} is an encoder, and no head for one is implemented.")
         if self.head == "set":
             return SetFormat(vocabulary, self._load_head(SetHead(width)))
         if self.wording:

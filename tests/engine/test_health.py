@@ -11,10 +11,9 @@ import torch
 from faults import paused, poison_with_nan
 from running import serving, until
 
-from turnout.engine import Decider
+from turnout.engine import Decider, pass_loop
 from turnout.engine.interface import Health, Variant
 from turnout.engine.machine.threads import in_passing_thread
-from turnout.engine.tree import engine as tree_engine
 from turnout.engine.tree.cpu import runner as cpu_runner
 from turnout.heads.errors import NotFinite, TurnoutError
 from turnout.heads.segments import Segment
@@ -25,7 +24,7 @@ SETTINGS = {"device": "cpu", "dtype": "float32", "max_batch_tokens": 256, "cache
 
 @pytest.fixture(autouse=True)
 def two_threads_and_quick_polls(monkeypatch):
-    monkeypatch.setattr(tree_engine, "POLL_S", 0.01)
+    monkeypatch.setattr(pass_loop, "POLL_S", 0.01)
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     threads = torch.get_num_threads()
     torch.set_num_threads(2)

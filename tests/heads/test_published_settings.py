@@ -239,7 +239,7 @@ def test_text_is_split_by_the_tokenizer_that_the_folder_names(variant, kind):
 
     def prompt(checkpoint, tokenizer_class):
         vocabulary = Vocabulary(tokenizer_class.from_pretrained(folder), 1000)
-        [readout] = checkpoint.format(vocabulary, zero_rows).render(request)
+        [readout] = checkpoint.format(vocabulary, zero_rows, checkpoints.WIDTH).render(request)
         return list(readout.segments[0].path())
 
     as_named = prompt(as_built_by_0_2(folder), transformers.Qwen2Tokenizer)
@@ -250,7 +250,9 @@ def test_text_is_split_by_the_tokenizer_that_the_folder_names(variant, kind):
 def test_a_folder_from_0_2_still_gives_jev_a_list_as_json(originals):
     def prompt(checkpoint, state):
         request = parse(Request, {"state": state, "questions": {"q": QUESTIONS["noul"]}})
-        [readout] = checkpoint.format(Vocabulary(checkpoints.tokenizer_once, 1000), zero_rows).render(request)
+        [readout] = checkpoint.format(
+            Vocabulary(checkpoints.tokenizer_once, 1000), zero_rows, checkpoints.WIDTH
+        ).render(request)
         return checkpoints.tokenizer_once.decode(list(readout.segments[0].path()))
 
     assert '[state] ["la", "te"]\n' in prompt(as_built_by_0_2(originals["jev"]), ["la", "te"])

@@ -55,7 +55,7 @@ class LabelsLearner(Learner):
         self.head = nn.Linear(model.width, 1)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
-        format = Checkpoint(base.source, base).format(vocabulary, model.output_rows)
+        format = Checkpoint(base.source, base).format(vocabulary, model.output_rows, model.width)
         if not isinstance(format, RowsFormat):
             raise TurnoutError(
                 f"{base.source.name} has its own kind of head, which Turnout can run but cannot train further. "

@@ -6,12 +6,17 @@ import torch
 from scipy.linalg import hadamard
 from torch import Tensor, nn
 
+from turnout.engine.tree.cpu import ON_X86
 from turnout.engine.tree.internals import of_torch
 from turnout.engine.tree.replacing import LEAST_QUANTISED_WIDTH
 
 TYPICAL_ROWS = 256  # oneDNN chooses a layout for inputs of about this many rows.
 MIXED_CHANNELS = 32  # Fewer leave more error, and more cost time for little gain.
 LEAST_SCALE = 1e-20  # So that a row of zeros is not divided by zero.
+
+
+def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and ON_X86 and dtype != torch.float16
 
 
 class PackedLinear(nn.Module):

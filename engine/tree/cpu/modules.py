@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from turnout.engine.tree.attention import tree_attention
 from turnout.engine.tree.backbone import Backbone
-from turnout.engine.tree.cpu import ON_X86
-from turnout.engine.tree.cpu.linear import Int8Linear, PackedLinear
+from turnout.engine.tree.cpu.linear import Int8Linear, PackedLinear, can_pack
 from turnout.engine.tree.internals import of_torch
 from turnout.engine.tree.internals.of_transformers import Kind, kind_of
 from turnout.engine.tree.layer_inputs import Tree
@@ -23,7 +22,7 @@ def tune(backbone: Backbone, int8: bool = False) -> None:
 
     Without `int8`, it does nothing on a device or in a number type for which there are no replacements.
     """
-    has_replacements = backbone.device.type == "cpu" and ON_X86 and backbone.dtype != torch.float16
+    has_replacements = can_pack(backbone.device, backbone.dtype)
     if int8 and not (has_replacements and of_torch.has_exact_int8()):
         raise LoadError("--quantize int8 needs an x86 CPU with AVX-512 VNNI, in bfloat16 or float32.")
     if not has_replacements:
