@@ -6,7 +6,8 @@ appends the lines that are missing.
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import islice, tee
@@ -21,6 +22,8 @@ from turnout.engine.decider import Decider
 from turnout.heads.case_files import read_cases
 from turnout.heads.cases import Case
 from turnout.heads.errors import BadRequest, InvalidRequest, NotFinite, TooManyTokens, TurnoutError
+
+CaseSource = Callable[[], Iterator[Case]]  # Each call starts again at the first case.
 
 LINE_START = b'{"id":'
 # The same case would fail in the same way on the same model. Any other failure may pass: a full queue, a lack of
@@ -53,23 +56,38 @@ def answer_file(decider: Decider, cases: Path, output: Path, *, total: int, over
     """Give `output` the replies that it lacks. Returns how many cases have an error instead of answers."""
     if output.exists() and output.samefile(cases):
         raise TurnoutError(f"{output} is the file of cases itself. Choose another output.")
+    return answer_cases(decider, lambda: read_cases(cases), output, total=total, overwrite=overwrite).errors
+
+
+def answer_cases(decider: Decider, cases: CaseSource, output: Path, *, total: int, overwrite: bool) -> Contents:
+    """As `answer_file`, for cases from anywhere. Returns what `output` then holds."""
     if output.suffix.lower() == ".gz":
         raise TurnoutError(f"Answers are appended as plain text, so {output} must not end in .gz.")
+    with only_writer_of(output):
+        if overwrite:
+            _retry_file(output).unlink(missing_ok=True)
+            output.write_bytes(b"")
+        contents = _resume(decider, cases, output)
+        if contents.to_retry:
+            contents = _retry(decider, cases, output, contents)
+        remaining = islice(cases(), contents.lines, None)
+        lines = tqdm(_answer(decider, remaining), initial=contents.lines, total=total, unit="case")
+        _append(output, lines, contents)
+    return contents
+
+
+@contextmanager
+def only_writer_of(output: Path) -> Iterator[None]:
+    """The system drops the lock when its process ends, so one that was killed blocks nobody."""
+    path = output.with_name(f"{output.name}.lock")
     try:
-        with FileLock(f"{output}.lock", blocking=False):
-            if overwrite:
-                _retry_file(output).unlink(missing_ok=True)
-                output.write_bytes(b"")
-            contents = _resume(decider, cases, output)
-            if contents.to_retry:
-                contents = _retry(decider, cases, output, contents)
-            remaining = islice(read_cases(cases), contents.lines, None)
-            lines = tqdm(_answer(decider, remaining), initial=contents.lines, total=total, unit="case")
-            _append(output, lines, contents)
+        with FileLock(path, blocking=False):
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
     except Timeout:
         raise TurnoutError(f"Another run is writing {output}.") from None
-    Path(f"{output}.lock").unlink(missing_ok=True)
-    return contents.errors
 
 
 def _answer(decider: Decider, cases: Iterable[Case]) -> Iterator[bytes]:
@@ -92,7 +110,7 @@ def _append(path: Path, lines: Iterable[bytes], contents: Contents) -> None:
             contents.add(line)
 
 
-def _retry(decider: Decider, cases: Path, output: Path, before: Contents) -> Contents:
+def _retry(decider: Decider, cases: CaseSource, output: Path, before: Contents) -> Contents:
     """Replace the lines of passing failures.
 
     Lines change length, so they go to a copy, which takes the output's place once it is whole. The copy is a file of
@@ -106,7 +124,7 @@ def _retry(decider: Decider, cases: Path, output: Path, before: Contents) -> Con
         contents = _resume(decider, cases, copy)
     shutil.copymode(output, copy)
     wanted = {index for index in before.to_retry if index >= contents.lines}
-    asked = (case for index, case in enumerate(read_cases(cases)) if index in wanted)
+    asked = (case for index, case in enumerate(cases()) if index in wanted)
     new_lines = _answer(decider, asked)
     with output.open("rb") as old_lines:
         uncopied = islice(enumerate(old_lines), contents.lines, None)
@@ -122,9 +140,9 @@ def _retry_file(output: Path) -> Path:
     return Path(f"{output.resolve()}.retrying")  # Beside the real file, if the output is a link.
 
 
-def _resume(decider: Decider, cases: Path, path: Path) -> Contents:
+def _resume(decider: Decider, cases: CaseSource, path: Path) -> Contents:
     """Check that `path` holds this model's answers to the first of `cases`, and drop a last line that was cut short."""
-    contents, whole_bytes, unanswered = Contents(), 0, read_cases(cases)
+    contents, whole_bytes, unanswered = Contents(), 0, cases()
     with path.open("a+b") as stream:
         stream.seek(0)
         for line in stream:

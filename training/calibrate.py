@@ -17,6 +17,7 @@ from turnout.training.calibrating.guards import Guards
 from turnout.training.cases.masking import masked, were_masked
 from turnout.training.cases.seen import read_seen, unseen
 from turnout.training.cases.state_settings import commonest_settings, describe_change, describe_mixture
+from turnout.training.cases.table_settings import with_table_settings
 from turnout.training.cases.titles import Titles
 from turnout.training.cases.truth import MADE
 from turnout.training.fitting.learned import repertoire_of
@@ -67,6 +68,7 @@ def calibrate(
                 masks_secrets=masks_secrets,
                 agent_state=agent_state,
             )
+            manifest = with_table_settings(manifest, real, earlier=found.manifest)
             folder.write_json(work.staged / folder.MANIFEST, manifest)
             lines += _never_learned(manifest.repertoire, usable)
             write_card(work.staged, manifest, {"Calibration": lines})

@@ -26,6 +26,7 @@ from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.training.calibrate import write_calibration
 from turnout.training.cases.masking import masked, were_masked
 from turnout.training.cases.state_settings import commonest_settings, describe_mixture
+from turnout.training.cases.table_settings import with_table_settings
 from turnout.training.cases.truth import MADE, seen_keys
 from turnout.training.fitting.causal import CausalModel
 from turnout.training.fitting.learned import repertoire_of
@@ -187,6 +188,7 @@ def _write_manifest(manifest: folder.Manifest, splits: Splits, masks_secrets: bo
     manifest = manifest.model_copy(
         update={"repertoire": repertoire, "masks_secrets": masks_secrets, "agent_state": agent_state}
     )
+    manifest = with_table_settings(manifest, splits.training)
     folder.write_json(directory / folder.MANIFEST, manifest)
     return manifest
 

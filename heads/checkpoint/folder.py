@@ -13,7 +13,7 @@ from turnout.heads.calibration.version_1 import CalibrationV1
 from turnout.heads.cases import AgentStateSettings
 from turnout.heads.errors import LoadError
 from turnout.heads.formats.labels import Wording
-from turnout.heads.questions import Schema
+from turnout.heads.questions import Question, Schema
 
 MANIFEST = "turnout.json"
 CALIBRATION = "calibration.json"
@@ -42,6 +42,8 @@ class Manifest(Schema):
     repertoire: Repertoire | None = None  # (3) For the set head.
     masks_secrets: bool = False  # (3) Its cases were masked, so live requests are too.
     agent_state: AgentStateSettings | None = None  # (4) How its cases' states were built, if they are an agent's.
+    questions: dict[str, Question] | None = None  # (4) Those that its cases all asked alike, by name.
+    text_columns: list[str] | None = None  # (4) Those that its cases' states came from, if they are a table's.
 
     @classmethod
     def on(cls, base: BaseCheckpoint, base_rules: BaseRules = CURRENT_RULES, **fields: Any) -> "Manifest":

@@ -1,0 +1,1 @@
+"""Answering a table with a decider, and writing the answers back as columns."""
