@@ -85,6 +85,7 @@ def _answer_in_columns(
 ) -> None:
     from turnout.engine import Decider
     from turnout.training.deciding.answer_columns import PROBLEM_COLUMN, AnsweredTable
+    from turnout.training.importing.summary import counted
 
     answered = AnsweredTable(table, output, overwrite)
     with Decider(model, **settings) as decider:
@@ -95,7 +96,7 @@ def _answer_in_columns(
             f"{replies.errors} of {table.total} rows got no answer. The column {PROBLEM_COLUMN} of {output} says why."
             + advice
         )
-    print(f"{output} holds the table, with the answers to {table.total} rows.")
+    print(f"{output} holds the table, with the answers to {counted(table.total, 'row')}.")
 
 
 def _report_lines(output: Path, refused: int, total: int, things: str) -> None:

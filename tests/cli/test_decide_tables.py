@@ -118,6 +118,13 @@ def test_every_row_comes_back_beside_its_own_answers(answer, decider, tmp_path, 
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", name, "questions.json"]
 
 
+def test_blank_rows_keep_their_places(answer, tmp_path):
+    (tmp_path / "in.csv").write_text("Tickets\ntext\nhello, you\n\n\nbye\n\n")
+    answer(tmp_path / "in.csv", tmp_path / "out.xlsx")
+    written = [(row["text"], bool(row["team_answer"])) for row in read_table(tmp_path / "out.xlsx")]
+    assert written == [("hello, you", True), ("", False), ("", False), ("bye", True)]
+
+
 def test_text_never_becomes_a_formula(answer, tmp_path):
     questions = {"=q": {"type": "choice", "criteria": {"=A1": None}}}
     texts = FORMULAS + NOT_FORMULAS

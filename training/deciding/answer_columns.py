@@ -33,7 +33,7 @@ class AnsweredTable:
         header, added = asked.table.grid.header, self._added_columns(calibrated=True)
         if taken := set(map(plain, added)) & set(map(plain, header)):
             raise TurnoutError(f"{asked.path} has a column {min(taken)!r}, where an answer would go. Rename it.")
-        check_fits(output, ((row.place, [*row.cells, *added]) for _, row in asked.numbered_rows()))
+        check_fits(output, asked.table.rows(), len(added))
 
     def write(self, decider: Decider) -> Contents:
         asked, output = self._asked, self._output
@@ -54,10 +54,14 @@ class AnsweredTable:
         header, added = self._asked.table.grid.header, self._added_columns(calibrated)
         yield [*header, *added]
         replies = (reply for _, reply in json_lines(self._replies))
-        reply: dict[str, Any]
-        for number, row in self._asked.numbered_rows():
-            reply = {"id": number, "error": f"Skipped, like all {row.problem}."} if row.problem else next(replies, {})
-            if reply.get("id") != number:
+        last_number = 0
+        for row in self._asked.table.rows():
+            # Blank rows stay, so that a column of answers can be pasted beside the original.
+            yield from ([] for _ in range(last_number + 1, row.number))
+            last_number = row.number
+            skipped = {"id": row.number, "error": f"Skipped, as are all {row.problem}."}
+            reply: dict[str, Any] = skipped if row.problem else next(replies, {})
+            if reply.get("id") != row.number:
                 raise TurnoutError(f"{self._asked.path} changed while it was being answered. Start again.")
             if "error" in reply:
                 answers = [*[None] * (len(added) - 1), reply["error"]]

@@ -12,7 +12,7 @@ from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
 from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import Question
-from turnout.training.importing.readers.table import FileOptions, TableRow, open_tables
+from turnout.training.importing.readers.table import FileOptions, open_tables
 from turnout.training.importing.summary import Skips
 from turnout.training.importing.tables.cells import plain
 from turnout.training.importing.tables.columns import TEXT_NAMES, Column, Columns, text_columns
@@ -57,7 +57,7 @@ class UnansweredTable:
         if others:
             raise TurnoutError("`turnout decide` answers one sheet at a time. Give --sheet once.")
         self.total = 0
-        for _, row in self.numbered_rows():
+        for row in self.table.rows():
             if row.problem:
                 self.skips.add(row.problem, row.place)
             else:
@@ -70,15 +70,12 @@ class UnansweredTable:
         asked = f"Asking {some_of(self.questions)} of the text in {columns}."
         return [asked, *self.table.grid.notes, *self.skips.describe()]
 
-    def numbered_rows(self) -> Iterator[tuple[int, TableRow]]:
-        return enumerate(self.table.rows(), 1)
-
     def cases(self) -> Iterator[Case]:
-        """A case's `id` is its row's number under the header. Blank rows are not counted."""
+        """A case's `id` is its row's number under the header."""
         blank = Case(id=0, state="", questions=self.questions)
-        for number, row in self.numbered_rows():
+        for row in self.table.rows():
             if not row.problem:
-                yield blank.model_copy(update={"id": number, "state": row.state(self._field_names)})
+                yield blank.model_copy(update={"id": row.number, "state": row.state(self._field_names)})
 
 
 def _state_columns(named: Sequence[str], trained_on: Sequence[str]) -> tuple[list[Column], Sequence[str]]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from turnout.heads.errors import TurnoutError
+from turnout.training.importing.readers.table import TableRow
 from turnout.training.importing.tables.cells import cell_text
-from turnout.training.importing.tables.columns import Row
 
 XLSX_ROWS, XLSX_COLUMNS, XLSX_CHARACTERS = 1_048_576, 16_384, 32_767
 XLSX_EXACT_INTEGERS = 10**15
@@ -21,15 +21,15 @@ FORMULA_START = re.compile(r"[\s\x00\ufeff]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 SIGNED_NUMBER = re.compile(r"[+-][0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?")
 
 
-def check_fits(path: Path, rows: Iterable[Row]) -> None:
-    """Refuses what a workbook would cut short. `rows` are those under the header."""
+def check_fits(path: Path, rows: Iterable[TableRow], added_columns: int) -> None:
+    """Refuses what a workbook would cut short."""
     if path.suffix.lower() != ".xlsx":
         return
-    for count, (place, cells) in enumerate(rows, 2):
-        longest = max(len(_text_of(cell)) for cell in cells)
-        if count > XLSX_ROWS or len(cells) > XLSX_COLUMNS or longest > XLSX_CHARACTERS:
+    for row in rows:
+        longest = max(len(_text_of(cell)) for cell in row.cells)
+        if row.number >= XLSX_ROWS or len(row.cells) + added_columns > XLSX_COLUMNS or longest > XLSX_CHARACTERS:
             raise TurnoutError(
-                f"{place} does not fit in xlsx, which holds {XLSX_ROWS:,} rows, {XLSX_COLUMNS:,} columns and "
+                f"{row.place} does not fit in xlsx, which holds {XLSX_ROWS:,} rows, {XLSX_COLUMNS:,} columns and "
                 f"{XLSX_CHARACTERS:,} characters in a cell. Choose an output that ends in .csv."
             )
 

@@ -44,6 +44,7 @@ class FileOptions:
 @dataclass(frozen=True)
 class TableRow:
     place: str
+    number: int  # From 1 under the header. Blank rows count.
     cells: Sequence[Any]  # As the file has them, and at least as many as the header has.
     texts: list[Content]  # In the order of `Columns.text`.
     problem: str | None  # Why it is not a row of data.
@@ -76,14 +77,14 @@ class Table:
     def rows(self) -> Iterator[TableRow]:
         """Every row under the header that is not blank."""
         width = len(self.grid.header)
-        for place, cells in self.grid.rows():
+        for number, (place, cells) in enumerate(self.grid.rows(), 1):
             first = next(filter(None, map(cell_text, cells)), None)
             if first is None:
                 continue
             if len(cells) < width:
                 cells = [*cells, *[None] * (width - len(cells))]
             texts = [_as_state(cells[position]) for position in self.text_positions]
-            yield TableRow(place, cells, texts, self._problem_with(cells, first, texts))
+            yield TableRow(place, number, cells, texts, self._problem_with(cells, first, texts))
 
     def _position_of(self, column: Column) -> int:
         position = column.position_in(self.header)
