@@ -3,14 +3,17 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from turnout.cli.options import Encoding, Overwrite, QuestionsFile, Sheets, TextColumns
 
 
 def import_(
     traces: Annotated[list[Path], Argument(help="Trace files, tables or recordings, or folders of traces.")],
-    output: Annotated[Path, Option("--output", "-o", help="The file of cases to write.")],
+    output: Annotated[Path | None, Option("--output", "-o", help="The file of cases to write.")] = None,
+    show: Annotated[
+        int, Option(min=0, metavar="N", help="Print the first N runs with their labels. --output may then be left out.")
+    ] = 0,
     tools: Annotated[Path | None, Option(help="Tool definitions, for traces that list none.")] = None,
     group_by: Annotated[str | None, Option(help="The field or column that names the task.")] = None,
     state_tokens: Annotated[
@@ -42,6 +45,9 @@ def import_(
     overwrite: Overwrite = False,
 ) -> None:
     """Turn agent traces, or tables of texts and labels, into cases."""
+    if output is None and not show:
+        raise BadParameter("name the file of cases to write, or pass --show 3 to look first.", param_hint="'--output'")
+
     from turnout.training.importing.job import Import
     from turnout.training.importing.readers.table import FileOptions
     from turnout.training.importing.runs import OutcomesFile
@@ -69,9 +75,11 @@ def import_(
         group_by=group_by,
         tables=tables,
         opinions=opinions,
+        show=show,
         share_questions=not repeat_questions,
     )
-    print(*job.write(output, overwrite), f"Wrote {output}", sep="\n")
+    lines = [*job.write(output, overwrite), f"Wrote {output}"] if output else job.describe()
+    print(*lines, sep="\n")
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from turnout.training.episodes import chat, failures
 from turnout.training.episodes.commands import COMMAND_KINDS
 from turnout.training.episodes.episode import Message, ToolCall
 from turnout.training.episodes.failures import Verdict
+from turnout.training.episodes.values import as_json
 
 # Stored cases and deciders depend on these words and on the state's layout.
 NEXT_TOOL, CALL_WORKS, REPLY = "next_tool", "call_works", "reply_to_user"
@@ -186,7 +187,7 @@ def agent_state(messages: Iterable[Mapping[str, Any]], **options: Any) -> dict[s
     defaults: dict[str, Any] = {"state_version": 1}
     settings = StateOptions(**defaults | options)
     history = History(settings)
-    for message in chat.messages(list(messages)):
+    for message in chat.messages(as_json(list(messages))):
         history.add(message)
         if "state_version" not in options and message.role == "tool":
             _warn_if_versions_differ(message, settings)
@@ -205,7 +206,7 @@ def _warn_if_versions_differ(result: Message, settings: StateOptions) -> None:
 
 def next_tool_question(tools: Any, **options: Any) -> dict[str, Any]:
     """`tools` is a list of definitions in OpenAI's or Anthropic's form, or descriptions by name."""
-    settings, offered = StateOptions(**options), chat.tools(tools)
+    settings, offered = StateOptions(**options), chat.tools(as_json(tools))
     if REPLY in offered:
         raise TurnoutError(f"A tool is named {REPLY!r}, which is the option for calling no tool. Rename it.")
     criteria = {name: _description(settings, text) if text else None for name, text in offered.items()}

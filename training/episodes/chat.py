@@ -1,132 +1,297 @@
-"""Chat messages and tool definitions, in the spellings that turn up inside every trace format.
+"""Chat messages in any of the usual shapes, which turn up inside every trace format and in a live agent.
 
-These are OpenAI's Chat and Responses items, Anthropic's blocks, and OpenTelemetry's GenAI parts.
+A message is known by its fields and never by its vendor, so a framework that mixes two shapes is read too.
 """
 
-import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from pydantic_core import from_json
-
 from turnout.heads.questions import as_text
+from turnout.training.episodes.definitions import Tools, is_definition, tools
 from turnout.training.episodes.episode import Message, ToolCall
-from turnout.training.episodes.items import (
-    CALL_TYPES,
-    RESULT_TYPES,
-    TEXT_TYPES,
-    THOUGHT_TYPES,
-    read_call,
-    read_result,
-    type_of,
-)
+from turnout.training.episodes.items import CALL_ID_FIELDS
+from turnout.training.episodes.parts import Kind, Part, classify, read_part, text_of, tool_call, tool_result
+from turnout.training.episodes.values import Json, arguments_text, decoded, first, first_filled, object_in
+from turnout.training.episodes.written_calls import tools_in_prompt, with_written_calls
 
+__all__ = ["ROLES", "arguments_text", "decoded", "messages", "text_of", "tools"]
+
+NOT_UNDERSTOOD = "steps whose reply was not understood"
+
+# By a role's or a class's name in lower case, without separators or a final "message".
 ROLES: dict[str, Any] = {
-    **dict.fromkeys(["system", "developer"], "system"),
-    **dict.fromkeys(["user", "human"], "user"),
-    **dict.fromkeys(["assistant", "model", "ai", "agent"], "assistant"),
-    **dict.fromkeys(["tool", "function"], "tool"),
+    **dict.fromkeys("system developer".split(), "system"),
+    **dict.fromkeys("user human customer".split(), "user"),
+    **dict.fromkeys("assistant model ai agent gpt chatgpt bot chatbot".split(), "assistant"),
+    **dict.fromkeys("tool function observation ipython environment toolresult toolresponse".split(), "tool"),
+    **dict.fromkeys("toolreturn functionresponse functionresult functionexecutionresult".split(), "tool"),
+    **dict.fromkeys("functioncall toolcall toolcallrequestevent".split(), "call"),  # Its content is a call.
+    "toolcallexecutionevent": "tool",
 }
-MEDIA_WORDS = ("image", "audio", "file", "document", "blob", "uri")  # In the type of a part that is not text.
-NOT_SHOWN_AS_TEXT = CALL_TYPES | RESULT_TYPES | THOUGHT_TYPES
+ROLE_FIELDS = ("role", "from", "speaker", "sender")
+CLASS_FIELDS = ("type", "_type", "message_type")
+CONTENT_FIELDS = ("content", "parts", "contents", "blocks", "items", "value", "text", "message")
+CALLS_FIELDS = ("tool_calls", "toolCalls", "function_calls", "function_call", "functionCall", "invalid_tool_calls")
+WRAPPING_FIELDS = ("kwargs", "data", "message", "content")
+FIELD_ABOUT_CALLS = re.compile(r"tool_?(call|use|request|invo)|function_?call|^actions?$", re.IGNORECASE)
 
 
-def messages(items: list[Any]) -> list[Message]:
-    """An assistant's consecutive messages are one step, however many pieces the log has for it."""
-    joined: list[Message] = []
+def messages(items: Iterable[Any]) -> list[Message]:
+    return conversation(items)[0]
+
+
+def conversation(items: Iterable[Any]) -> tuple[list[Message], Tools]:
+    """The messages, and any tools that are defined among them. An item that cannot be read raises an error."""
+    reader = _Reader()
     for item in items:
-        for message in _from_item(item):
-            if joined and joined[-1].role == message.role == "assistant":
-                earlier = joined.pop()
-                text = "\n".join(filter(None, [earlier.text, message.text]))
-                message = replace(message, text=text, calls=earlier.calls + message.calls)
-            joined.append(message)
-    return joined
+        reader.add(item)
+    if reader.called:
+        return joined_steps(reader.messages), reader.tools
+    read = joined_steps(with_written_calls(reader.messages))
+    has_prompt = read and read[0].role == "system"
+    return read, reader.tools or (tools_in_prompt(read[0].text) if has_prompt else {})
 
 
-def tools(definitions: Any) -> dict[str, str | None]:
-    """Descriptions by name, from a list of definitions or from such a map."""
-    if not isinstance(definitions, Mapping):
-        unwrapped = [tool.get("function") or tool.get("custom") or tool for tool in map(decoded, definitions or ())]
-        definitions = {tool.get("name") or tool["type"]: tool.get("description") or None for tool in unwrapped}
-    if not all(isinstance(name, str) and isinstance(text, str | None) for name, text in definitions.items()):
-        raise TypeError("a tool's name and description must be text")
-    return dict(definitions)
+def joined_steps(read: Iterable[Message]) -> list[Message]:
+    """An assistant's consecutive messages are one step, however many pieces the log has for it."""
+    steps: list[Message] = []
+    pieces: list[Message] = []
+    for message in read:
+        if message.role == "assistant":
+            pieces.append(message)
+            continue
+        if pieces:
+            steps.append(_one_step(pieces))
+            pieces = []
+        steps.append(message)
+    return [*steps, _one_step(pieces)] if pieces else steps
 
 
-def decoded(value: Any) -> Any:
-    """Traces often hold JSON inside a string."""
-    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
-        try:
-            return from_json(value)
-        except ValueError:
-            pass
-    return value
+def is_message(item: Any) -> bool:
+    """Whether this is a message with a known role, or a call or a result that stands alone."""
+    if not isinstance(item, dict):
+        return False
+    item = _unwrapped(item)
+    if _role_of(item):
+        return any(field in item for field in (*CONTENT_FIELDS, *CALLS_FIELDS))
+    return _has_prompt_parts(item) or (first(item, CALL_ID_FIELDS) is not None and classify(item)[0] != Kind.UNKNOWN)
 
 
-def arguments_text(arguments: Any) -> str:
-    """The same for the same arguments, whether a log has them as an object or as a string."""
-    value = decoded(arguments or {})
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
+def is_conversation(value: Any) -> bool:
+    """Whether this is a list of messages. Some of its items may be thoughts, or of types that only a vendor knows."""
+    if not isinstance(value, list) or not any(map(is_message, value[:5])):
+        return False
+    return all(isinstance(item, dict) for item in value)
 
 
-def text_of(content: Any) -> str:
-    if isinstance(content, list) and all(isinstance(part, str) or type_of(part) for part in content):
-        return "\n".join(filter(None, map(_part_text, content)))
-    return "" if content is None else as_text(content)
+class _Reader:
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.tools: Tools = {}
+        self.called: set[str] = set()
+        self._users_call_ids: set[str | None] = set()  # A simulated user may have tools, which the agent never sees.
+
+    def add(self, item: Any) -> None:
+        if isinstance(item, list):  # LangChain's shorthand.
+            role, content = item
+            item = {"role": role, "content": content}
+        item = _unwrapped(decoded(item))
+        role = _role_of(item) or self._implied_role(item)
+        if role == "tool":
+            self._add_tool_message(item)
+        elif role == "call":
+            written = decoded(first(item, CONTENT_FIELDS)) or item
+            self._add_step("", [tool_call(call) for call in (written if isinstance(written, list) else [written])])
+        elif role:
+            self._add_message(role, item)
+        elif _has_prompt_parts(item):
+            self._add_prompt_parts(item["parts"])
+        elif item.get("type") in ("mcp_list_tools", "additional_tools"):
+            self.tools |= tools(item["tools"])
+        else:
+            self._add_lone_part(item)
+
+    def _implied_role(self, item: Json) -> str | None:
+        named = first(item, ROLE_FIELDS)
+        if first_filled(item, CALLS_FIELDS) or item.get("kind") == "response":
+            return "assistant"
+        if named is not None:
+            if named in self.called or first(item, CALL_ID_FIELDS):  # LangChain.js puts the tool's name there.
+                return "tool"
+            raise KeyError(f"role {named}")
+        if isinstance(item.get("source"), str) and "content" in item:  # AutoGen names the speaker.
+            return "user" if item["source"] == "user" else "assistant"
+        if isinstance(item.get("parts"), list) and not _has_prompt_parts(item):  # Gemini's default role.
+            return "user"
+        return None
+
+    def _add_tool_message(self, item: Json) -> None:
+        content = first(item, CONTENT_FIELDS)
+        if isinstance(content, list):
+            parts = [part for part in content if isinstance(part, dict) and classify(part)[0] == Kind.RESULT]
+            if parts:
+                self._add_results([result for part in parts for result in read_part(part).results])
+                return
+        elif is_definition(content) and not first(item, CALL_ID_FIELDS):  # As Langfuse logs LangChain's tools.
+            self.tools |= tools([content])
+            return
+        named = {"name": item["role"]} if str(item.get("role")) in self.called else {}
+        self._add_results([tool_result(named | item | {"content": content})])
+
+    def _add_message(self, role: Any, item: Json) -> None:
+        listed_calls = _listed_calls(item)
+        if role == "user" and listed_calls:
+            self._users_call_ids.update(call.id for call in listed_calls)
+            listed_calls = []
+        elif role == "user" and first(item, CONTENT_FIELDS) is None:
+            raise ValueError("a user's message has no content")
+        content = _content_of(item)
+        if isinstance(content, str):
+            parts = [Part(Kind.TEXT, content)]
+        else:
+            parts = [read_part(part) for part in content]
+            if role != "assistant" and all(part.kind == Kind.UNKNOWN for part in parts):  # Data, and not parts.
+                parts = [Part(Kind.TEXT, text_of(first(item, CONTENT_FIELDS)))]
+        if role != "assistant":
+            self._add_results([result for part in parts for result in part.results])
+            if text := "\n".join(part.text for part in parts if part.text):
+                self.messages.append(Message(role, text))
+        elif listed_calls:  # Some frameworks repeat these among the parts.
+            listed_ids = {call.id for call in listed_calls}
+            others = [part for part in parts if not part.call or (part.call.id and part.call.id not in listed_ids)]
+            self._add_steps(others + [Part(Kind.CALL, call=call) for call in listed_calls])
+        else:
+            self._add_steps(parts, doubtful=len(item) > 2 and _hints_at_calls(item))
+
+    def _add_steps(self, parts: list[Part], doubtful: bool = False) -> None:
+        """One message holds several steps when results come between its parts."""
+        held_results: list[Message] = []  # Of calls that were made together, so that none saw another's result.
+        for part in parts:
+            if part.kind != Kind.CALL_WITH_RESULT and held_results:
+                self._add_results(held_results)
+                held_results = []
+            self._add_step(part.text, [part.call] if part.call else [], doubtful or part.kind == Kind.UNKNOWN)
+            if part.kind == Kind.CALL_WITH_RESULT:
+                held_results += part.results
+            elif part.results:
+                self._add_results(part.results)
+        self._add_results(held_results)
+
+    def _add_step(self, text: str, calls: list[ToolCall], doubtful: bool = False) -> None:
+        if calls:
+            self.called.update(call.name for call in calls)
+        if text or calls:
+            skip_reason = NOT_UNDERSTOOD if doubtful else None
+            self.messages.append(Message("assistant", text, tuple(calls), skip_reason=skip_reason))
+
+    def _add_results(self, results: list[Message]) -> None:
+        for result in results:
+            if result.call_id in self._users_call_ids:
+                self._users_call_ids.remove(result.call_id)
+            else:
+                self.messages.append(result)
+
+    def _add_prompt_parts(self, parts: list[Json]) -> None:
+        """Pydantic AI's requests have no role. Each of their parts has its own."""
+        for part in parts:
+            if part.get("tool_name"):
+                self._add_results([tool_result(part)])
+            else:
+                self._add_message("system" if part["part_kind"] == "system-prompt" else "user", part)
+
+    def _add_lone_part(self, item: Json) -> None:
+        part = read_part(item)
+        if part.kind == Kind.UNKNOWN:
+            part.text = f"[{item['type']}]"
+        self._add_steps([part])
 
 
-def _from_item(item: Mapping[str, Any]) -> Iterator[Message]:
-    if "role" in item:
-        yield from _from_message(item)
-    elif item["type"] in CALL_TYPES:
-        yield Message("assistant", calls=(_call(item),))
-    elif item["type"] in RESULT_TYPES:
-        yield _result(item)
-    elif item["type"] not in THOUGHT_TYPES:
-        yield Message("assistant", f"[{item['type']}]")
+def _one_step(pieces: list[Message]) -> Message:
+    """A piece that was not understood does not matter beside a call, since that call is the label."""
+    if len(pieces) == 1:
+        return pieces[0]
+    calls = tuple(call for piece in pieces for call in piece.calls)
+    reasons = (piece.skip_reason for piece in pieces if piece.calls or not calls)
+    text = "\n".join(piece.text for piece in pieces if piece.text)
+    return replace(pieces[-1], text=text, calls=calls, skip_reason=next(filter(None, reasons), None))
 
 
-def _from_message(item: Mapping[str, Any]) -> Iterator[Message]:
-    """Its parts may hold tools' results, which become messages of their own, and calls."""
-    role = ROLES[item["role"].strip().lower()]
-    content = item.get("content", item.get("parts"))
-    if content is None and role == "user":
-        raise ValueError("a user's message has no content")
-    parts = content if isinstance(content, list) else []
-    results = [_result(part) for part in parts if type_of(part) in RESULT_TYPES]
-    yield from results
-    if role == "tool":
-        if not results:
-            yield _result(item)
-        return
-    calls = list(item.get("tool_calls") or ())
-    calls += [part for part in parts if type_of(part) in CALL_TYPES]
-    if item.get("function_call"):  # From before OpenAI had `tool_calls`.
-        calls.append(item["function_call"])
-    text = text_of(content) or item.get("refusal") or ""
-    if text or calls:
-        yield Message(role, text, tuple(map(_call, calls)))
+def _unwrapped(item: Json) -> Json:
+    """The message inside a serialised object, an event or a model's choice."""
+    if item.get("role") is not None:
+        return item
+    if item.get("lc") and isinstance(item.get("id"), list) and isinstance(item.get("kwargs"), dict):
+        return _unwrapped(item["kwargs"] | {"type": str(item["id"][-1:]).strip("[']")})
+    for field in WRAPPING_FIELDS:
+        inner = item.get(field)
+        if isinstance(inner, dict):
+            inner = _unwrapped({"type": item.get("type")} | inner if field == "data" else inner)
+            if _role_of(inner):
+                return inner
+    return item
 
 
-def _call(item: Mapping[str, Any]) -> ToolCall:
-    sent = read_call(item)
-    return ToolCall(sent.id, sent.name, arguments_text(sent.arguments))
+def _role_of(item: Json) -> str | None:
+    named = first(item, ROLE_FIELDS)
+    if isinstance(named, dict):  # A serialised enum.
+        named = named.get("value")
+    if isinstance(named, str):
+        return ROLES.get(named) or ROLES.get(_plain_name(named.rpartition(".")[2]))
+    class_name = first(item, CLASS_FIELDS)
+    if isinstance(class_name, str) and ("content" in item or "tool_calls" in item):
+        is_part = class_name != "tool" and classify(item)[0] != Kind.UNKNOWN
+        return None if is_part else ROLES.get(_plain_name(class_name))
+    return None
 
 
-def _result(item: Mapping[str, Any]) -> Message:
-    sent = read_result(item)
-    return Message("tool", text_of(sent.content), call_id=sent.call_id, failed=sent.failed)
+def _plain_name(name: str) -> str:
+    return re.sub(r"[^a-z]", "", name[:60].lower()).removesuffix("chunk").removesuffix("message")
 
 
-def _part_text(part: Any) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part["type"]
-    if kind in NOT_SHOWN_AS_TEXT:
-        return ""
-    if kind in TEXT_TYPES:
-        return as_text(part.get("text", part.get("content", "")))
-    is_media = any(word in kind for word in MEDIA_WORDS)
-    return f"[{kind}]" if is_media else as_text(part)
+def _has_prompt_parts(item: Json) -> bool:
+    parts = item.get("parts")
+    return isinstance(parts, list) and any(isinstance(part, dict) and part.get("part_kind") for part in parts)
+
+
+def _content_of(item: Json) -> str | list[Any]:
+    """Its text, or its parts."""
+    if invocations := item.get("toolInvocations"):  # Vercel's interface messages, from before they had parts.
+        calls = [{"type": "tool-invocation", "toolInvocation": invocation} for invocation in invocations]
+        return item.get("parts") or [*calls, item.get("content") or ""]
+    content = (item.get("parts") if item.get("id") else None) or first_filled(item, CONTENT_FIELDS)
+    if isinstance(content, str):
+        if content.startswith("[{"):  # Spans can hold only text, so parts arrive as JSON.
+            parts = decoded(content)
+            if isinstance(parts, list) and all(_is_known_part(part) for part in parts):
+                return parts
+        return content
+    if isinstance(content, dict):
+        if isinstance(content.get("parts"), list):
+            return content["parts"]
+        return [content] if _is_known_part(content) else as_text(content)
+    return content if isinstance(content, list) else as_text(content or item.get("refusal") or "")
+
+
+def _is_known_part(part: Any) -> bool:
+    if not isinstance(part, dict):
+        return False
+    kind, type_name, _ = classify(part)
+    return kind != Kind.UNKNOWN and (bool(type_name) or len(part) == 1)
+
+
+def _listed_calls(item: Json) -> list[ToolCall]:
+    listed = first_filled(item, CALLS_FIELDS)
+    if not listed and item.get("additional_kwargs"):
+        listed = first_filled(object_in(item["additional_kwargs"]), CALLS_FIELDS)
+    listed = decoded(listed)
+    if not listed:
+        return []
+    calls = [decoded(call) for call in (listed if isinstance(listed, list) else [listed])]
+    return [tool_call(call.get("tool_call") or call) for call in calls]
+
+
+def _hints_at_calls(item: Json) -> bool:
+    """For a message in which no list of calls was found: whether it has one under a name that we do not know."""
+    return any(value and FIELD_ABOUT_CALLS.search(field) for field, value in item.items() if field != "toolInvocations")

@@ -1,8 +1,6 @@
 """An episode: one run of an agent, in the one shape that every reader produces."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from hashlib import blake2b
 from typing import Any, Literal
 
 
@@ -13,6 +11,7 @@ class ToolCall:
     arguments: str
     hosted: bool = False  # The model's provider ran it, so the request need not have listed it by name.
     namespace: str | None = None
+    span_result: "Message | None" = None  # What the tool's own span says of it, in a trace that has one.
 
     def __post_init__(self) -> None:
         check_text(self.name, self.id)
@@ -31,6 +30,7 @@ class Message:
 
     def __post_init__(self) -> None:
         check_text(self.text, self.call_id)
+        check_text(self.name or "", None)
 
 
 @dataclass
@@ -39,42 +39,34 @@ class Episode:
     messages: list[Message]
     tools: dict[str, str | None] = field(default_factory=dict)  # Descriptions by name. Empty if the trace has none.
     fields: dict[str, Any] = field(default_factory=dict)  # What else the trace says, such as a task id or a reward.
-    partial: bool = False  # One model call's view, which later calls of the same run repeat and extend.
     shell_only: bool = False  # Every step is a shell command, so the choice to learn is the kind of command.
+
+
+@dataclass
+class ModelCall:
+    """One request to a model, with its reply. The importer links those of one run into an episode."""
+
+    place: str
+    messages: list[Message]  # The request's, then the reply's.
+    reply_start: int  # It is `len(messages)` if no reply was logged.
+    tools: dict[str, str | None]
+    fields: dict[str, Any]
+    response_id: str | None = None
+    previous_response_id: str | None = None
+    conversation_id: str | None = None  # Of a conversation that the provider keeps, so that no request repeats it.
+    trace: str | None = None
+    trace_uses_tools: bool = False
+
+    @property
+    def asked(self) -> list[Message]:
+        return self.messages[: self.reply_start]
+
+    @property
+    def replied(self) -> list[Message]:
+        return self.messages[self.reply_start :]
 
 
 def check_text(text: object, id_: object) -> None:
     """A field of the wrong kind must show in the reader, which knows the record's place."""
     if not isinstance(text, str) or not isinstance(id_, str | int | None):
         raise TypeError("a name, text or id is of the wrong kind")
-
-
-def whole_episodes(episodes: Iterable[Episode]) -> Iterator[Episode]:
-    """Keeps, of the partial views of a run, only the longest, so that no step counts twice."""
-    longest: dict[bytes, Episode] = {}  # By the digest of all their messages.
-    extended: set[bytes] = set()  # The digests of views that a longer one starts with.
-    for episode in episodes:
-        if not episode.partial:
-            yield episode
-            continue
-        *beginnings, whole = _digests_of_beginnings(episode)
-        for beginning in beginnings:
-            extended.add(beginning)
-            longest.pop(beginning, None)
-        if whole not in extended:
-            longest[whole] = episode
-    yield from longest.values()
-
-
-def _digests_of_beginnings(episode: Episode) -> list[bytes]:
-    """Of no messages, of the first, of the first two, and so on up to all of them."""
-    running = blake2b(digest_size=16)
-    digests = [b""]
-    for message in episode.messages:
-        if message.role == "system":  # Some agents rewrite theirs on every call.
-            continue
-        calls = [(call.name, call.arguments) for call in message.calls]
-        text = "" if calls else message.text  # Logs keep the text beside a call only sometimes.
-        running.update(repr((message.role, text, calls)).encode())
-        digests.append(running.digest())
-    return digests

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +15,16 @@ from turnout.heads.cases import Case, ImportSettings
 from turnout.heads.errors import TurnoutError
 from turnout.heads.recording import is_sqlite
 from turnout.training.cases.masking import masked
-from turnout.training.episodes import chat
-from turnout.training.episodes.episode import Episode, whole_episodes
-from turnout.training.importing.readers import TRACE_READERS, TraceReader, recording, table
-from turnout.training.importing.readers.json_records import read_records, skip_if_malformed
-from turnout.training.importing.steps import Asking, step_cases
-from turnout.training.importing.summary import Skips, Summary, counted
+from turnout.training.importing.readers import recording, table
+from turnout.training.importing.recognising import trace_reader_of
+from turnout.training.importing.steps import Asking
+from turnout.training.importing.summary import Summary
 from turnout.training.importing.table_cases import TableImport, TableOptions
+from turnout.training.importing.trace_cases import TraceImport
 from turnout.training.state import StateOptions
 
 # Hidden files are left out, and so are the ~$ files that Excel keeps beside an open workbook.
 NAME_IN_FOLDER = re.compile(r"(?!\.|~\$).+\.(json|jsonl|ndjson|csv|tsv|xlsx|parquet)(\.gz)?", re.IGNORECASE)
-RECORDS_TO_RECOGNISE_BY = 200
 
 
 @dataclass(kw_only=True)
@@ -43,12 +39,20 @@ class Import:
     tables: TableOptions = field(default_factory=TableOptions)
     opinions: bool = True
     share_questions: bool = True
+    show: int = 0  # How many runs the summary prints, with their labels.
 
     def __post_init__(self) -> None:
         self._summary = Summary()
         self._tables = TableImport(self.tables, self.group_by, self.state.mask_secrets, self._summary)
         self._recordings: list[Path] = []
-        self._traces: dict[Path, TraceReader] = {}
+        self._traces = TraceImport(
+            state=self.state,
+            asking=self.asking,
+            tools_file=self.tools,
+            group_by=self.group_by,
+            episodes_to_show=self.show,
+            summary=self._summary,
+        )
         self._files = _files_in(self.paths)
         for path in self._files:
             self._summary.files_by_format[self._recognise(path)] += 1
@@ -64,10 +68,16 @@ class Import:
             self._tables.write_inferred_questions(output)
         return self._summary.lines()
 
+    def describe(self) -> list[str]:
+        """The summary that `write` would give, with nothing written."""
+        for case in self.cases():
+            self._summary.count_case(case)
+        return self._summary.lines()
+
     def cases(self) -> Iterator[dict[str, Any]]:
         yield from self._tables.cases()
         yield from self._with_settings(self._cases_as_read(), ImportSettings(mask_secrets=self.state.mask_secrets))
-        yield from self._with_settings(self._trace_cases(), self.state.as_stored())
+        yield from self._with_settings(self._traces.cases(), self.state.as_stored())
 
     def _with_settings(self, cases: Iterator[dict[str, Any]], used: ImportSettings) -> Iterator[dict[str, Any]]:
         settings = {"imported_with": used.model_dump(exclude_none=True)}
@@ -86,28 +96,11 @@ class Import:
         if path.is_file() and is_sqlite(path):
             self._recordings.append(path)
             return recording.NAME
-        if table.has_table_suffix(path):
-            self._tables.paths.append(path)
-            return table.NAME
-        first_fields: list[str] = []
-        for _, record in islice(read_records(path, Skips()), RECORDS_TO_RECOGNISE_BY):
-            if not isinstance(record, dict):
-                continue
-            is_table = self._tables.has_its_columns(list(record))
-            for reader in () if is_table and self.tables.name_columns else TRACE_READERS:
-                if reader.recognises(record):
-                    self._traces[path] = reader
-                    return reader.NAME
-            if is_table:
-                self._tables.paths.append(path)
-                return table.NAME
-            first_fields = first_fields or list(record)
-        raise TurnoutError(
-            f"{path} is not in a format that Turnout imports. "
-            f"Its first record has the fields: {', '.join(first_fields[:12]) or 'none'}.\n"
-            "If it is a table of texts and labels, name those two fields with --text-column and --label-column.\n"
-            f"An agent's traces must be one of: {'; '.join(reader.NAME for reader in TRACE_READERS)}."
-        )
+        if reader := trace_reader_of(path, self._tables.has_its_columns, self.tables.name_columns):
+            self._traces.readers[path] = reader
+            return reader.NAME
+        self._tables.paths.append(path)
+        return table.NAME
 
     def _write_cases(self, output: Path) -> None:
         unfinished = output.with_name(f"{output.name}.partial")
@@ -130,38 +123,6 @@ class Import:
                 path=path, group_by=self.group_by, keep_opinions=self.opinions, summary=self._summary
             ).cases()
 
-    def _trace_cases(self) -> Iterator[dict[str, Any]]:
-        skips = self._summary.skips
-        for number, episode in enumerate(whole_episodes(self._episodes(skips)), 1):
-            episode.tools = episode.tools or self._fallback_tools
-            if not episode.tools:
-                skips.add("runs that neither list nor call any tool (give their tools with --tools)", episode.place)
-            elif not any(message.role == "assistant" for message in episode.messages):
-                skips.add("runs in which the agent never acts", episode.place)
-            else:
-                self._summary.episodes += 1
-                yield from step_cases(episode, f"episode{number}", self.group_by, self.state, skips, self.asking)
-
-    def _episodes(self, skips: Skips) -> Iterator[Episode]:
-        for path, reader in self._traces.items():
-            yield from reader.read(read_records(path, skips), skips)
-
-    @cached_property
-    def _fallback_tools(self) -> dict[str, str | None]:
-        """For traces that do not say which tools were on offer: those of --tools, or else all that were called."""
-        if self.tools:
-            return _read_tools(self.tools)
-        called: set[str] = set()
-        for episode in whole_episodes(self._episodes(Skips())):
-            if not episode.tools:
-                called.update(call.name for message in episode.messages for call in message.calls)
-        if called:
-            self._summary.note(
-                f"Some runs do not list the agent's tools, so their options are the {counted(len(called), 'tool')} "
-                "that those runs called. For the whole list, with descriptions, pass --tools FILE."
-            )
-        return dict.fromkeys(sorted(called))
-
 
 def _files_in(paths: Sequence[Path]) -> list[Path]:
     """Each file once, however many of the paths lead to it."""
@@ -172,20 +133,6 @@ def _files_in(paths: Sequence[Path]) -> list[Path]:
         else:
             files.append(path)
     return list({file.resolve(): file for file in files}.values())
-
-
-def _read_tools(path: Path) -> dict[str, str | None]:
-    problems = Skips()
-    tools: dict[str, str | None] = {}
-    for place, record in read_records(path, problems):
-        with skip_if_malformed(place, problems):
-            tools |= chat.tools(record.get("tools", [record]))
-    if problems.counts or not tools:
-        advice = (
-            f"--tools needs a JSON list of tool definitions, as in a request to OpenAI or Anthropic. {path} is not."
-        )
-        raise TurnoutError("\n".join([advice, *problems.describe()]))
-    return tools
 
 
 @contextmanager

@@ -42,6 +42,7 @@ class Summary:
         self.files_by_format: Counter[str] = Counter()
         self.episodes = 0
         self.cases = 0
+        self.shown: list[str] = []  # The lines of `--show`.
         # Of a recording's true outcomes, those for which it has the upstream's answer too.
         self.outcomes_compared = 0
         self.outcomes_upstream_got_right = 0
@@ -76,7 +77,7 @@ class Summary:
                 f"The upstream was right on {self.outcomes_upstream_got_right:,} of the "
                 f"{counted(self.outcomes_compared, 'question')} with both its answer and a true outcome"
             )
-        return [*lines, *self.skips.describe(), *self._notes]
+        return [*self.shown, *lines, *self.skips.describe(), *self._notes]
 
 
 def counted(count: int, noun: str) -> str:

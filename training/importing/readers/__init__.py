@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
-from turnout.training.episodes.episode import Episode
-from turnout.training.importing.readers import atif, claude_code, conversations, langfuse, otel
+from turnout.training.episodes.episode import Episode, ModelCall
+from turnout.training.importing.readers import atif, claude_code, conversations, spans
 from turnout.training.importing.readers.json_records import Record
 from turnout.training.importing.summary import Skips
 
@@ -17,9 +17,9 @@ class TraceReader(Protocol):
     def recognises(self, record: dict[str, Any]) -> bool:
         """Whether a JSON record near the start of a file shows that the file has this format."""
 
-    def read(self, records: Iterable[Record], skips: Skips) -> Iterator[Episode]:
-        """The episodes of one file. What cannot be read goes into `skips`."""
+    def read(self, records: Iterable[Record], skips: Skips) -> Iterator[Episode | ModelCall | spans.Span]:
+        """One file's episodes, or the pieces that they are assembled from. What cannot be read goes into `skips`."""
 
 
 # They are tried in this order, so the one that is easiest to satisfy comes last.
-TRACE_READERS: list[TraceReader] = [atif, otel, langfuse, claude_code, conversations]
+TRACE_READERS: list[TraceReader] = [atif, claude_code, spans, conversations]

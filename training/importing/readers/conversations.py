@@ -1,46 +1,112 @@
-"""OpenAI and Anthropic logs: whole conversations, or request and response pairs."""
+"""Logs of whole conversations, of requests to a model with their responses, or of one message a record."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from turnout.training.episodes import chat
-from turnout.training.episodes.episode import Episode
+from turnout.training.episodes import bodies, chat
+from turnout.training.episodes.episode import Episode, ModelCall
+from turnout.training.episodes.values import Json, decoded, first, first_filled
+from turnout.training.importing.readers.containers import Found, describing_fields, find, find_all
 from turnout.training.importing.readers.json_records import Record, skip_if_malformed
 from turnout.training.importing.summary import Skips
 
-NAME = "OpenAI or Anthropic messages"
+NAME = "conversations or model calls"
+
+REQUEST_FIELDS = ("request", "request_body", "requestBody", "req", "input", "inputs", "kwargs")
+RESPONSE_FIELDS = ("response", "response_body", "responseBody", "response_obj", "res", "completion")
+OUTPUT_FIELDS = ("output", "outputs", "result")  # These may as well hold a verdict on a whole conversation.
+SESSION_FIELDS = ("session_id", "sessionId", "conversation_id", "thread_id", "run_id", "trace_id")
 
 
-def recognises(record: dict[str, Any]) -> bool:
-    return "messages" in record or {"request", "response"} <= record.keys()
+def recognises(record: Json) -> bool:
+    return chat.is_message(record) or any(find("", record, _holds_messages, {}))
 
 
-def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode]:
+def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode | ModelCall]:
+    for found in find_all(_with_messages_gathered(records), _holds_messages, "messages", skips):
+        with skip_if_malformed(found.place, skips):
+            yield _logged_call(found) or _conversation(found)
+
+
+def _holds_messages(record: Json) -> bool:
+    return _conversation_field(record) is not None or _request_in(record) is not None
+
+
+def _conversation_field(record: Json) -> str | None:
+    """Of several, the usual one or else the longest."""
+    if chat.is_conversation(decoded(record.get("messages"))):
+        return "messages"
+    lengths = {name: len(items) for name, value in record.items() if chat.is_conversation(items := decoded(value))}
+    return max(lengths, key=lengths.__getitem__, default=None)
+
+
+def _request_in(record: Json) -> Json | None:
+    """The request's body, if this is a request with its response."""
+    if not any(name in record for name in (*RESPONSE_FIELDS, *OUTPUT_FIELDS)):
+        return None
+    for name in REQUEST_FIELDS:
+        if isinstance(request := decoded(record.get(name)), dict) and (body := bodies.request_body(request)):
+            return body
+    return None
+
+
+def _logged_call(found: Found) -> ModelCall | None:
+    record = found.record
+    body = None if _conversation_field(record) else _request_in(record)
+    if body is None:
+        return None
+    reply = bodies.read_reply(first(record, (*RESPONSE_FIELDS, *OUTPUT_FIELDS)))
+    fields = found.outer_fields | describing_fields(record) | describing_fields(body)
+    return bodies.model_call(found.place, bodies.read_request(body), reply, fields)
+
+
+def _conversation(found: Found) -> Episode | ModelCall:
+    """It is a model call after all if a reply lies beside its messages, or if it is a request with none."""
+    place, record, outer = found
+    field = _conversation_field(record) or ""
+    if field in (*RESPONSE_FIELDS, *OUTPUT_FIELDS) and (body := bodies.request_body(record)):
+        return bodies.model_call(place, bodies.read_request(body), bodies.read_reply(record[field]), _fields(found))
+    request = bodies.read_request(outer | record | {"messages": record[field]})
+    messages = request.messages
+    if messages and messages[-1].role != "assistant":
+        if (response := _response_beside(record, field)) is not None:
+            return bodies.model_call(place, request, bodies.read_reply(response), _fields(found))
+        if "model" in record:  # Later requests will repeat it, so its newest step stands for a reply.
+            steps = [index for index, message in enumerate(messages) if message.role == "assistant"]
+            return ModelCall(place, messages, max(steps, default=len(messages)), request.tools, _fields(found))
+    return Episode(place, messages, request.tools, outer | record)
+
+
+def _response_beside(record: Json, messages_field: str) -> Any:
+    if record.get("choices"):
+        return record
+    output = decoded(first(record, OUTPUT_FIELDS))
+    is_reply = isinstance(output, dict | list) or messages_field in REQUEST_FIELDS
+    return first_filled(record, RESPONSE_FIELDS) or (output if is_reply else None)
+
+
+def _fields(found: Found) -> Json:
+    return found.outer_fields | describing_fields(found.record)
+
+
+def _with_messages_gathered(records: Iterable[Record]) -> Iterator[Record]:
+    """Records that are single messages become one record for each stretch of them that shares a session."""
+    gathered: list[Record] = []
+    session = None
     for place, record in records:
-        with skip_if_malformed(place, skips):
-            if "request" in record:
-                request = chat.decoded(record["request"])
-                yield exchange(place, request, chat.decoded(record["response"]), record | request, partial=True)
-            else:
-                yield exchange(place, record, record.get("response"), record, partial="response" in record)
+        if not isinstance(record, dict) or "messages" in record or not chat.is_message(record):
+            yield place, record
+            continue
+        starts_again = record.get("role") == "system" and any(item.get("role") != "system" for _, item in gathered[-1:])
+        if gathered and (starts_again or first(record, SESSION_FIELDS) not in (None, session)):
+            yield _one_record(gathered)
+            gathered = []
+        session = first(record, SESSION_FIELDS) or session
+        gathered.append((place, record))
+    if gathered:
+        yield _one_record(gathered)
 
 
-def exchange(place: str, request: Any, response: Any, fields: dict[str, Any], partial: bool) -> Episode:
-    """One model call. Either side may be a whole body or just its messages."""
-    request = request if isinstance(request, dict) else {"messages": request}
-    asked = request["messages"] if "messages" in request else request["input"]
-    asked = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
-    system = request.get("system") or request.get("instructions")
-    items = [*([{"role": "system", "content": system}] if system else []), *asked, *_reply(response)]
-    offered = request.get("tools") or request.get("functions") or (isinstance(response, dict) and response.get("tools"))
-    return Episode(place, chat.messages(items), chat.tools(offered), fields, partial)
-
-
-def _reply(response: Any) -> list[Any]:
-    if not isinstance(response, dict):
-        return [{"role": "assistant", "content": response}] if isinstance(response, str) else response or []
-    if "choices" in response:
-        return [choice["message"] for choice in response["choices"][:1]]
-    if "output" in response or response.get("error"):
-        return response.get("output") or []
-    return [{"role": "assistant"} | response]
+def _one_record(gathered: list[Record]) -> Record:
+    place, opening = gathered[0]
+    return place, describing_fields(opening) | {"messages": [message for _, message in gathered]}

@@ -1,5 +1,8 @@
-"""The JSON records of a trace file, whether it is JSON Lines or one document."""
+"""The records of a trace file: JSON Lines, JSON documents one after another, or the rows of a CSV or Parquet file."""
 
+import csv
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,24 +11,42 @@ from typing import Any
 from pydantic_core import from_json
 
 from turnout.heads.errors import TurnoutError
-from turnout.heads.textfiles import lines, open_text
+from turnout.heads.textfiles import check_is_file, lines, open_text
+from turnout.training.episodes import chat
 from turnout.training.importing.summary import Skips
 
 Record = tuple[str, Any]  # Its place in the file, for messages, and its value.
 
+# What reading a record of the wrong shape raises.
+MALFORMED = (KeyError, IndexError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
+START_OF_DOCUMENT = re.compile(r"^\{|^\[\s{0,80}[{\[]|(?<=^\})\{", re.MULTILINE)
+
 
 def read_records(path: Path, skips: Skips) -> Iterator[Record]:
-    if _is_one_document(path):
-        with open_text(path) as stream:
-            try:
-                yield from _records_in(str(path), from_json(stream.read()))
-                return
-            except UnicodeDecodeError:
-                raise
-            except ValueError as error:
-                raise TurnoutError(
-                    f"{path} is not JSON: {error}. A table needs a name ending in .csv or .tsv."
-                ) from None
+    suffixes = set(map(str.lower, path.suffixes[-2:]))
+    if suffixes & {".csv", ".tsv"}:
+        return _delimited_rows(path)
+    if ".parquet" in suffixes:
+        from turnout.training.importing.tables.parquet import parquet_records  # pyarrow is slow to import.
+
+        check_is_file(path)
+        return parquet_records(path)
+    return _documents(path, skips) if _spans_lines(path) else _json_lines(path, skips)
+
+
+@contextmanager
+def skip_if_malformed(place: str, skips: Skips) -> Iterator[None]:
+    """A record of the wrong shape is reported, and the rest of the file is still read."""
+    try:
+        yield
+    except MALFORMED as error:
+        cause = (
+            f"{str(error)[:30]} is missing or unknown" if isinstance(error, KeyError) else "a field has the wrong type"
+        )
+        skips.add(f"records that cannot be read ({cause})", place)
+
+
+def _json_lines(path: Path, skips: Skips) -> Iterator[Record]:
     for place, line in lines(path):
         try:
             value = from_json(line)
@@ -35,19 +56,67 @@ def read_records(path: Path, skips: Skips) -> Iterator[Record]:
             yield from _records_in(place, value)
 
 
-@contextmanager
-def skip_if_malformed(place: str, skips: Skips) -> Iterator[None]:
-    """A record of the wrong shape is reported, and the rest of the file is still read."""
+def _documents(path: Path, skips: Skips) -> Iterator[Record]:
+    with open_text(path) as stream:
+        text = stream.read()
     try:
-        yield
-    except (KeyError, IndexError, TypeError, AttributeError, ValueError) as error:
-        cause = (
-            f"{str(error)[:30]} is missing or unknown" if isinstance(error, KeyError) else "a field has the wrong type"
-        )
-        skips.add(f"records that cannot be read ({cause})", place)
+        whole = from_json(text)
+    except ValueError as error:
+        problem = f"{path} is not JSON: {error}. A table needs a name ending in .csv or .tsv."
+    else:
+        yield from _records_in(str(path), whole)
+        return
+    documents = _printed_documents(path, text, skips)
+    opening = next(documents, None)
+    if opening is None or text.lstrip().startswith(("[\n", "[\r")):  # Then it is one list, which is broken.
+        raise TurnoutError(problem)
+    yield opening
+    yield from documents
 
 
-def _is_one_document(path: Path) -> bool:
+def _printed_documents(path: Path, text: str, skips: Skips) -> Iterator[Record]:
+    """As a console exporter prints them: each starts a line, and the program's own output may lie between."""
+    position, line = 0, 1
+    while True:
+        found = START_OF_DOCUMENT.search(text, position)
+        start = found.start() if found else len(text)
+        if text[position:start].strip():
+            skips.add("stretches of text between JSON documents", f"{path}:{line}")
+        if not found:
+            return
+        line += text.count("\n", position, start)
+        following = START_OF_DOCUMENT.search(text, start + 1)
+        try:  # Only up to the next start, so that many broken documents cost no more than good ones.
+            value, length = json.JSONDecoder().raw_decode(text[start : following.start() if following else None])
+            value = from_json(text[start : start + length])  # It refuses the same input as it does elsewhere.
+        except (ValueError, RecursionError):
+            position = following.start() if following else len(text)
+            skips.add("documents that are not JSON", f"{path}:{line}")
+        else:
+            position = start + length
+            yield from _records_in(f"{path}:{line}", value)
+        line += text.count("\n", start, position)
+
+
+def _delimited_rows(path: Path) -> Iterator[Record]:
+    """Every value is text, and a nested one is JSON inside that."""
+    with open_text(path) as stream:
+        header = stream.readline()
+        separator = max(",;\t", key=header.count)
+        try:
+            names = next(csv.reader([header], delimiter=separator), [])
+            rows = csv.reader(stream, delimiter=separator)
+            line = 2
+            for cells in rows:
+                if row := {name.strip(): cell for name, cell in zip(names, cells, strict=False) if cell}:
+                    yield f"{path}:{line}", row
+                line = rows.line_num + 2
+        except csv.Error as error:
+            raise TurnoutError(f"{path} cannot be read as CSV: {error}.") from None
+
+
+def _spans_lines(path: Path) -> bool:
+    """Whether the file's first value is longer than a line."""
     _, first = next(lines(path), ("", "{}"))
     first = first.strip()
     if {".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes)):
@@ -63,8 +132,8 @@ def _records_in(place: str, value: Any) -> Iterator[Record]:
     """A list holds several records, unless it is the messages of one conversation."""
     if not isinstance(value, list):
         yield place, value
-    elif value and all(isinstance(item, dict) and ("role" in item or "call_id" in item) for item in value):
-        yield place, {"messages": value}
+    elif chat.is_conversation(value) and not any(isinstance(item.get("message"), dict) for item in value):
+        yield place, {"messages": value}  # Events that wrap messages stay apart, for their own reader.
     else:
         for index, item in enumerate(value):
             yield from _records_in(f"{place}[{index}]", item)

@@ -1,43 +1,221 @@
-"""What span-based traces have in common: model calls that repeat the history, and tool runs that carry the flag."""
+"""Spans from any tracing system, brought to one shape. What their attributes mean is for `assembling/` to say.
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+That covers OTLP, Jaeger, Zipkin, OpenTelemetry's console exporter, Langfuse's observations and LangSmith's runs. A span
+is known by its fields and never by its vendor, so other systems with the same ideas are read too.
+"""
 
-from turnout.training.episodes.episode import Episode, Message, check_text, whole_episodes
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from turnout.training.episodes.values import Json, decoded, first, first_filled, object_in
+from turnout.training.importing.readers.containers import LISTS_OF_ONE_RUN, Found, describing_fields, find, find_all
+from turnout.training.importing.readers.json_records import Record, skip_if_malformed
+from turnout.training.importing.summary import Skips
+
+NAME = "spans"
+
+# Each lists the spellings of one field.
+TRACE_FIELDS = ("traceId", "trace_id", "traceID", "TraceId", "context.trace_id", "root_span_id")
+SPAN_ID_FIELDS = ("spanId", "span_id", "spanID", "SpanId", "context.span_id")
+PARENT_FIELDS = (
+    "parentSpanId parent_span_id ParentSpanId parentId parent_id parentObservationId parent_observation_id "
+    "parent_run_id span_parents references parent parentSpanContext"
+).split()
+START_FIELDS = "startTimeUnixNano start_time_unix_nano startTime start_time started_at startedAt start_ns".split()
+NAME_FIELDS = ("name", "operationName", "span_name", "SpanName", "op_name")
+KIND_FIELDS = ("run_type", "span_type", "span_kind", "spanType", "type", "kind")
+ATTRIBUTES_FIELDS = ("attributes", "span_attributes", "SpanAttributes", "tags")
+INPUT_FIELDS, OUTPUT_FIELDS = ("input", "inputs"), ("output", "outputs", "response")
+DETAILS_FIELDS = ("span_data", "meta")  # Where some systems keep a span's type, input and output.
+CONTENT_FIELDS = (*ATTRIBUTES_FIELDS, *INPUT_FIELDS, "output", "outputs", *DETAILS_FIELDS, "events", "body")
+FAILED_STATUSES = ("2", "error", "status_code_error", "statuscode.error", "failed")
 
 
-@dataclass(frozen=True)
-class ToolRun:
-    started: float
-    call_id: str | None
+@dataclass
+class Span:
+    place: str
+    trace: str
+    id: str | None
+    parent: str | None
     name: str
-    output: str
-    failed: bool | None
+    kind: str  # The system's own word for it, such as GENERATION or llm.
+    started: float  # Only its order among the spans of one trace means anything. 0 if unknown.
+    input: Any
+    output: Any
+    error: str | None  # None unless it failed.
+    attributes: Json  # Flat, with dotted names.
+    events: list[tuple[str, Json]]  # Each one's name and attributes.
+    fields: Json
 
-    def __post_init__(self) -> None:
-        check_text(self.name, self.call_id)
+
+def recognises(record: Json) -> bool:
+    return any(find("", record, _is_span, {}))
 
 
-def join(model_calls: Sequence[Episode], runs: Sequence[ToolRun]) -> Iterator[Episode]:
-    """One trace's episodes. A run is matched to its call by id or, failing that, by name and order."""
-    by_id = {run.call_id: run for run in runs if run.call_id}
-    by_name = defaultdict(list)
-    for run in sorted((run for run in runs if not run.call_id), key=lambda run: run.started):
-        by_name[run.name].append(run)
-    episodes = list(whole_episodes(model_calls))
-    made = [call for episode in episodes for message in episode.messages for call in message.calls]
-    for name, named in by_name.items():
-        # A call may come from an earlier trace of the conversation, so the runs are the last ones.
-        call_ids = [call.id for call in made if call.name == name and call.id]
-        by_id.update(zip(reversed(call_ids), reversed(named), strict=False))
-    flags: dict[str | None, bool] = {key: run.failed for key, run in by_id.items() if run.failed is not None}
-    for episode in episodes:
-        messages = [replace(message, failed=flags.get(message.call_id, message.failed)) for message in episode.messages]
-        # The last step's results are in no model call.
-        last_calls = messages[-1].calls if messages else ()
-        for call in last_calls:
-            if call.id in by_id:
-                run = by_id[call.id]
-                messages.append(Message("tool", run.output, call_id=call.id, failed=run.failed))
-        yield replace(episode, messages=messages)
+def read(records: Iterable[Record], skips: Skips) -> Iterator[Span]:
+    for found in find_all(records, _is_span, "span", skips):
+        yield from _span_and_children(found, None, skips)
+
+
+def flattened(value: Any, prefix: str = "") -> Json:
+    """Dotted names for the leaves of an object or a list."""
+    if not isinstance(value, dict | list):
+        return {} if value is None else {prefix: value}
+    flat: Json = {}
+    for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+        flat |= flattened(inner, f"{prefix}.{name}" if prefix else str(name))
+    return flat
+
+
+def _is_span(record: Json) -> bool:
+    if record.get("messages") or record.get("request"):  # A log of model calls may have a trace's id too.
+        return False
+    if isinstance(record.get("context"), dict):
+        record = record | record["context"]
+    if first(record, SPAN_ID_FIELDS) is not None or record.get("run_type"):
+        return any(name in record for name in (*CONTENT_FIELDS, *NAME_FIELDS))
+    if first(record, TRACE_FIELDS) is None:
+        return False
+    is_timed = first(record, START_FIELDS) is not None
+    return is_timed or ("id" in record and any(record.get(name) for name in CONTENT_FIELDS))
+
+
+def _span_and_children(found: Found, parent: Span | None, skips: Skips) -> Iterator[Span]:
+    with skip_if_malformed(found.place, skips):
+        span = _span(found, parent)
+        yield span
+        for name in LISTS_OF_ONE_RUN:
+            if isinstance(children := found.record.get(name), list):
+                for child in find(found.place, children, _is_span, span.fields):
+                    yield from _span_and_children(child, span, skips)
+
+
+def _span(found: Found, parent: Span | None) -> Span:
+    place, record, outer = found
+    for name in ("context", *DETAILS_FIELDS):
+        if record.get(name):
+            record = record | object_in(record[name])
+    attributes = _attributes(record)
+    events = [_event(event) for event in decoded(first_filled(record, ("events", "logs")) or []) if event]
+    if "body" in record:  # A log record, which is an event of the span whose id it has.
+        events.append(_event(record))
+    fields = outer | describing_fields(record)
+    span_id = _id(first(record, (*SPAN_ID_FIELDS, "id")))
+    trace = _id(first(record, TRACE_FIELDS) or first(outer, TRACE_FIELDS)) or (parent.trace if parent else None)
+    return Span(
+        place=place,
+        trace=trace or place.partition("[")[0],
+        id=span_id,
+        parent=_id(first_filled(record, PARENT_FIELDS)) or (parent.id if parent else None),
+        name=str(first(record, NAME_FIELDS) or attributes.get("name") or ""),
+        kind=str(first(record, KIND_FIELDS) or attributes.get("type") or ""),
+        started=_time(first(record, (*START_FIELDS, "timestamp", "Timestamp", "created"))),
+        input=_unless_null(first(record, INPUT_FIELDS)),
+        output=_unless_null(first(record, OUTPUT_FIELDS)),
+        error=_error(record, attributes),
+        attributes=attributes,
+        events=events,
+        fields=fields,
+    )
+
+
+def _attributes(record: Json) -> Json:
+    """Those of OpenTelemetry, wherever the system keeps them, and its own notes on the span."""
+    attributes: Json = {}
+    for name in ("extra", "metadata"):
+        if record.get(name):
+            notes = object_in(record[name])
+            attributes |= notes | _named_values(notes.get("attributes"))
+    for name in ATTRIBUTES_FIELDS:
+        if record.get(name):
+            attributes |= _named_values(record[name])
+    for name, value in record.items():
+        if name.startswith("attributes.") and value not in (None, ""):  # A column of a flat table.
+            attributes |= _named_values({name.removeprefix("attributes."): value})
+    return attributes
+
+
+def _named_values(values: Any) -> Json:
+    """From a list of keys with their values, or from an object, whose inner objects get dotted names as well."""
+    values = decoded(values)
+    if isinstance(values, list):
+        if values and isinstance(values[0], dict):
+            return {pair["key"]: _untyped(pair.get("value")) for pair in values if "key" in pair}
+        return dict(pair for pair in values if isinstance(pair, tuple))  # Parquet's maps. A list of texts is only tags.
+    if not isinstance(values, dict):
+        return {}
+    named = dict(values)
+    for name, value in values.items():
+        if isinstance(value, dict):
+            named[name] = _untyped(value)
+            named |= {f"{name}.{inner}": leaf for inner, leaf in _named_values(value).items()}
+    return named
+
+
+def _untyped(value: Any) -> Any:
+    """OTLP wraps every value in an object that names its type."""
+    if not isinstance(value, dict):
+        return value
+    if (text := value.get("stringValue")) is not None:
+        return text
+    for type_name, inner in value.items():
+        if inner is None:
+            continue
+        if type_name in ("arrayValue", "array_value"):
+            return [_untyped(item) for item in inner.get("values") or ()]
+        if type_name in ("kvlistValue", "kvlist_value"):
+            return _named_values(inner.get("values"))
+        if type_name.lower().replace("_", "") in ("stringvalue", "intvalue", "doublevalue", "boolvalue"):
+            return inner
+    return value
+
+
+def _event(event: Json) -> tuple[str, Json]:
+    attributes = _named_values(first(event, ("attributes", "fields"))) | object_in(_untyped(event.get("body")))
+    name = first_filled(event, ("eventName", "event_name", "name")) or first(attributes, ("event.name", "event"))
+    return str(name), attributes
+
+
+def _error(record: Json, attributes: Json) -> str | None:
+    status = decoded(record.get("status"))
+    status = status if isinstance(status, dict) else {"code": status}
+    codes = [
+        first(status, ("code", "status_code")),
+        first(record, ("status_code", "statusCode", "StatusCode", "status.code")),
+        record.get("level"),
+        first(attributes, ("otel.status_code", "gen_ai.tool.status", "tool.status")),
+    ]
+    raised = _unless_null(first_filled(record, ("error", "error_info", "exception"))) or attributes.get("error.type")
+    if not raised and attributes.get("error") is not True and not any(str(c).lower() in FAILED_STATUSES for c in codes):
+        return None
+    message = first_filled(status, ("message", "description")) or attributes.get("otel.status_description")
+    return str(message or _unless_null(first_filled(record, ("statusMessage", "status_message"))) or raised or "")
+
+
+def _id(value: Any) -> str | None:
+    if isinstance(value, list):
+        value = value[0] if value else None
+    if isinstance(value, dict):
+        value = first(value, SPAN_ID_FIELDS)
+    return str(value) if _unless_null(value) else None
+
+
+def _unless_null(value: Any) -> Any:
+    """A CSV file spells it out."""
+    return None if value in ("null", "") else value
+
+
+def _time(value: Any) -> float:
+    if isinstance(value, list):  # Seconds and nanoseconds.
+        return float(value[0] + value[1] / 1e9)
+    try:
+        return float(value or 0)
+    except (TypeError, ValueError):
+        pass
+    try:
+        moment = datetime.fromisoformat(str(value).strip('"'))
+    except ValueError:
+        return 0.0
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

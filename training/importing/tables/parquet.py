@@ -14,6 +14,7 @@ from turnout.training.importing.tables.columns import Columns, Row
 from turnout.training.importing.tables.grid import Grid
 
 ROWS_AT_A_TIME = 1024
+TRACES_AT_A_TIME = 32
 
 
 def read_parquet(path: Path, columns: Columns, every_column: bool) -> Grid:
@@ -36,6 +37,16 @@ def read_parquet(path: Path, columns: Columns, every_column: bool) -> Grid:
                     yield f"{path}:{number}", cells
 
     return Grid(str(path), header, rows)
+
+
+def parquet_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row's place, and its values by column, for a file of traces."""
+    number = 0
+    with _opened(path) as file:
+        for batch in file.iter_batches(TRACES_AT_A_TIME, use_threads=False):
+            for record in batch.to_pylist():
+                number += 1
+                yield f"{path}:{number}", record
 
 
 @contextmanager
