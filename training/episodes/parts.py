@@ -73,8 +73,10 @@ def read_part(part: Any) -> Part:
         return Part(Kind.TEXT, as_text(part))
     kind, type_name, body = classify(part)
     match kind:
+        case Kind.TEXT if type_name == "refusal":  # Stored deciders have seen the whole part.
+            return Part(kind, as_text(part))
         case Kind.TEXT:
-            return Part(kind, as_text(first(body, ("text", "content", "refusal")) or ""))
+            return Part(kind, as_text(first(body, ("text", "content")) or ""))
         case Kind.MEDIA:
             return Part(kind, f"[{type_name}]")
         case Kind.UNKNOWN:
