@@ -42,6 +42,13 @@ def messages(items: Iterable[Any]) -> list[Message]:
     return conversation(items)[0]
 
 
+def messages_of(item: Any) -> list[Message]:
+    """Of one item in the log of an agent that makes proper calls, so that its text is never taken for one."""
+    reader = _Reader()
+    reader.add(item)
+    return reader.messages
+
+
 def conversation(items: Iterable[Any]) -> tuple[list[Message], Tools]:
     """The messages, and any tools that are defined among them. An item that cannot be read raises an error."""
     reader = _Reader()

@@ -40,6 +40,7 @@ _MAY_MATCH_VERSION_1 = re2.compile(
 _REJECTED = re.compile(
     r"(?:Error: )?The user doesn't want to (?:proceed with this tool use|take this action)"
     r"|Permission for this tool use was denied"
+    r"|Commands? not executed\. The user rejected"
     r"|(?:exec command|patch) rejected by user"
     r"|\w+ failed[^\n]{0,2000}Rejected\(\W*[\w ]*rejected by user"
 )
@@ -49,7 +50,7 @@ _UNFINISHED = re.compile(
     r"|\[Request interrupted by user|\[Tool call (?:did not complete|not completed|interrupted|skipped)"
     r"|(?:Wall time: [^\n]*\n)?aborted(?: by user| before|\Z)"
     r"|(?:Chunk ID: \w+\n)?Wall time: [^\n]*\nProcess running with session ID|Script running with cell ID"
-    r"|<exception>action was not executed"
+    r'|(?:<exception>|\{\s*"returncode": -1,\s*"output": "",\s*"exception_info": ")action was not executed'
 )
 
 # An exit code that the harness reports, in the first or last lines. One in between is part of the output.
@@ -67,10 +68,11 @@ LAST_LINE_CHARS = 120
 _STARTS_LIKE_AN_ERROR = re.compile(
     r"(?i)\W{0,3}(?:(?:error|exception|fatal)\b"
     # Not an empty field, a statistic or a file's name.
-    r"(?!\W{1,4}(?:null|none|false)\b|\W{1,3}\"\"|\ (?:rate|count|log|handling)|\.\w|/)"
-    r"|failed\ to\b|traceback\b(?!\.\w)|an\ error\ occurred|tool_use_error|[\w.]{1,60}(?:error|exception)[:(]"
-    r"|(?:\w+\ ){1,3}failed(?::|\ for\b|\ with\b|\ in\ sandbox)|script\ failed\b"
-    r"|mcp\ error\b|command\ timed\ out\b|execution\ timed\ out\b"
+    r"(?!\W{1,4}(?:null|none|false)\b|\W{1,3}\"\"|\ (?:rate|count|log|handling)|\.\w|/|',)"
+    r"|failed\ to\b|traceback\b(?!\.\w)|an\ error\ occurred|tool_use_error"
+    r"|[\w.]{1,60}(?:error|exception):|[\w.]{0,60}\w(?:error|exception)\("
+    r"|(?:\w{1,40}_\w{1,40}\ (?:\w+\ )?)failed(?::|\ for\b)|failed\ in\ sandbox|script\ failed\b"  # Codex CLI.
+    r"|(?:mcp|tool\ call)\ error\b|command\ timed\ out\b|execution\ timed\ out\b"
     # The editors of SWE-agent and OpenHands.
     r"|your\ proposed\ edit\ has\ introduced|your\ edit\ was\ not\ applied|no\ replacement\ was\ performed"
     r"|invalid\ `\w+`|parameter\ `\w+`\ is\ required|file\ already\ exists\ at:"

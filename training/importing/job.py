@@ -15,16 +15,16 @@ from turnout.heads.cases import Case, ImportSettings
 from turnout.heads.errors import TurnoutError
 from turnout.heads.recording import is_sqlite
 from turnout.training.cases.masking import masked
-from turnout.training.importing.readers import recording, table
+from turnout.training.importing.readers import jev_harness, recording, table
 from turnout.training.importing.recognising import trace_reader_of
 from turnout.training.importing.steps import Asking
 from turnout.training.importing.summary import Summary
 from turnout.training.importing.table_cases import TableImport, TableOptions
-from turnout.training.importing.trace_cases import TraceImport
+from turnout.training.importing.trace_cases import TraceImport, read_tools
 from turnout.training.state import StateOptions
 
 # Hidden files are left out, and so are the ~$ files that Excel keeps beside an open workbook.
-NAME_IN_FOLDER = re.compile(r"(?!\.|~\$).+\.(json|jsonl|ndjson|csv|tsv|xlsx|parquet)(\.gz)?", re.IGNORECASE)
+NAME_IN_FOLDER = re.compile(r"(?!\.|~\$).+\.(json|jsonl|ndjson|traj|csv|tsv|xlsx|parquet)(\.gz)?", re.IGNORECASE)
 
 
 @dataclass(kw_only=True)
@@ -45,6 +45,7 @@ class Import:
         self._summary = Summary()
         self._tables = TableImport(self.tables, self.group_by, self.state.mask_secrets, self._summary)
         self._recordings: list[Path] = []
+        self._harness_logs: list[Path] = []
         self._traces = TraceImport(
             state=self.state,
             asking=self.asking,
@@ -96,6 +97,9 @@ class Import:
         if path.is_file() and is_sqlite(path):
             self._recordings.append(path)
             return recording.NAME
+        if jev_harness.is_log(path):
+            self._harness_logs.append(path)
+            return jev_harness.NAME
         if reader := trace_reader_of(path, self._tables.has_its_columns, self.tables.name_columns):
             self._traces.readers[path] = reader
             return reader.NAME
@@ -121,6 +125,14 @@ class Import:
         for path in self._recordings:
             yield from recording.RecordingReader(
                 path=path, group_by=self.group_by, keep_opinions=self.opinions, summary=self._summary
+            ).cases()
+        if self._harness_logs:
+            yield from jev_harness.HarnessLogReader(
+                paths=self._harness_logs,
+                tools=read_tools(self.tools) if self.tools else {},
+                group_by=self.group_by,
+                keep_opinions=self.opinions,
+                summary=self._summary,
             ).cases()
 
 

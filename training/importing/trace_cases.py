@@ -79,7 +79,7 @@ class TraceImport:
     def _fallback_tools(self) -> Tools:
         """For traces that do not say which tools were on offer: those of --tools, or else all that were called."""
         if self.tools_file:
-            return _read_tools(self.tools_file)
+            return read_tools(self.tools_file)
         called: set[str] = set()
         for episode in self.episodes(Skips()):
             if not episode.tools:
@@ -92,7 +92,7 @@ class TraceImport:
         return dict.fromkeys(sorted(called))
 
 
-def _read_tools(path: Path) -> Tools:
+def read_tools(path: Path) -> Tools:
     problems = Skips()
     listed: Tools = {}
     for place, record in read_records(path, problems):

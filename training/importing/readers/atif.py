@@ -9,6 +9,7 @@ from turnout.training.importing.readers.json_records import Record, skip_if_malf
 from turnout.training.importing.summary import Skips
 
 NAME = "ATIF"
+COPIED = "steps that were copied from an earlier trajectory as context"
 
 
 def recognises(record: dict[str, Any]) -> bool:
@@ -27,7 +28,9 @@ def _messages(step: dict[str, Any]) -> Iterator[Message]:
         ToolCall(call.get("tool_call_id"), call["function_name"], chat.arguments_text(call.get("arguments")))
         for call in step.get("tool_calls") or ()
     )
-    yield Message(chat.ROLES[step["source"]], chat.text_of(step.get("message")), calls)
+    role = chat.ROLES[step["source"]]
+    skip_reason = COPIED if role == "assistant" and step.get("is_copied_context") else None
+    yield Message(role, chat.text_of(step.get("message")), calls, skip_reason=skip_reason)
     for result in (step.get("observation") or {}).get("results") or ():
         if result.get("content") is not None:  # Without content, nothing shows whether the call worked.
             yield Message("tool", chat.text_of(result["content"]), call_id=result.get("source_call_id"))
