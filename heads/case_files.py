@@ -71,7 +71,7 @@ def read_cases(path: Path) -> Iterator[Case]:
             raise TurnoutError(f"{place}: each line must be one case, as a JSON object with a state and questions.")
         if data.get("case_format") not in (None, 1, CASE_FORMAT):
             raise TurnoutError(
-                f"{place} has case format {data['case_format']}; this Turnout reads up to {CASE_FORMAT}. Upgrade it."
+                f"{place} has case format {data['case_format']!r}; this Turnout reads up to {CASE_FORMAT}. Upgrade it."
             )
         fields = {"id": number} | {key: value for key, value in data.items() if value is not None}
         questions = shared.questions_of(place, data)

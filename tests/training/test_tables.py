@@ -135,7 +135,8 @@ def test_one_label_column_asks_what_released_deciders_know(load):
     ("cells", "kind", "outcomes", "labels"),
     [
         (["5", "1", "2", "4"], "score", ["1", "2", "3", "4", "5"], [4, 0, 1, 3]),
-        (["-1", "0", "+1"], "score", ["-1", "0", "1"], [0, 1, 2]),
+        (["it's", "It\u2019s", "b"], "choice", ["b", "it's"], ["it's", "it's", "b"]),
+        (["-1", "0.00E+00", "+1"], "score", ["-1", "0", "1"], [0, 1, 2]),
         (["1", "2", "1.0"], "choice", ["1", "2"], ["1", "2", "1"]),
         (["404", "401.0", "403"], "choice", ["401", "403", "404"], ["404", "401", "403"]),
         (["0", "5", "10"], "choice", ["0", "5", "10"], ["0", "5", "10"]),
@@ -166,6 +167,14 @@ def test_what_is_left_out_is_named(load):
     ]
     assert "'NaN'" in summary
     assert "may be mistakes: 'biling'" in load(one_column(*["billing", "sales"] * 10, "biling"))[1]
+    assert "but for these labels: 'about 2'" in load(one_column(*[1, 2, 3] * 4, "about 2"))[1]
+    assert "last named column, in 1 row" in load("label,text,\na,hello, you\nb,bye,\n")[1]
+
+
+def test_an_empty_column_costs_only_its_own_question(load):
+    cases, summary = load(delimited(changed(subject=[""] * 4, team=["", "NaN", "", ""])), **COLUMNS)
+    assert [case.labels for case in cases] == [{n: row[n] for n in row if n != "team"} for row in LABELS]
+    assert "Left out the question 'team'" in summary and "has no text in 'subject'" in summary
 
 
 @pytest.mark.parametrize(
@@ -178,7 +187,8 @@ def test_what_is_left_out_is_named(load):
         ('text\tlabel\n"two\nlines"\ta\n"cut', {}, r"in\.csv:4: a quotation mark"),
         ("text,label,Label\na,b,c\n", {}, "several columns named 'label'"),
         ("text,label\na,b\n", {"text_columns": ["text", "label"]}, "'label' .* read twice"),
-        ("text,label\na,\n", {}, "column is empty.*turnout decide"),
+        ("text,label\na,\n", {}, "No row has both.*turnout decide"),
+        ("text,label\na,b,c\n", {}, "more cells than the header: 1"),
         (one_column(*range(4097)), {}, "4,097 different values"),
         ("text,label\na,b\n".encode("utf-16-le"), {}, "--encoding utf-16-le"),
         ("text,label\na,b\n", {"encoding": "klingon"}, "no text encoding named 'klingon'"),

@@ -12,12 +12,14 @@ from turnout.heads.masking.requests import mask_request, mask_value
 from turnout.heads.questions import Question, Request
 from turnout.training.importing.groups import group_name
 from turnout.training.importing.readers.table import FileOptions, Table, TableRow, open_tables
-from turnout.training.importing.summary import Summary, counted
+from turnout.training.importing.summary import Skips, Summary, counted
 from turnout.training.importing.tables import labels
 from turnout.training.importing.tables.cells import cell_text, plain
 from turnout.training.importing.tables.columns import LABEL_NAMES, Column, Columns, text_columns
 from turnout.training.importing.tables.labels import SOLE_QUESTION, Labelling, some_of
 from turnout.training.importing.tables.questions_file import read_questions, write_questions
+
+WHY_EMPTY = "A list of several labels counts as none, and so does a formula whose result was not saved."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,37 +118,61 @@ class TableImport:
 
     def _read_labels(self) -> dict[str, Labelling]:
         cells_by_question = {name: Counter[str]() for name in self._column_by_question}
-        for table in self._tables(Summary()):
+        trial = Summary()  # The second reading counts the same rows for the user.
+        for table in self._tables(trial):
             self._summary.note(_describe_columns(table))
-            for row in table.rows():
-                if not row.problem:
-                    for cells, position in zip(cells_by_question.values(), table.label_positions, strict=True):
-                        cells[_label_text(row.cells[position])] += 1
-        labellings = {}
-        for name, cells in cells_by_question.items():
-            del cells[""]
-            labellings[name] = self._labelling(name, cells)
-        return labellings
+            self._count_labels(table, list(cells_by_question.values()), trial.skips)
+        if not any(cells_by_question.values()):
+            cause = (
+                f"No row has both a text and a label. {WHY_EMPTY} To answer a table that has no labels, "
+                "use `turnout decide`."
+            )
+            raise TurnoutError("\n".join([cause, *trial.skips.describe()]))
+        return {name: self._labelling(name, cells) for name, cells in cells_by_question.items()}
+
+    def _count_labels(self, table: Table, counts: list[Counter[str]], skips: Skips) -> None:
+        """Adds to the counts of each label column's texts, and notes what looks amiss in the other columns."""
+        never_filled = set(range(len(table.text_positions)))
+        with_unnamed_cells = 0
+        for row in table.rows():
+            if row.problem:
+                skips.add(row.problem, row.place)
+                continue
+            for cells, position in zip(counts, table.label_positions, strict=True):
+                if text := _label_text(row.cells[position]):
+                    cells[text] += 1
+            if never_filled:
+                never_filled = {index for index in never_filled if not row.texts[index]}
+            with_unnamed_cells += any(map(cell_text, row.cells[len(table.header) :]))
+        for index in sorted(never_filled):
+            self._summary.note(f"{table.grid.name} has no text in {table.header[table.text_positions[index]]!r}.")
+        if with_unnamed_cells:
+            self._summary.note(
+                f"{table.grid.name} has cells to the right of its last named column, in "
+                f"{counted(with_unnamed_cells, 'row')}. They were not read. See that no text has spilt over into them."
+            )
 
     def _labelling(self, name: str, cells: Counter[str]) -> Labelling:
         if name in self._given:
             labelling = labels.match(name, self._given[name], cells)
         else:
             labelling = labels.infer(name, cells, self._options.instructions)
-            self._inferred[name] = labelling.question
         unused = Counter({cell: count for cell, count in cells.items() if cell not in labelling.label_by_cell})
         values = some_of(cell for cell, _ in unused.most_common())
-        if not labelling.label_by_cell:
-            cause = f"Its column has only {values}, which it does not list" if unused else "Its column is empty"
+        if labelling.label_by_cell:
+            for note in labelling.notes:
+                self._summary.note(note)
+            if name not in self._given:
+                self._inferred[name] = labelling.question
+        elif not all(map(labels.has_no_value, cells)):
             raise TurnoutError(
-                f"No row has both a text and a label for the question {name!r}. {cause}. A cell with several labels "
-                "gives none, and so does a formula whose result was never saved. "
-                "To answer a table that has no labels, use `turnout decide`."
+                f"The column of the question {name!r} has only {values}, "
+                f"and {self._options.questions} lists none of those as an answer to it."
             )
-        for note in labelling.notes:
-            self._summary.note(note)
+        else:
+            self._summary.note(f"Left out the question {name!r}, since no row has a label for it. {WHY_EMPTY}")
         if unused:
-            self._summary.note(f"Found no answer to {name!r} in {counted(unused.total(), 'cell')} that say {values}.")
+            self._summary.note(f"These are no answers to {name!r}, so their cells count as empty: {values}.")
         return labelling
 
     def _labels_of(self, table: Table, row: TableRow, labellings: dict[str, Labelling]) -> dict[str, Any]:

@@ -24,6 +24,10 @@ YES_OR_NO = dict.fromkeys(YES, True) | dict.fromkeys(NO, False)
 # What programs write in a cell that has no value. "None" and "NA" are not here, since they are often real labels.
 NO_VALUE = {"nan", "nat", "null", "<na>", "n/a", "\\n", "inf", "-inf"}
 WHOLE_NUMBER = re.compile(r"([+-]?(?:0|[1-9][0-9]{0,17}))(?:[.,]00?)?")  # Not 1.000, which may be a thousand.
+SCIENTIFIC_NUMBER = re.compile(r"-?[0-9](\.[0-9]+)?e\+0[0-9]")  # As a spreadsheet's format of that name shows it.
+# Word processors and phones put these in as one types.
+PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"---")
+MOSTLY = 0.9
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,9 @@ class Labelling:
 
 def label_key(cell: str) -> str:
     """The same for every spelling of a label: `Card`, ` card.`; `1`, `1.0`."""
-    key = plain(cell).removesuffix(".").replace("\N{MINUS SIGN}", "-")
+    key = plain(cell).removesuffix(".").translate(PLAIN_PUNCTUATION)
+    if SCIENTIFIC_NUMBER.fullmatch(key):
+        key = str(float(key))
     number = WHOLE_NUMBER.fullmatch(key)
     return str(int(number[1])) if number else key
 
@@ -134,13 +140,23 @@ def _remarks_on_options(name: str, spellings: Counter[str], label_by_cell: Mappi
     if merged := len(spellings) - len(rows):
         remarks.append(
             f"Merged {counted(merged, 'label')} of {name!r} into another spelling that differs only in capitals, "
-            "spacing, a final full stop or a final .0."
+            "spacing, the form of its punctuation, or a final full stop or .0."
         )
     if len(rows) == 1:
         remarks.append(f"Every label of {name!r} is the same, so there is nothing to learn from them.")
+    elif odd := _odd_ones_out(rows):
+        remarks.append(f"{name!r} would be a score or a yes/no question, but for these labels: {some_of(odd)}.")
     elif (rare := [option for option, count in rows.items() if count == 1]) and max(rows.values()) >= 10:
-        remarks.append(f"Only one row each has these labels of {name!r}, which may be mistakes: {some_of(rare)}.")
+        remarks.append(f"These options of {name!r} have only one row each, and may be mistakes: {some_of(rare)}.")
     return remarks
+
+
+def _odd_ones_out(rows: Counter[str]) -> list[str]:
+    """The few labels that are neither small whole numbers nor yes or no, in a column where the others all are."""
+    regular = {*YES_OR_NO, *map(str, range(-MAX_SCORE_NUMBER, MAX_SCORE_NUMBER + 1))}
+    odd = [option for option in rows if label_key(option) not in regular]
+    regular_rows = rows.total() - sum(rows[option] for option in odd)
+    return odd if regular_rows >= MOSTLY * rows.total() and len(rows) - len(odd) > 1 else []
 
 
 def _match_levels(name: str, question: Score, key_by_cell: Mapping[str, str]) -> Labelling:
