@@ -66,6 +66,18 @@ def with_post_error_repeats(cases: Sequence[Case], packs: Sequence[Pack]) -> lis
     return repeated
 
 
+def sample_packs(packs: Sequence[Pack], max_cases: float, max_tokens: float, seed: int) -> list[Pack]:
+    """Random packs, until they reach either limit."""
+    chosen, cases, tokens = [], 0, 0
+    for pack in random.Random(seed).sample(packs, len(packs)):
+        if cases >= max_cases or tokens >= max_tokens:
+            break
+        chosen.append(pack)
+        cases += len(pack.cases)
+        tokens += pack.tokens
+    return chosen
+
+
 def plan_steps(packs: Sequence[Pack], step_cases: int, epochs: float, seed: int) -> list[list[Pack]]:
     """The packs of each optimizer step. Every step but the last has at least `step_cases` cases."""
     steps: list[list[Pack]] = []

@@ -30,6 +30,10 @@ class Learner(Protocol):
         """`first_of_run` is true at step 0, and at the step where a run resumes."""
         return
 
+    def after_step(self) -> None:
+        """Called in every process, once the weights have been updated."""
+        return
+
     def can_resume_at(self, step: int) -> bool:
         """Whether the weights and the optimizer are all that this step depends on, so that it can be saved."""
         return True

@@ -82,6 +82,7 @@ class AdapterTraining:
                 self._save(step, best)
                 next_save = time.monotonic() + SAVE_EVERY_S
             self._train_step(step)
+            self._learner.after_step()
             schedule.step()
             steps_done = step + 1
             if steps_done == total:
@@ -90,7 +91,7 @@ class AdapterTraining:
                 best = self._better_of_now_and(best, steps_done)
         self._save(total, best)
         _assign(self._tensors, best.tensors)
-        if _is_untrained(self._adapter):
+        if is_untrained(self._adapter):
             log.warning(
                 "Training the adapter did not improve the answers on the validation cases, so it is left untrained "
                 "and changes nothing. The decider still works. More labelled cases may let the adapter help."
@@ -194,7 +195,7 @@ def _trained_weights(module: nn.Module) -> list[Tensor]:
     return [weight for weight in module.parameters() if weight.requires_grad]
 
 
-def _is_untrained(adapter: PeftModel) -> bool:
+def is_untrained(adapter: PeftModel) -> bool:
     """LoRA adds the product of two matrices, A and B, to a weight. B starts at zero."""
     return not any(weight.any() for name, weight in adapter.named_parameters() if "lora_B" in name)
 

@@ -1,10 +1,9 @@
 """How many of the base model's layers the `set` head reads. Fewer are faster, and often no less accurate."""
 
 import math
-import random
 from collections.abc import Mapping, Sequence
 
-from turnout.training.fitting.batches import Pack
+from turnout.training.fitting.batches import Pack, sample_packs
 from turnout.training.fitting.set_fitting import HeadFit
 from turnout.training.fitting.trainable import TrainableModel
 
@@ -24,14 +23,7 @@ def depths_to_try(model: TrainableModel, epoch_tokens: int, max_work: float) -> 
 
 def trial_sample(packs: Sequence[Pack], share: float, seed: int) -> list[Pack]:
     """Random packs, until they reach `share` of TRIAL_CASES or of TRIAL_TOKENS."""
-    chosen, cases, tokens = [], 0, 0
-    for pack in random.Random(seed).sample(packs, len(packs)):
-        if cases >= share * TRIAL_CASES or tokens >= share * TRIAL_TOKENS:
-            break
-        chosen.append(pack)
-        cases += len(pack.cases)
-        tokens += pack.tokens
-    return chosen
+    return sample_packs(packs, share * TRIAL_CASES, share * TRIAL_TOKENS, seed)
 
 
 def choose_depth(fits: Mapping[int, HeadFit], adapter_follows: bool) -> int:

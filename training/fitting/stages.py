@@ -1,6 +1,7 @@
 """The stages in which each head is trained, from a base model and cases to weights."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,11 +15,19 @@ from turnout.heads.formats.format import Format
 from turnout.heads.formats.labels import LabelsFormat, Wording
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.training.fitting import lora
-from turnout.training.fitting.batches import PASS_TOKENS, count_tokens, plan_steps, with_post_error_repeats
+from turnout.training.fitting.batches import (
+    PASS_TOKENS,
+    Pack,
+    count_tokens,
+    plan_steps,
+    sample_packs,
+    with_post_error_repeats,
+)
+from turnout.training.fitting.encoder_learner import EncoderLearner
 from turnout.training.fitting.labels_learner import LabelsLearner
 from turnout.training.fitting.learner import Learner
 from turnout.training.fitting.recipe import STEP_CASES, WORK_BUDGET, Recipe, choose_epochs
-from turnout.training.fitting.rendered import render_case
+from turnout.training.fitting.rendered import RenderedCases, render_case
 from turnout.training.fitting.set_learner import FrozenFit, SetLearner
 from turnout.training.fitting.splits import Splits
 from turnout.training.fitting.trainable import TrainableLanguageModel, TrainableModel
@@ -27,6 +36,10 @@ from turnout.training.output.workspace import Workspace
 log = logging.getLogger(__name__)
 
 FROZEN_PROGRESS_NAME = "frozen"  # Under which the workspace keeps the set head's first stage.
+# An encoder is tuned on no more cases than the work budget can go over this many times,
+MIN_ENCODER_EPOCHS = 2
+MAX_ENCODER_CASES = 20_000  # and on no more than this, since every step compares its states with all of them.
+ENCODER_VALIDATION_SHARE = 0.05  # Of the budget's tokens, for each validation.
 
 
 @dataclass(frozen=True)
@@ -53,7 +66,7 @@ def train_set_head(model: TrainableModel, vocabulary: Vocabulary, run: TrainingR
     learner = SetLearner(model, vocabulary, run.splits.training, run.splits.validation, run.recipe.seed)
     _check_held_out_cases(run.splits, learner.format, vocabulary)
     learner.use_frozen_fit(_frozen_fit(learner, run))
-    adapter = None if run.recipe.frozen else _train_adapter(model, learner, learner.depth, run)
+    adapter = None if run.recipe.frozen else _train_adapter(model, learner, learner.training.packs, learner.depth, run)
     return Trained(learner.head, adapter, depth=learner.depth)
 
 
@@ -64,9 +77,48 @@ def train_labels_head(
     torch.manual_seed(run.recipe.seed)
     learner = LabelsLearner(model, base, vocabulary, run.splits.training, run.splits.validation, run.recipe.seed)
     _check_held_out_cases(run.splits, learner.format, vocabulary)
-    adapter = _train_adapter(model, learner, model.layer_count, run)
+    adapter = _train_adapter(model, learner, learner.training.packs, model.layer_count, run)
     wording = learner.format.wording if isinstance(learner.format, LabelsFormat) else None
     return Trained(learner.head, adapter, wording=wording)
+
+
+def tune_encoder(model: TrainableModel, format: Format, vocabulary: Vocabulary, run: TrainingRun) -> PeftModel | None:
+    """An adapter on every layer, which improves the pooled vectors. `EncoderLearner` says what it needs of `format`.
+
+    None if it did not help on the validation cases. The model then gives the same vectors as before.
+    """
+    learner = _encoder_learner(model, format, vocabulary, run)
+    learner.read_examples("Reading training cases")
+    adapter = _train_adapter(model, learner, learner.packs_with_texts(), model.layer_count, run)
+    return None if lora.is_untrained(adapter) else adapter
+
+
+def _encoder_learner(model: TrainableModel, format: Format, vocabulary: Vocabulary, run: TrainingRun) -> EncoderLearner:
+    """With all of the cases if the work budget allows or the recipe sets the epochs, and otherwise with a sample."""
+    training = RenderedCases(run.splits.training, format, vocabulary)
+    validation = RenderedCases(run.splits.validation, format, vocabulary)
+    learner = EncoderLearner(model, training, validation)
+    if run.recipe.epochs:
+        return learner
+
+    def sample(data: RenderedCases, packs: Sequence[Pack], max_tokens: float) -> RenderedCases:
+        chosen = sample_packs(packs, MAX_ENCODER_CASES, max_tokens, run.recipe.seed)
+        indices = sorted(index for pack in chosen for index in pack.cases)
+        if len(indices) == len(data.cases):
+            return data
+        return RenderedCases([data.cases[index] for index in indices], format, vocabulary)
+
+    budget_tokens = WORK_BUDGET[model.device.type] / model.parameter_count(model.layer_count)
+    training_sample = sample(training, learner.packs_with_texts(), budget_tokens / MIN_ENCODER_EPOCHS)
+    validation_sample = sample(validation, validation.packs, budget_tokens * ENCODER_VALIDATION_SHARE)
+    if training_sample is training and validation_sample is validation:
+        return learner
+    log.info(
+        "To save time, the encoder is tuned on %s of the %s training cases, and checked on %s of the %s validation "
+        "cases. With --epochs, it uses them all.",
+        *(f"{len(data.cases):,}" for data in (training_sample, training, validation_sample, validation)),
+    )
+    return EncoderLearner(model, training_sample, validation_sample)
 
 
 def _check_held_out_cases(splits: Splits, format: Format, vocabulary: Vocabulary) -> None:
@@ -86,9 +138,11 @@ def _frozen_fit(learner: SetLearner, run: TrainingRun) -> FrozenFit:
     return fit
 
 
-def _train_adapter(model: TrainableModel, learner: Learner, depth: int, run: TrainingRun) -> PeftModel:
+def _train_adapter(
+    model: TrainableModel, learner: Learner, packs: Sequence[Pack], depth: int, run: TrainingRun
+) -> PeftModel:
     cases, seed = learner.training.cases, run.recipe.seed
-    packs = with_post_error_repeats(cases, learner.training.packs)
+    packs = with_post_error_repeats(cases, packs)
     work_per_epoch = model.parameter_count(depth) * count_tokens(packs)
     epochs = run.recipe.epochs or choose_epochs(len(cases), work_per_epoch, model.device.type)
     steps = plan_steps(packs, STEP_CASES, epochs, seed)
