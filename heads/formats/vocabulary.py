@@ -1,6 +1,7 @@
 """Text to token ids, keeping a prompt's markup apart from users' text."""
 
 import json
+import re
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from turnout.heads.segments import Span
 SLICE_CHARS = 1 << 16
 PHRASES, PHRASE_CHARS = 512, 1 << 14
 _FIXED_DAY = datetime(2026, 1, 1)
+_CALL_FOR_TODAY = re.compile(r"""strftime_now\(\s*(?P<quote>["'])(?P<layout>.*?)(?P=quote)\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -128,8 +130,7 @@ class Vocabulary:
                     tokenize=False,
                     add_generation_prompt=True,
                     enable_thinking=False,
-                    # Some templates print today's date, which would change the answers overnight.
-                    strftime_now=_FIXED_DAY.strftime,
+                    chat_template=_on_a_fixed_day(self.tokenizer.get_chat_template()),
                 )
             )
         except TemplateError:  # How a template says that it has no system role.
@@ -150,6 +151,16 @@ class Vocabulary:
                     f"A text of {len(text):,} characters is over {2 * self.max_tokens:,} tokens long; "
                     f"the limit for the state and one question is {self.max_tokens:,}."
                 )
+
+
+def _on_a_fixed_day(template: str) -> str:
+    """Some templates print today's date, which would change the answers overnight.
+
+    The date is written into the template, since transformers lets no function of ours reach one.
+    """
+    return _CALL_FOR_TODAY.sub(
+        lambda call: call["quote"] + _FIXED_DAY.strftime(call["layout"]) + call["quote"], template
+    )
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
