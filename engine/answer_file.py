@@ -7,14 +7,12 @@ appends the lines that are missing.
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from pydantic_core import from_json, to_json
 from tqdm import tqdm
 
@@ -22,6 +20,7 @@ from turnout.engine.decider import Decider
 from turnout.heads.case_files import read_cases
 from turnout.heads.cases import Case
 from turnout.heads.errors import BadRequest, InvalidRequest, NotFinite, TooManyTokens, TurnoutError
+from turnout.heads.outputs import only_writer_of
 
 CaseSource = Callable[[], Iterator[Case]]  # Each call starts again at the first case.
 
@@ -74,20 +73,6 @@ def answer_cases(decider: Decider, cases: CaseSource, output: Path, *, total: in
         lines = tqdm(_answer(decider, remaining), initial=contents.lines, total=total, unit="case")
         _append(output, lines, contents)
     return contents
-
-
-@contextmanager
-def only_writer_of(output: Path) -> Iterator[None]:
-    """The system drops the lock when its process ends, so one that was killed blocks nobody."""
-    path = output.with_name(f"{output.name}.lock")
-    try:
-        with FileLock(path, blocking=False):
-            try:
-                yield
-            finally:
-                path.unlink(missing_ok=True)
-    except Timeout:
-        raise TurnoutError(f"Another run is writing {output}.") from None
 
 
 def _answer(decider: Decider, cases: Iterable[Case]) -> Iterator[bytes]:

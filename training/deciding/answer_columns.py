@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from turnout.engine.answer_file import Contents, answer_cases, only_writer_of
+from turnout.engine.answer_file import Contents, answer_cases
 from turnout.engine.decider import Decider
 from turnout.heads.errors import TurnoutError
+from turnout.heads.outputs import only_writer_of
 from turnout.heads.questions import Answer, Noul, Question, Score, as_text
 from turnout.heads.textfiles import json_lines
 from turnout.training.deciding.asking import UnansweredTable

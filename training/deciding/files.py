@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from turnout.heads.errors import TurnoutError
+from turnout.heads.outputs import check_folder_of
 from turnout.heads.textfiles import check_is_file, json_lines
 from turnout.training.importing.readers.table import has_table_suffix
 
@@ -26,8 +27,7 @@ def is_spreadsheet(output: Path) -> bool:
 
 
 def check_output(source: Path, output: Path) -> None:
-    if not output.parent.is_dir():
-        raise TurnoutError(f"Cannot write {output}: the folder {output.parent} does not exist.")
+    check_folder_of(output)
     if output.exists() and source.exists() and output.samefile(source):
         raise TurnoutError(f"{output} is the file to answer itself. Choose another output.")
     if output.suffix.lower() in (".parquet", ".xls", ".xlsm", ".ods"):

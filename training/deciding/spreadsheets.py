@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from turnout.heads.errors import TurnoutError
+from turnout.heads.outputs import whole_or_not_at_all
 from turnout.training.importing.readers.table import TableRow
 from turnout.training.importing.tables.cells import cell_text
 
@@ -35,9 +36,8 @@ def check_fits(path: Path, rows: Iterable[TableRow], added_columns: int) -> None
 
 
 def write_table(path: Path, rows: Iterable[Sequence[Any]], separator_read: str | None) -> None:
-    """It appears whole or not at all. A CSV file keeps the semicolons that its user's spreadsheet expects."""
-    unfinished = path.with_name(f"{path.name}.partial")
-    try:
+    """A CSV file keeps the semicolons that its user's spreadsheet expects."""
+    with whole_or_not_at_all(path) as unfinished:
         match path.suffix.lower():
             case ".xlsx":
                 _write_workbook(unfinished, rows)
@@ -45,9 +45,6 @@ def write_table(path: Path, rows: Iterable[Sequence[Any]], separator_read: str |
                 _write_delimited(unfinished, rows, "\t")
             case _:
                 _write_delimited(unfinished, rows, ";" if separator_read == ";" else ",")
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
 
 
 def _text_of(cell: Any) -> str:

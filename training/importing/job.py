@@ -3,16 +3,14 @@
 import gzip
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from turnout.heads.case_files import CaseEncoder
 from turnout.heads.cases import Case, ImportSettings
 from turnout.heads.errors import TurnoutError
+from turnout.heads.outputs import only_writer_of, whole_or_not_at_all
 from turnout.heads.recording import is_sqlite
 from turnout.training.cases.masking import masked
 from turnout.training.importing.readers import jev_harness, recording, table
@@ -60,7 +58,7 @@ class Import:
 
     def write(self, output: Path, overwrite: bool = False) -> list[str]:
         """Returns the lines of a summary. The output appears whole or not at all."""
-        with _only_writer_of(output):
+        with only_writer_of(output, "import"):
             if output.exists() and any(map(output.samefile, self._files)):
                 raise TurnoutError(f"{output} is one of the files to import. Choose another output.")
             if output.exists() and not overwrite:
@@ -107,19 +105,15 @@ class Import:
         return table.NAME
 
     def _write_cases(self, output: Path) -> None:
-        unfinished = output.with_name(f"{output.name}.partial")
         compress = output.suffix.lower() == ".gz"
         encoder = CaseEncoder(self.share_questions)
-        try:
+        with whole_or_not_at_all(output) as unfinished:
             with gzip.open(unfinished, "wb", compresslevel=3) if compress else unfinished.open("wb") as stream:
                 for case in self.cases():
                     stream.write(encoder.line(case))
                     self._summary.count_case(case)
             if not self._summary.cases:
                 raise TurnoutError("\n".join(["No cases were found, so nothing was written.", *self._summary.lines()]))
-            unfinished.replace(output)
-        finally:
-            unfinished.unlink(missing_ok=True)
 
     def _cases_as_read(self) -> Iterator[dict[str, Any]]:
         for path in self._recordings:
@@ -145,22 +139,6 @@ def _files_in(paths: Sequence[Path]) -> list[Path]:
         else:
             files.append(path)
     return list({file.resolve(): file for file in files}.values())
-
-
-@contextmanager
-def _only_writer_of(output: Path) -> Iterator[None]:
-    """The system drops the lock when its process ends, so one that was killed blocks nobody."""
-    if not output.parent.is_dir():
-        raise TurnoutError(f"Cannot write {output}: the folder {output.parent} does not exist.")
-    path = output.with_name(f"{output.name}.lock")
-    try:
-        with FileLock(path, blocking=False):
-            try:
-                yield
-            finally:
-                path.unlink(missing_ok=True)
-    except Timeout:
-        raise TurnoutError(f"Another import is writing {output}. Wait for it, or choose another output.") from None
 
 
 def _masked(fields: dict[str, Any]) -> dict[str, Any]:
