@@ -1,23 +1,30 @@
 """Serving and training on the stand-in device. `test_stand_in_device.py` runs this file, in a process of its own."""
 
 import random
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+import stand_in_device
 import tiny
+import tiny_encoders
 import torch
 from stand_in_device import DEVICE, NAME, DeviceTensor
 
 from turnout.engine import Decider
 from turnout.engine.batching.passes import Pass
+from turnout.engine.encoder.setup import start_encoder
 from turnout.engine.interface import Variant
 from turnout.engine.models import weights
+from turnout.engine.settings import Settings
 from turnout.engine.tree import tiles
 from turnout.engine.tree.backbone import Backbone
 from turnout.engine.tree.budget import Budget
 from turnout.engine.tree.engine import TorchEngine
 from turnout.engine.tree.pools import Pools
 from turnout.engine.tree.runner import PortableRunner
+from turnout.heads.bases.base import BaseCheckpoint
+from turnout.heads.bases.files import locate
 from turnout.heads.cases import Case
 from turnout.heads.questions import parse
 from turnout.training.fitting import recipe
@@ -83,6 +90,25 @@ def test_a_pass_that_is_left_on_the_host_is_caught(monkeypatch):
     monkeypatch.setattr(Pass, "to", lambda batch, device: batch)
     with pytest.raises(RuntimeError, match="same device"):
         serve("dense")
+
+
+@pytest.mark.parametrize("kind", ["bert", "mpnet", "modernbert"])
+def test_an_encoder_serves_and_never_asks_the_device_for_a_value_within_a_pass(encoder_of, kind, monkeypatch):
+    base, segments = BaseCheckpoint.stock(locate(encoder_of(kind))), tiny_encoders.random_segments(random.Random(0), 9)
+    operations, run = set(), stand_in_device.run
+
+    def noting(operation, *args, **kwargs):
+        operations.add(operation.overloadpacket.__name__)
+        return run(operation, *args, **kwargs)
+
+    with closing(start_encoder(base, {Variant(): None}, DEVICE, torch.float32, Settings())) as engine:
+        assert engine.facts["kernels"] == "fused layers"
+        monkeypatch.setattr(stand_in_device, "run", noting)
+        found = engine.submit(Variant(), segments, torch.cat).result(60)
+    assert "native_layer_norm" in operations and not operations & {"_local_scalar_dense", "nonzero", "equal"}
+    stock = tiny_encoders.stock(encoder_of(kind))
+    expected = torch.cat([tiny_encoders.plain_vectors(stock, segment) for segment in segments])
+    torch.testing.assert_close(found, expected.detach(), atol=1e-4, rtol=0)
 
 
 def train_and_serve(base: Path, output: Path, **options):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import mean
 
 from turnout.engine.checking.plain import PlainModel
-from turnout.engine.checking.questions import NAME, PLAIN_QUESTIONS, SENTENCES, probabilities
+from turnout.engine.checking.questions import NAME, PLAIN_QUESTIONS, SENTENCES, PlainQuestion, probabilities
 from turnout.engine.checking.report import Finding, Status
 from turnout.engine.loading import Served
 from turnout.heads.checkpoint.recognise import Checkpoint
@@ -49,9 +49,9 @@ class LabelledPrompt:
     labels: list[int]
 
 
-def mark(served: Served) -> Marks:
+def mark(served: Served, questions: Sequence[PlainQuestion] = PLAIN_QUESTIONS) -> Marks:
     right, followed, mistakes = 0, 0, []
-    for plain in PLAIN_QUESTIONS:
+    for plain in questions:
         first, second = (probabilities(served, request) for request in plain.requests())
         first_answer, second_answer = plain.answers.values()
         # The odds of the first state's answer against the second's must be higher on the first state.
@@ -70,7 +70,7 @@ def judge(marks: Marks, checkpoint: Checkpoint, parameters: int) -> Finding | No
         return Finding(FINDING, Status.PASSED, str(marks))
     if checkpoint.files:
         detail = f"{marks} It was trained for other questions, so that shows no fault."
-        return Finding(FINDING, Status.UNPROVEN, detail, _how_to_prove_trained(checkpoint))
+        return Finding(FINDING, Status.UNPROVEN, detail, how_to_prove_trained(checkpoint))
     if not checkpoint.base.kind and parameters < LEAST_ABLE_PARAMETERS:
         return None
     return Finding(FINDING, Status.FAILED, f"{marks} {' '.join(marks.mistakes[:3])}", WRONG_MODEL)
@@ -97,7 +97,7 @@ def judge_set_head(served: Served) -> Finding:
         if len(question.outcomes) > 1 and all(answer == answers[0] for answer in answers):
             return Finding(FINDING, Status.FAILED, "It gives the very same answer to different states.", WRONG_MODEL)
     detail = "Its answers depend on the state. A set head knows only its own questions, so none has a known answer."
-    return Finding(FINDING, Status.UNPROVEN, detail, _how_to_prove_trained(served.checkpoint))
+    return Finding(FINDING, Status.UNPROVEN, detail, how_to_prove_trained(served.checkpoint))
 
 
 def judge_calibration(served: Served) -> Finding:
@@ -112,7 +112,7 @@ def judge_calibration(served: Served) -> Finding:
     )
 
 
-def _how_to_prove_trained(checkpoint: Checkpoint) -> str:
+def how_to_prove_trained(checkpoint: Checkpoint) -> str:
     return (
         "Only your own cases can prove a trained decider's answers: "
         f"run `turnout eval {checkpoint.source.short_name} --cases FILE`."

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from turnout.engine.checking.plain import PlainModel, reads_of
+from turnout.engine.checking.plain import PlainPath, reads_of
 from turnout.engine.checking.report import Finding, Status
 from turnout.engine.checking.trials import Trial, TrialWriter
-from turnout.engine.tree.backbone import Backbone
 from turnout.engine.tree.closeness import differences
 from turnout.engine.tree.setup import QUANTISED_TOLERANCE
 from turnout.heads.segments import Segment
@@ -43,7 +42,7 @@ ROWS_PER_STRAY, WORST_STRAY = 100, 0.9
 
 
 @torch.no_grad()
-def measure_limits(plain: PlainModel, writer: TrialWriter, quantised: bool) -> Limits:
+def measure_limits(plain: PlainPath, writer: TrialWriter, quantised: bool) -> Limits:
     rounding = 0.0
     if plain.dtype != torch.float32:
         segment = Segment(writer.start(ROUNDING_TOKENS))
@@ -61,7 +60,7 @@ def measure_limits(plain: PlainModel, writer: TrialWriter, quantised: bool) -> L
 
 
 @torch.no_grad()
-def compare_forward(plain: PlainModel, results: Sequence[tuple[Trial, Tensor]], limits: Limits) -> Finding:
+def compare_forward(plain: PlainPath, results: Sequence[tuple[Trial, Tensor]], limits: Limits) -> Finding:
     """`results` has each trial with the engine's reads for it."""
     expected = _plain_reads(plain, [segment for trial, _ in results for segment in trial.segments])
     errors = [
@@ -97,7 +96,7 @@ def compare_forward(plain: PlainModel, results: Sequence[tuple[Trial, Tensor]], 
     return Finding("Forward pass", Status.FAILED, detail, advice)
 
 
-def _plain_reads(plain: PlainModel, segments: list[Segment]) -> dict[Segment, Tensor]:
+def _plain_reads(plain: PlainPath, segments: list[Segment]) -> dict[Segment, Tensor]:
     reads: dict[Segment, Tensor] = {}
     computed: Segment | None = None
     for segment in tqdm(segments[::-1], unit="sequence", leave=False, disable=None):
@@ -108,13 +107,13 @@ def _plain_reads(plain: PlainModel, segments: list[Segment]) -> dict[Segment, Te
     return reads
 
 
-def compare_backward(plain: PlainModel, writer: TrialWriter, limits: Limits) -> Finding:
+def compare_backward(plain: PlainPath, writer: TrialWriter, limits: Limits) -> Finding:
     """Training's pass takes the model over, so `plain` is of no further use.
 
     The gradients are those of the layers' norms. They need next to no memory, and every layer's flow reaches them.
     """
-    trees = [writer.branches(33, (12, 20)), writer.branches(70, (26, 33))]  # Passes of 65 and 129 rows.
-    norms = [weight for name, weight in plain.decoder.layers.named_parameters() if "norm" in name]
+    trees = writer.gradient_passes()
+    norms = plain.norm_weights()
     if not norms:
         return Finding("Backward pass", Status.UNPROVEN, "Its layers have no norms whose gradients could be compared.")
     for weight in norms:
@@ -127,12 +126,10 @@ def compare_backward(plain: PlainModel, writer: TrialWriter, limits: Limits) -> 
 
     with plain.stock_code():
         expected = [gradients([reads_of(segment, plain.hidden(segment)) for segment in tree]) for tree in trees]
-    backbone = Backbone(plain.model, trains=True)
-    backbone.checkpoint_layers()
     errors = []
     for tree, plain_gradients in zip(trees, expected, strict=True):
         with torch.autocast(plain.device.type, torch.bfloat16, enabled=plain.dtype == torch.bfloat16):
-            reads = backbone.vectors(tree)
+            reads = plain.training_vectors(tree)
         pairs = zip(gradients(reads), plain_gradients, strict=True)
         by_norm = torch.stack(
             [differences(found.float().flatten(), wanted.float().flatten()) for found, wanted in pairs]

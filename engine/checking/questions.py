@@ -77,6 +77,7 @@ PLAIN_QUESTIONS = [
         {"The guest gave 3 stars.": "3", "The guest gave 1 star.": "1"},
     ),
 ]
+PLAIN_CHOICES = [plain for plain in PLAIN_QUESTIONS if plain.question.has_options]
 SENTENCES = [state for plain in PLAIN_QUESTIONS for state in plain.answers]
 
 

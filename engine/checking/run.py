@@ -12,10 +12,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from turnout.engine import Decider
-from turnout.engine.checking import answers
+from turnout.engine.checking import answers, encoders
 from turnout.engine.checking.comparing import compare_backward, compare_forward, measure_limits
 from turnout.engine.checking.machine import machine_facts
-from turnout.engine.checking.plain import PlainModel
+from turnout.engine.checking.plain import PlainModel, PlainPath
 from turnout.engine.checking.prompts import PromptReader
 from turnout.engine.checking.report import Finding, Report, Status
 from turnout.engine.checking.speed import time_workloads
@@ -67,21 +67,23 @@ def _check_engine(report: Report, model: str | None, settings: dict[str, Any]) -
         quantised = [f"quantised to {served.quantisation}"] if served.quantisation != "none" else []
         report.facts["Model"] = served.description + (f"; revision {revision[:7]}" if revision else "")
         report.facts["Engine"] = ", ".join([*facts.values(), *quantised])
-        if kernels := _judge_kernels(served):
+        encoder = served.checkpoint.base.encoder
+        if kernels := encoders.judge_layers(served) if encoder else _judge_kernels(served):
             report.findings.append(kernels)
         if served.calibrator.calibration:
             report.findings.append(answers.judge_calibration(served))
 
         reader = PromptReader(served)
         prequantised = "quantisation" in facts and not quantised
-        writer = TrialWriter(reader.vocabulary, reader.first_tokens())
-        results = EngineResults(served.checkpoint, writer, weights.DTYPES[facts["dtype"]], prequantised)
+        results = EngineResults(served.checkpoint, _trial_writer(reader), weights.DTYPES[facts["dtype"]], prequantised)
         with _step(report, "Forward pass", "Running the engine on many shapes of request"):
             results.reads = _run_trials(served, reader)
         with _step(report, "Prompt", "Reading the prompts back"):
-            report.findings.append(reader.judge())
+            report.findings.append(encoders.judge_texts(reader.vocabulary, encoder) if encoder else reader.judge())
         with _step(report, answers.FINDING, "Asking plain questions"):
-            if served.checkpoint.head == "set":
+            if encoder:
+                report.findings.append(encoders.judge_answers(served))
+            elif served.checkpoint.head == "set":
                 report.findings.append(answers.judge_set_head(served))
             else:
                 marks = answers.mark(served)
@@ -115,11 +117,17 @@ def _judge_kernels(served: Served) -> Finding | None:
     return Finding("Tuned path", Status.FAILED, f"It would serve on {runner.description}.", advice)
 
 
+def _trial_writer(reader: PromptReader, reads_last_only: bool = False) -> TrialWriter:
+    if encoder := reader.served.checkpoint.base.encoder:
+        return encoders.EncoderTrialWriter(reader.vocabulary, encoder)
+    return TrialWriter(reader.vocabulary, reader.first_tokens(), reads_last_only)
+
+
 def _run_trials(served: Served, reader: PromptReader) -> list[tuple[Trial, Tensor]]:
     engine = served.engine
     # vLLM returns no other rows than the last if the format needs none.
     reads_last_only = engine.facts["engine"] == "vllm" and served.format.reads_last_only
-    writer = TrialWriter(reader.vocabulary, reader.first_tokens(), reads_last_only)
+    writer = _trial_writer(reader, reads_last_only)
     on_gpu = torch.cuda.is_available() and engine.facts.get("device") != "cpu"
     trials = writer.trials("cuda" if on_gpu else "cpu", served.format.two_way)
     shown = tqdm(trials, unit="shape", leave=False, disable=None)
@@ -136,8 +144,9 @@ def _check_against_plain(report: Report, results: EngineResults, settings: Setti
             report.findings.append(answers.judge_small_model(results.unjudged_marks, None, []))
         return
 
-    plain, writer = PlainModel(checkpoint, device, results.dtype), results.trial_writer
+    plain, writer = _load_plain(checkpoint, device, results.dtype), results.trial_writer
     if results.unjudged_marks:
+        assert isinstance(plain, PlainModel)
         report.findings.append(answers.judge_small_model(results.unjudged_marks, plain, results.yes_or_no_prompts))
     limits = measure_limits(plain, writer, settings.quantize != "none")
     if results.reads:
@@ -152,9 +161,14 @@ def _check_against_plain(report: Report, results: EngineResults, settings: Setti
                 detail = "Training would need this model in float32, and that does not fit."
                 report.findings.append(Finding("Backward pass", Status.UNPROVEN, detail))
                 return
-            plain = PlainModel(checkpoint, device, torch.float32)
+            plain = _load_plain(checkpoint, device, torch.float32)
             limits = measure_limits(plain, writer, quantised=False)
         report.findings.append(compare_backward(plain, writer, limits))
+
+
+def _load_plain(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> PlainPath:
+    plain_class = encoders.PlainEncoder if checkpoint.base.encoder else PlainModel
+    return plain_class(checkpoint, device, dtype)
 
 
 def _fits(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> bool:

@@ -2,12 +2,11 @@
 
 import random
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
 
 from turnout.engine import answering
-from turnout.engine.checking.questions import PLAIN_QUESTIONS, SENTENCES, uncalibrated
+from turnout.engine.checking.questions import PLAIN_CHOICES, PLAIN_QUESTIONS, SENTENCES, uncalibrated
 from turnout.engine.loading import Served
 from turnout.heads.errors import TooManyTokens
 from turnout.heads.questions import Question, Request
@@ -30,17 +29,22 @@ def time_workloads(served: Served) -> list[str]:
     return [_time(served, workload, rng) for workload in WORKLOADS]
 
 
+def _questions(served: Served) -> list[Question]:
+    """A decider on an encoder takes only the questions that it was trained on. An untrained encoder takes choices."""
+    if served.checkpoint.base.encoder:
+        return list(served.known_questions().values()) or [plain.question for plain in PLAIN_CHOICES]
+    return [plain.question for plain in PLAIN_QUESTIONS[::2]]
+
+
 def _time(served: Served, workload: Workload, rng: random.Random) -> str:
     """Every state is new, so none comes from a cache."""
-    questions: Mapping[str, Question] = {
-        str(number): plain.question for number, plain in enumerate(PLAIN_QUESTIONS[::2][: workload.questions])
-    }
+    questions = {str(number): question for number, question in enumerate(_questions(served)[: workload.questions])}
 
     def new_request() -> Request:
         state = f"Note {rng.randrange(10**6)}. {' '.join(rng.choices(SENTENCES, k=workload.sentences))}"
-        return Request(state=state, questions=dict(questions))
+        return Request(state=state, questions=questions)
 
-    asked = "1 question" if workload.questions == 1 else f"{workload.questions} questions"
+    asked = "1 question" if len(questions) == 1 else f"{len(questions)} questions"
     seconds: list[float] = []
     while sum(seconds) < SECONDS_EACH and len(seconds) < MOST_ROUNDS:
         requests, started = [new_request() for _ in range(workload.requests_at_once)], time.perf_counter()

@@ -58,6 +58,10 @@ class TrialWriter:
         state = Segment(self.start(state_tokens), two_way=two_way)
         return [self.read(self.tokens(count), state, two_way) for count in question_tokens]
 
+    def gradient_passes(self) -> list[list[Segment]]:
+        """The segments of each pass whose gradients are compared."""
+        return [self.branches(33, (12, 20)), self.branches(70, (26, 33))]  # Passes of 65 and 129 rows.
+
     def trials(self, device_type: str, two_way: bool) -> list[Trial]:
         """In the order in which they must run: a cached state is one that an earlier trial computed."""
         lengths = SHORT_LENGTHS + (GPU_LENGTHS if device_type == "cuda" else ())

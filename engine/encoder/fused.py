@@ -95,13 +95,17 @@ class FusedStack(ABC):
         return x
 
 
+def can_fuse(config: Any) -> bool:
+    return config.model_type == "modernbert" or config.model_type in PATHS_BY_MODEL_TYPE
+
+
 def fuse(model: Any, make_product: ProductMaker, window: int, depth: int) -> FusedStack | None:
     """The first `depth` layers, for sequences of up to `window` tokens. None for an architecture that is not known."""
+    if not can_fuse(model.config):
+        return None
     if model.config.model_type == "modernbert":
         return ModernBertStack(model, make_product, depth)
-    if paths := PATHS_BY_MODEL_TYPE.get(model.config.model_type):
-        return BertStack(model, paths, make_product, window, depth)
-    return None
+    return BertStack(model, PATHS_BY_MODEL_TYPE[model.config.model_type], make_product, window, depth)
 
 
 class BertLayer:
