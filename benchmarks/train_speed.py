@@ -56,7 +56,7 @@ def main() -> None:
             {"id": n, "state": text(rng, tokens), "questions": QUESTIONS, "labels": LABELS} for n in range(args.cases)
         ]
         cases = [parse(Case, case) for case in data]
-        learner = LabelsLearner(ours, base, vocabulary, cases, cases, 0)
+        learner = LabelsLearner(ours, recognise(args.model), vocabulary, cases, cases, 0)
         rows = [torch.tensor(readout.segments[0].path()) for readout in learner.training.readouts]
 
         def tree_loss(learner: LabelsLearner = learner) -> torch.Tensor:

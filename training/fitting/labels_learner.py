@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint.recognise import Checkpoint
 from turnout.heads.errors import TurnoutError
@@ -44,23 +43,28 @@ class LabelsLearner(Learner):
     def __init__(
         self,
         model: TrainableLanguageModel,
-        base: BaseCheckpoint,
+        start: Checkpoint,
         vocabulary: Vocabulary,
         training: list[Case],
         validation: list[Case],
         seed: int,
     ) -> None:
+        """`start` gives the prompt and the head. It is the base itself, or a decider that was trained on it."""
         self.model = model
         self.seed = seed
         self.head = nn.Linear(model.width, 1)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
-        format = Checkpoint(base.source, base).format(vocabulary, model.output_rows, model.width)
+        format = start.format(vocabulary, model.output_rows, model.width)
+        if start.head == "set":
+            raise TurnoutError(f"A labels head cannot go on from {start.source.name}, whose head is set.")
         if not isinstance(format, RowsFormat):
             raise TurnoutError(
-                f"{base.source.name} has its own kind of head, which Turnout can run but cannot train further. "
+                f"{start.source.name} has its own kind of head, which Turnout can run but cannot train further. "
                 "Pass --head set to train a new head on it, or run `turnout calibrate` to use it as it is."
             )
+        if format.none is not None:
+            self.head.load_state_dict(format.none.state_dict())
         format.none = self.head
         self.format = format
         self.training = RenderedCases(training, format, vocabulary)

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 import torch
 from accelerate import Accelerator
-from peft import PeftModel
+from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import Tensor, nn
 from torch.optim import AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from tqdm import tqdm
 from transformers import get_wsd_schedule
 
+from turnout.engine.models.adapters import read_adapter
+from turnout.heads.checkpoint.recognise import Checkpoint
 from turnout.heads.errors import TurnoutError
 from turnout.training.fitting.batches import Pack, count_cases, in_passes
 from turnout.training.fitting.learner import Learner
@@ -62,7 +64,8 @@ class AdapterTraining:
         self._optimizer = AdamW(groups, weight_decay=0.01, fused=True)
 
     def run(self) -> None:
-        """Leaves in place the weights that did best on the validation cases, which may be the untrained ones."""
+        """Leaves in place the weights that did best on the validation cases, which may be those that it began with."""
+        first_adapter_weights = _copy(_trained_weights(self._adapter))
         total = len(self._steps)
         first_step, best = self._resume() or self._start()
         rates = [self._learner.adapter_learning_rate, self._learner.head_learning_rate]
@@ -96,6 +99,8 @@ class AdapterTraining:
                 "Training the adapter did not improve the answers on the validation cases, so it is left untrained "
                 "and changes nothing. The decider still works. More labelled cases may let the adapter help."
             )
+        elif all(map(torch.equal, _copy(_trained_weights(self._adapter)), first_adapter_weights)):
+            log.warning("Further training did not improve the answers on the validation cases, so it is not kept.")
 
     def _start(self) -> tuple[int, _Snapshot]:
         """Returns the first step to take, and the weights to beat."""
@@ -165,6 +170,20 @@ class AdapterTraining:
             flat = torch.cat([tensor.flatten().to(self._accelerator.device) for tensor in tensors])
             averaged = self._accelerator.reduce(flat, "mean")
             _assign(tensors, averaged.split([tensor.numel() for tensor in tensors]))
+
+
+def load_adapter(adapter: PeftModel, checkpoint: Checkpoint) -> None:
+    """Give a new adapter the weights of the checkpoint's, which must have the same rank and be on the same layers."""
+    assert checkpoint.adapter is not None
+    config, tensors = read_adapter(checkpoint.adapter, adapter.get_base_model())
+    new_tensors = get_peft_model_state_dict(adapter, save_embedding_layers=False)
+    found, wanted = ({name: tensor.shape for name, tensor in own.items()} for own in (tensors, new_tensors))
+    if found != wanted or config.lora_alpha != adapter.peft_config["default"].lora_alpha:  # type: ignore[attr-defined]
+        raise TurnoutError(
+            f"Training cannot go on from {checkpoint.source.name}: its adapter has another rank, scale or set of "
+            "layers than those that `turnout train` makes. Train without --from."
+        )
+    set_peft_model_state_dict(adapter, tensors)
 
 
 def learning_rate_schedule(

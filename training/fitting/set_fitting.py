@@ -64,10 +64,14 @@ class SetObjective:
         head.log_scale.copy_(log_scale)
         return min(trials, key=lambda losses: float(losses.mean()))
 
-    def fit(self, training: Features, validation: Features, epochs: int, seed: int) -> HeadFit:
-        """Train a new head, and return it as it was when it did best on `validation`."""
+    def fit(
+        self, training: Features, validation: Features, epochs: int, seed: int, start: SetHead | None = None
+    ) -> HeadFit:
+        """Train a new head, or a copy of `start`, and return it as it was when it did best on `validation`."""
         torch.manual_seed(seed)
         head = self._new_head(training)
+        if start is not None:
+            head.load_state_dict(start.state_dict())
         positions = _positions_in_an_epoch(training)
         epoch_steps = min(max(len(positions) / BATCH_ROWS, MIN_EPOCH_STEPS), MAX_EPOCH_STEPS)
         steps = int(epochs * epoch_steps)

@@ -10,9 +10,13 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from turnout.heads.cases import Case
+from turnout.heads.checkpoint import folder
+from turnout.heads.checkpoint.recognise import Checkpoint
+from turnout.heads.errors import TurnoutError
 from turnout.heads.formats.format import Readout
 from turnout.heads.formats.set import SetFormat, SetHead
 from turnout.heads.formats.vocabulary import Vocabulary
@@ -53,6 +57,7 @@ class SetLearner(Learner):
         self.seed = seed
         self.depth = model.layer_count
         self.head = SetHead(model.width).to(model.device)
+        self._earlier_head: SetHead | None = None
         self.format = SetFormat(vocabulary, self.head)
         self.training = RenderedCases(training, self.format, vocabulary)
         self.validation = RenderedCases(validation, self.format, vocabulary)
@@ -65,8 +70,20 @@ class SetLearner(Learner):
 
     # The first stage: the head alone.
 
+    def start_from(self, decider: Checkpoint) -> None:
+        """Keep an earlier decider's depth, and train its head further where a new one would be fitted."""
+        if decider.head != "set":
+            raise TurnoutError(f"A set head cannot go on from {decider.source.name}, whose head is {decider.head}.")
+        self._use_layers(decider.depth or self.model.layer_count)
+        self._earlier_head = SetHead(self.model.width)
+        self._earlier_head.load_state_dict(load_file(decider.source.path / folder.HEAD))
+
     def fit_frozen(self, max_work: float, adapter_follows: bool) -> FrozenFit:
         """Choose a depth and fit a head there. `max_work` bounds an epoch's parameters times tokens."""
+        if self._earlier_head is not None:
+            training = self._read_training("Reading training cases")
+            return self._fit_at_this_depth(self._current_objective(), training, self._read_validation())
+
         depths = depths_to_try(self.model, count_tokens(self.training.packs), max_work)
         log.info("Finding how many of the base model's %d layers to use. Fewer are faster.", self.model.layer_count)
         self._use_layers(depths[-1])
@@ -86,7 +103,10 @@ class SetLearner(Learner):
             training = self._read_training("Reading all training cases")
         if not validation.has_every_row:
             validation = self._read_validation()
-        brief, long = self._fit_brief_and_long(objectives[self.depth], training, validation)
+        return self._fit_at_this_depth(objectives[self.depth], training, validation)
+
+    def _fit_at_this_depth(self, objective: SetObjective, training: Features, validation: Features) -> FrozenFit:
+        brief, long = self._fit_brief_and_long(objective, training, validation)
         best = brief if brief.loss < long.loss else long
         log.info("Trained the head, with the base model unchanged. Its validation loss is %.4f.", best.loss)
         return FrozenFit(depth=self.depth, best=best.weights, brief=brief.weights)
@@ -154,7 +174,10 @@ class SetLearner(Learner):
         return read_cases(self.model, self.validation, self.validation.packs, [self.depth])[self.depth]
 
     def _fit_brief_and_long(self, objective: SetObjective, training: Features, validation: Features) -> list[HeadFit]:
-        return [objective.fit(training, validation, epochs, self.seed) for epochs in (BRIEF_EPOCHS, LONG_EPOCHS)]
+        return [
+            objective.fit(training, validation, epochs, self.seed, self._earlier_head)
+            for epochs in (BRIEF_EPOCHS, LONG_EPOCHS)
+        ]
 
 
 def _distinct_options(readouts: Sequence[Readout]) -> tuple[list[Segment], dict[bytes, Tensor]]:

@@ -11,6 +11,7 @@ from peft import PeftModel
 from torch import nn
 
 from turnout.heads.bases.base import BaseCheckpoint
+from turnout.heads.checkpoint.recognise import Checkpoint
 from turnout.heads.formats.format import Format
 from turnout.heads.formats.labels import LabelsFormat, Wording
 from turnout.heads.formats.vocabulary import Vocabulary
@@ -50,6 +51,8 @@ class TrainingRun:
     recipe: Recipe
     work: Workspace  # Where progress is saved.
     accelerator: Accelerator
+    # A decider with the same base and kind of head. Training goes on from its weights, in place of new ones.
+    start_from: Checkpoint | None = None
 
 
 @dataclass(frozen=True)
@@ -65,19 +68,28 @@ def train_set_head(model: TrainableModel, vocabulary: Vocabulary, run: TrainingR
     torch.manual_seed(run.recipe.seed)
     learner = SetLearner(model, vocabulary, run.splits.training, run.splits.validation, run.recipe.seed)
     _check_held_out_cases(run.splits, learner.format, vocabulary)
+    if run.start_from:
+        learner.start_from(run.start_from)
+    packs = learner.training.packs
+    adapter = _earlier_adapter(model, packs, run)
     learner.use_frozen_fit(_frozen_fit(learner, run))
-    adapter = None if run.recipe.frozen else _train_adapter(model, learner, learner.training.packs, learner.depth, run)
+    if not run.recipe.frozen:
+        adapter = adapter or _new_adapter(model, packs, run)
+        _train_adapter(adapter, learner, packs, model.parameter_count(learner.depth), run)
     return Trained(learner.head, adapter, depth=learner.depth)
 
 
 def train_labels_head(
     model: TrainableLanguageModel, base: BaseCheckpoint, vocabulary: Vocabulary, run: TrainingRun
 ) -> Trained:
-    """An adapter on every layer. A published decider keeps its own prompt."""
+    """An adapter on every layer. A published decider keeps its own prompt, and so does `run.start_from`."""
     torch.manual_seed(run.recipe.seed)
-    learner = LabelsLearner(model, base, vocabulary, run.splits.training, run.splits.validation, run.recipe.seed)
+    start = run.start_from or Checkpoint(base.source, base)
+    learner = LabelsLearner(model, start, vocabulary, run.splits.training, run.splits.validation, run.recipe.seed)
     _check_held_out_cases(run.splits, learner.format, vocabulary)
-    adapter = _train_adapter(model, learner, learner.training.packs, model.layer_count, run)
+    packs = learner.training.packs
+    adapter = _earlier_adapter(model, packs, run) or _new_adapter(model, packs, run)
+    _train_adapter(adapter, learner, packs, model.parameter_count(model.layer_count), run)
     wording = learner.format.wording if isinstance(learner.format, LabelsFormat) else None
     return Trained(learner.head, adapter, wording=wording)
 
@@ -85,11 +97,14 @@ def train_labels_head(
 def tune_encoder(model: TrainableModel, format: Format, vocabulary: Vocabulary, run: TrainingRun) -> PeftModel | None:
     """An adapter on every layer, which improves the pooled vectors. `EncoderLearner` says what it needs of `format`.
 
-    None if it did not help on the validation cases. The model then gives the same vectors as before.
+    None if it stayed untrained, since training did not help on the validation cases. The vectors are then unchanged.
     """
     learner = _encoder_learner(model, format, vocabulary, run)
+    packs = learner.packs_with_texts()
+    adapter = _earlier_adapter(model, packs, run)
     learner.read_examples("Reading training cases")
-    adapter = _train_adapter(model, learner, learner.packs_with_texts(), model.layer_count, run)
+    adapter = adapter or _new_adapter(model, packs, run)  # Only now, since an encoder reads faster without one.
+    _train_adapter(adapter, learner, packs, model.parameter_count(model.layer_count), run)
     return None if lora.is_untrained(adapter) else adapter
 
 
@@ -138,16 +153,27 @@ def _frozen_fit(learner: SetLearner, run: TrainingRun) -> FrozenFit:
     return fit
 
 
+def _new_adapter(model: TrainableModel, packs: Sequence[Pack], run: TrainingRun) -> PeftModel:
+    torch.manual_seed(run.recipe.seed)
+    return model.add_adapter(lora.RANK, max_pass_tokens=max(PASS_TOKENS, *(pack.tokens for pack in packs)))
+
+
+def _earlier_adapter(model: TrainableModel, packs: Sequence[Pack], run: TrainingRun) -> PeftModel | None:
+    """Put the adapter of `run.start_from` on the model, if there is one."""
+    if run.start_from is None or run.start_from.adapter is None:
+        return None
+    adapter = _new_adapter(model, packs, run)
+    lora.load_adapter(adapter, run.start_from)
+    return adapter
+
+
 def _train_adapter(
-    model: TrainableModel, learner: Learner, packs: Sequence[Pack], depth: int, run: TrainingRun
-) -> PeftModel:
+    adapter: PeftModel, learner: Learner, packs: Sequence[Pack], parameters_in_use: int, run: TrainingRun
+) -> None:
     cases, seed = learner.training.cases, run.recipe.seed
     packs = with_post_error_repeats(cases, packs)
-    work_per_epoch = model.parameter_count(depth) * count_tokens(packs)
-    epochs = run.recipe.epochs or choose_epochs(len(cases), work_per_epoch, model.device.type)
+    work_per_epoch = parameters_in_use * count_tokens(packs)
+    epochs = run.recipe.epochs or choose_epochs(len(cases), work_per_epoch, adapter.device.type)
     steps = plan_steps(packs, STEP_CASES, epochs, seed)
-    torch.manual_seed(seed)
-    adapter = model.add_adapter(lora.RANK, max_pass_tokens=max(PASS_TOKENS, *(pack.tokens for pack in packs)))
     log.info("Fine-tuning the base model with a LoRA adapter (--epochs %.3g).", epochs)
     lora.AdapterTraining(learner, adapter, steps, run.work, run.accelerator, seed).run()
-    return adapter
