@@ -25,6 +25,7 @@ from turnout.heads.answers import Decision
 from turnout.heads.calibration.calibrator import Calibrator
 from turnout.heads.errors import BadRequest, Overloaded, TurnoutError
 from turnout.heads.questions import Request, parse
+from turnout.heads.segments import Segment
 
 # The hosted models' names, which clients send by default. They all mean the default model here.
 HOSTED_NAME = re.compile(r"(~?typesafe(-ai)?/)?jev(-latest|-preview|-[\d.]+(-\d{8})?)?|(openai/)?gpt-6-luna")
@@ -202,14 +203,20 @@ def _warm_up(served: Served, is_new: bool) -> None:
     A new engine's first pass may compile kernels for minutes, so its health is not asked. An engine that a reload
     keeps is serving meanwhile, so its queue may be full, and it may get stuck.
     """
-    uncalibrated = replace(served, calibrator=Calibrator())  # A calibrator may refuse a question that it never saw.
     pending = None
     while pending is None or not pending.done():
         if not is_new and not served.engine.health().ok:
             raise TurnoutError("The engine stopped answering during the reload. Reload again to replace it.")
         try:
-            pending = pending or answering.submit(uncalibrated, WARM_UP)
+            pending = pending or _submit_warm_up(served)
             wait([pending], POLL_S)
         except Overloaded:
             time.sleep(0.01)
     pending.result()
+
+
+def _submit_warm_up(served: Served) -> Future[Any]:
+    if served.checkpoint.head == "match":  # It answers only its own questions, so the engine is asked directly.
+        return served.engine.submit(served.variant, [Segment([0], reads=[(0, 1)], two_way=True)], len)
+    # A calibrator may refuse a question that it never saw.
+    return answering.submit(replace(served, calibrator=Calibrator()), WARM_UP)

@@ -37,9 +37,10 @@ _PLAIN_BYTES = bytes.maketrans(_SEPARATORS + string.digits.encode(), b" " * len(
 _NUMBER = re.compile(b"00+")
 _WIDE_PUNCTUATION = re.compile("[\u00a0-\u00bf\u2000-\u206f\u3000-\u303f\uff01-\uff0f\uff1a-\uff20]")
 # Symbols, and the scripts that are written without spaces: Thai, Lao, Myanmar, Khmer, kana and Chinese characters.
-_WORDS_OF_ONE_CHARACTER = re.compile(
-    "([\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2190-\u2bff\u3040-\u30ff\u3400-\u9fff\U0001f000-\U0003ffff])"
+ONE_CHARACTER_WORDS = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2190-\u2bff\u3040-\u30ff\u3400-\u9fff\U0001f000-\U0003ffff"
 )
+_WORDS_OF_ONE_CHARACTER = re.compile(f"([{ONE_CHARACTER_WORDS}])")
 _MIXER = np.uint32(0x9E3779B1)  # Odd, so that a product with it loses no bits.
 
 
@@ -49,13 +50,18 @@ def split_words(text: str) -> list[bytes]:
     return _NUMBER.sub(b"0", text.casefold().encode(errors="replace").translate(_PLAIN_BYTES)).split()
 
 
+def as_structure(state: Any) -> Any:
+    """An object and its JSON text are read alike."""
+    if isinstance(state, str) and state.startswith(("{", "[")):
+        with suppress(ValueError):
+            return from_json(state)
+    return state
+
+
 def words_by_field(state: Any) -> dict[int, list[int]]:
     """The hashed words of each field that has any. A field is a path of keys, so the items of an array share theirs."""
-    if isinstance(state, str) and state.startswith(("{", "[")):
-        with suppress(ValueError):  # A model reads an object and its JSON text alike.
-            state = from_json(state)
     texts: dict[int, list[str]] = defaultdict(list)
-    _collect_texts(state, 0, texts)
+    _collect_texts(as_structure(state), 0, texts)
     hashed = {field: list(map(crc32, split_words(" ".join(parts)))) for field, parts in texts.items()}
     return {field: words for field, words in hashed.items() if words}
 

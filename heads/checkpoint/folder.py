@@ -22,7 +22,7 @@ ADAPTER_CONFIG, ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 SEEN = "seen.json"
 
 M = TypeVar("M", bound=BaseModel)
-Head = Literal["labels", "set", "published"]  # The last is the base's own prompt and head.
+Head = Literal["labels", "set", "match", "published"]  # The last is the base's own prompt and head.
 
 
 class BaseName(Schema):
@@ -39,7 +39,7 @@ class Manifest(Schema):
     depth: int | None = None  # How many of the base's layers run. None is all.
     wording: Wording | None = None  # For the labels head. It is stored, so that a new default leaves it alone.
     files: list[str]  # Which of HEAD, ADAPTER and ADAPTER_CONFIG it has. One that is lost must stop the load.
-    repertoire: Repertoire | None = None  # (3) For the set head.
+    repertoire: Repertoire | None = None  # (3) For the set and match heads.
     masks_secrets: bool = False  # (3) Its cases were masked, so live requests are too.
     agent_state: AgentStateSettings | None = None  # (4) How its cases' states were built, if they are an agent's.
     questions: dict[str, Question] | None = None  # (4) Those that its cases all asked alike, by name.

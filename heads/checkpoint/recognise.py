@@ -21,11 +21,14 @@ from turnout.heads.calibration.calibrator import Calibrator
 from turnout.heads.checkpoint import folder
 from turnout.heads.checkpoint.folder import Head, Manifest
 from turnout.heads.errors import LoadError
+from turnout.heads.formats.encoder_texts import EncoderTexts
 from turnout.heads.formats.format import Format, OutputRows
 from turnout.heads.formats.labels import LabelsFormat, Wording
+from turnout.heads.formats.match import MatchFormat
 from turnout.heads.formats.rows import RowsFormat
 from turnout.heads.formats.set import SetFormat, SetHead
 from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.matching.head import read_head, untrained_head
 from turnout.heads.published import recognise_published
 from turnout.heads.published.reading import AdapterConfig, base_of_adapter
 from turnout.heads.published.settings import read_settings
@@ -66,6 +69,8 @@ class Checkpoint:
     def head(self) -> Head:
         if self.manifest:
             return self.manifest.head
+        if self.base.encoder:
+            return "match"
         return "published" if self.base.kind else "labels"
 
     @property
@@ -73,7 +78,7 @@ class Checkpoint:
         """The labels head's prompt. None for any other head."""
         if self.manifest:
             return self.manifest.wording
-        return None if self.base.kind else Wording()
+        return None if self.base.kind or self.base.encoder else Wording()
 
     @property
     def licence(self) -> str:
@@ -82,8 +87,11 @@ class Checkpoint:
 
     def format(self, vocabulary: Vocabulary, output_rows: OutputRows, width: int) -> Format:
         """`width` is the length of the base's vectors. An encoder has no `output_rows` to give."""
+        if (self.head == "match") != bool(self.base.encoder):
+            raise LoadError(f"{self.source.name} has a {self.head} head, which cannot read {self.base.source.name}.")
         if self.base.encoder:
-            raise LoadError(f"{self.base.source.name} is an encoder, and no head for one is implemented.")
+            parts = read_head(self.source.path / folder.HEAD) if folder.HEAD in self.files else untrained_head()
+            return MatchFormat(EncoderTexts(vocabulary, self.base.encoder), parts)
         if self.head == "set":
             return SetFormat(vocabulary, self._load_head(SetHead(width)))
         if self.wording:

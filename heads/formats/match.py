@@ -1,0 +1,169 @@
+"""The `match` head's format: an encoder reads a state's fields and each option apart, and the head compares them."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from hashlib import blake2b
+from itertools import islice
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from cachetools import LRUCache
+from numpy.typing import NDArray
+from pydantic_core import to_json
+from torch import Tensor
+
+from turnout.heads.errors import BadRequest, TooManyTokens
+from turnout.heads.formats.encoder_texts import EncoderTexts
+from turnout.heads.formats.format import MAX_REQUEST_TOKENS, Format, Options, Readout
+from turnout.heads.formats.options import MAX_OPTIONS, REMEMBERED_TOKENS
+from turnout.heads.matching.comparing import FieldVectors, OptionIndex, OptionText
+from turnout.heads.matching.fields import arrange, flat_text, question_text, texts_by_field
+from turnout.heads.matching.head import Layout, QuestionHead, question_keys
+from turnout.heads.matching.scorers import NGrams, Vector
+from turnout.heads.matching.words import Words, spelt_out
+from turnout.heads.questions import Question, Request, as_text
+from turnout.heads.segments import Segment
+
+
+@dataclass(frozen=True)
+class MatchOptions(Options):
+    index: OptionIndex
+    columns: NDArray[np.int64]  # Each option's, in the head's scorers.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatchReadout(Readout):
+    """Its segments are the windows of the encoded fields, one field after another."""
+
+    layout: Layout
+    windows: list[int]  # How many each encoded field has.
+    texts: list[Words]  # As `arrange` gives them.
+    ngrams: NGrams | None = None
+
+    @property
+    def columns(self) -> NDArray[np.int64]:
+        if isinstance(self.options, MatchOptions):
+            return self.options.columns
+        return self.layout.columns_of(self.question.outcomes)
+
+    def encoded(self, vectors: Sequence[Tensor]) -> list[FieldVectors]:
+        remaining = iter(vectors)
+        return [FieldVectors.of(list(islice(remaining, count))) for count in self.windows]
+
+    def matches(self, encoded: Sequence[FieldVectors], options: Tensor | None) -> Vector:
+        if not isinstance(self.options, MatchOptions) or options is None:
+            return np.zeros((self.question.outcome_count, 0), np.float32)
+        return self.options.index.matches(options, encoded, self.texts[:-1], self.layout.by_token)
+
+
+class MatchReader:
+    """Turns a request's texts into what the encoder is to read. Training and serving both go through it."""
+
+    def __init__(self, encoder: EncoderTexts) -> None:
+        self._encoder = encoder
+        self._lists: LRUCache[bytes, MatchOptions] = LRUCache(REMEMBERED_TOKENS, getsizeof=lambda known: known.tokens)
+        self._lock = threading.Lock()
+
+    def field_segments(self, text: str, by_token: bool) -> list[Segment]:
+        return self._encoder.segments(text, "query", by_token)
+
+    def options(self, question: Question, layout: Layout) -> MatchOptions | None:
+        """The same list comes again and again, so it is tokenised and indexed once."""
+        if not question.has_options:
+            return None
+        key = blake2b(to_json([layout.key, layout.by_token, question.criteria]), digest_size=16).digest()
+        with self._lock:
+            known = self._lists.get(key)
+        if known is None:
+            index = OptionIndex(list(self._option_texts(question, layout.by_token)))
+            tokens = sum(len(segment.tokens) for segment in index.segments)
+            known = MatchOptions(key, index.segments, tokens, index, layout.columns_of(question.outcomes))
+            with self._lock:
+                self._lists[key] = known
+        return known
+
+    def _option_texts(self, question: Question, by_token: bool) -> Iterator[OptionText]:
+        total = 0
+        for outcome, description in question.described_outcomes().items():
+            name, whole = spelt_out(outcome), option_words(outcome, description)
+            name_segments = self._encoder.segments(name, "document") if whole != name else []
+            whole_segments = self._encoder.segments(whole, "document", by_token)
+            total += sum(len(segment.tokens) for segment in name_segments + whole_segments)
+            if total > MAX_REQUEST_TOKENS:
+                raise TooManyTokens(
+                    f"criteria: the options come to at least {total:,} tokens; the limit is {MAX_REQUEST_TOKENS:,}."
+                )
+            yield OptionText(name, whole, name_segments, whole_segments)
+
+
+def option_words(outcome: str, description: object) -> str:
+    """An option as the encoder reads it."""
+    name = spelt_out(outcome)
+    return name if description in (None, "", outcome) else f"{name}: {flat_text(description)}"
+
+
+def encode_options(vectors: Tensor) -> Tensor:
+    return F.normalize(vectors, dim=-1)
+
+
+def asked_text(question: Question, key: str) -> str:
+    """The part of a question that the head with this key must read, since it does not know it already."""
+    return question_text(question, with_instructions=key == question.type)
+
+
+class MatchFormat(Format):
+    max_options = MAX_OPTIONS
+    reads_last_only = False
+    two_way = True
+
+    def __init__(self, encoder: EncoderTexts, parts: Sequence[QuestionHead]) -> None:
+        self.vocabulary = encoder.vocabulary
+        self.parts = {part.layout.key: part for part in parts}
+        self._reader = MatchReader(encoder)
+
+    def render(self, request: Request) -> Iterator[Readout]:
+        self.vocabulary.refuse_if_huge(as_text(request.state))
+        state = texts_by_field(request.state)
+        words_of, segments_of = cache(Words), cache(self._reader.field_segments)  # Shared by this request's questions.
+        for name, question in request.questions.items():
+            part = self._part_for(name, question)
+            layout, asked = part.layout, asked_text(question, part.layout.key)
+            self.vocabulary.refuse_if_huge(asked)
+            texts = [words_of(text) for text in arrange(state, asked, layout.fields)]
+            windows = [
+                segments_of(texts[layout.fields.index(field)].text, layout.by_token) for field in layout.encoded_fields
+            ]
+            yield MatchReadout(
+                question,
+                [segment for segments in windows for segment in segments],
+                self._reader.options(question, layout),
+                layout=layout,
+                windows=[len(segments) for segments in windows],
+                texts=texts,
+                ngrams=NGrams.of(texts, layout.with_letters) if part.scorers else None,
+            )
+
+    def encode_options(self, vectors: Tensor) -> Tensor:
+        return encode_options(vectors)
+
+    def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None) -> Tensor:
+        assert isinstance(readout, MatchReadout)
+        encoded = readout.encoded(vectors)
+        part, matches = self.parts[readout.layout.key], readout.matches(encoded, options)
+        return torch.from_numpy(part.logits(readout.question, readout.columns, matches, readout.ngrams, encoded))
+
+    def _part_for(self, name: str, question: Question) -> QuestionHead:
+        for key in question_keys(question):
+            part = self.parts.get(key)
+            # A new option can be matched by its text. A new level of a score cannot.
+            if part and (question.has_options or part.layout.columns_of(question.outcomes).min() >= 0):
+                return part
+        if any(part.scorers for part in self.parts.values()):
+            raise BadRequest(f"questions.{name[:80]}: this decider was not trained on this question.")
+        raise BadRequest(
+            f"questions.{name[:80]}: an untrained encoder can only match a choice's options against the state. "
+            f"To answer a {question.type} question, train it with `turnout train`."
+        )

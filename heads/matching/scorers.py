@@ -1,0 +1,109 @@
+"""The two things that a head learns from labels. Each gives a score for every outcome that it has a column for.
+
+A score is a ridge regression's estimate of the outcome's probability, less the outcome's share of all the labels. So
+a state that is like nothing in the cases scores zero everywhere. training/matching/ fits them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from turnout.heads.matching.words import Words
+
+Vector = NDArray[np.float32]
+Keys = NDArray[np.int64]  # An n-gram's block in the upper half, and its hash in the lower.
+BLOCK_SHIFT = 32
+OVERLAP_STEPS = (0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
+
+
+@dataclass(frozen=True)
+class NGrams:
+    """One request's n-grams, in blocks. Each block is scaled to one length, and then by a weight that is learned.
+
+    With `n` texts, the blocks are each text's words and pairs (0 to n - 1), each text's runs of letters (n to 2n - 1),
+    and how far the first text repeats each of the others (2n), as a proposed call may repeat one that just failed.
+    """
+
+    keys: Keys  # Ascending, and distinct.
+    counts: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, texts: Sequence[Words], with_letters: bool) -> "NGrams":
+        blocks = {number: text.words_and_pairs for number, text in enumerate(texts) if text.text}
+        if with_letters:
+            blocks |= {len(texts) + number: texts[number].letter_runs for number in blocks}
+        blocks[2 * len(texts)] = _overlaps(texts)
+        keys = [hashes.astype(np.int64) | (block << BLOCK_SHIFT) for block, hashes in blocks.items()]
+        return cls(*np.unique(np.concatenate(keys), return_counts=True))
+
+    def values(self, rarities: Vector) -> Vector:
+        """TF-IDF, with each block of length 1. `rarities` has the IDF of each key."""
+        values, blocks = (1 + np.log(self.counts)) * rarities, self.keys >> BLOCK_SHIFT
+        return (values / np.sqrt(np.bincount(blocks, values**2))[blocks]).astype(np.float32)
+
+
+def _overlaps(texts: Sequence[Words]) -> NDArray[np.uint32]:
+    """For each other text, a code for each step that the share of the first text's words in it reaches."""
+    others = [(number, text) for number, text in enumerate(texts) if number > 0 and text.text]
+    codes = []
+    if others and (first := texts[0].distinct_words):
+        for number, text in others:
+            share = len(first & text.distinct_words) / len(first)
+            codes += [number * 16 + step for step, least in enumerate((0, *OVERLAP_STEPS)) if share >= least]
+    return np.array(codes, dtype=np.uint32)
+
+
+@dataclass(frozen=True)
+class NGramScorer:
+    """A linear model. It holds only n-grams that came in several groups, since the others could spell out a case."""
+
+    keys: Keys  # Ascending. The last is above every real key, so that a search always lands on one.
+    rarities: Vector  # [keys]. The last is that of any n-gram that is not held.
+    table: NDArray[np.float16]  # [keys, columns], with the blocks' weights in it. The last row is zero.
+
+    def scores(self, ngrams: NGrams) -> Vector:
+        places = self.keys.searchsorted(ngrams.keys)
+        places[self.keys[places] != ngrams.keys] = -1
+        rows = torch.from_numpy(self.table[places]).float()  # numpy converts half floats slowly.
+        return (torch.from_numpy(ngrams.values(self.rarities[places])) @ rows).numpy()
+
+
+@dataclass(frozen=True)
+class Space:
+    """Where the encoder's vectors for a request's fields become one point. Near points have similar answers."""
+
+    centre: Vector  # [fields x width]
+    scales: Vector  # [fields x width], by how much each field matters.
+    axes: Vector  # [fields x width, dimensions]: the main directions, if there are too many to keep. Else empty.
+
+    def locate(self, vectors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """From [requests, fields x width]: the points, and half of each one's squared length.
+
+        The length is from before the projection, so what the axes miss still counts as distance from every case.
+        """
+        points = (vectors - torch.from_numpy(self.centre)) * torch.from_numpy(self.scales)
+        half_squares = points.square().sum(-1) / 2
+        return (points @ torch.from_numpy(self.axes) if self.axes.size else points), half_squares
+
+
+def nearness(
+    points: torch.Tensor, half_squares: torch.Tensor, others: torch.Tensor, other_half_squares: torch.Tensor
+) -> torch.Tensor:
+    """[points, others]: a Gaussian kernel, which is 1 at no distance and falls towards 0."""
+    return (points @ others.T).sub_(half_squares[:, None]).sub_(other_half_squares).exp_()
+
+
+@dataclass(frozen=True)
+class ExampleScorer:
+    """Each case votes by how near the request is to it."""
+
+    points: Vector  # [examples, dimensions]
+    half_squares: Vector  # [examples]
+    votes: Vector  # [examples, columns]
+
+    def scores(self, points: torch.Tensor, half_squares: torch.Tensor) -> Vector:
+        near = nearness(points, half_squares, torch.from_numpy(self.points), torch.from_numpy(self.half_squares))
+        return (near @ torch.from_numpy(self.votes)).numpy()
