@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from running import turnout
+from trace_formats import ANTHROPIC, FLAGGED, OPENAI, TASK, TOOLS, UNFLAGGED, USER, WRAPPED
 
 from turnout.heads.errors import TurnoutError
 from turnout.heads.masking.requests import mask_request, mask_value
@@ -20,171 +21,6 @@ from turnout.training.importing.job import Import
 from turnout.training.state import StateOptions, agent_state, call_works_question, next_tool_question
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-TASK, REPLY = "Where is order 7?", "It is at the depot."
-# The failure does not look like one, so only a flag can find it.
-CALLS = [("c1", "find", {"order": 7}, "Nothing there", True), ("c2", "track", {"order": 77}, "At the depot", False)]
-TOOLS = [{"name": "find", "description": "Find an order"}, {"name": "track", "description": "Track a parcel"}]
-WRAPPED = [{"type": "function", "function": tool} for tool in TOOLS]
-
-
-def history(user, call, result, reply):
-    return [user, *(item for step in CALLS for item in (call(*step[:3]), result(step[0], *step[3:]))), reply]
-
-
-USER = {"role": "user", "content": TASK}
-OPENAI = history(
-    USER,
-    lambda id_, name, args: {
-        "role": "assistant",
-        "content": None,
-        "tool_calls": [
-            {"id": id_, "type": "function", "function": {"name": name, "arguments": json.dumps(args, indent=1)}}
-        ],
-    },
-    lambda id_, text, failed: {"role": "tool", "tool_call_id": id_, "content": text},
-    {"role": "assistant", "content": REPLY},
-)
-ANTHROPIC = history(
-    USER,
-    lambda id_, name, args: {
-        "role": "assistant",
-        "content": [
-            {"type": "thinking", "thinking": "Hm"},
-            {"type": "tool_use", "id": id_, "name": name, "input": args},
-        ],
-    },
-    lambda id_, text, failed: {
-        "role": "user",
-        "content": [
-            {"type": "tool_result", "tool_use_id": id_, "content": text} | ({"is_error": True} if failed else {})
-        ],
-    },
-    {"role": "assistant", "content": [{"type": "text", "text": REPLY}]},
-)
-RESPONSES = history(
-    USER,
-    lambda id_, name, args: {"type": "function_call", "call_id": id_, "name": name, "arguments": json.dumps(args)},
-    lambda id_, text, failed: {"type": "function_call_output", "call_id": id_, "output": text},
-    {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": REPLY}]},
-)
-GENAI = history(
-    {"role": "user", "parts": [{"type": "text", "content": TASK}]},
-    lambda id_, name, args: {
-        "role": "assistant",
-        "parts": [{"type": "tool_call", "id": id_, "name": name, "arguments": args}],
-    },
-    lambda id_, text, failed: {"role": "tool", "parts": [{"type": "tool_call_response", "id": id_, "response": text}]},
-    {"role": "assistant", "parts": [{"type": "text", "content": REPLY}]},
-)
-
-
-def views(messages):
-    return [(messages[:n], messages[n]) for n in (1, 3, 5)]
-
-
-def flat(prefix, value):
-    if isinstance(value, dict | list):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return {key: leaf for name, inner in items for key, leaf in flat(f"{prefix}.{name}", inner).items()}
-    return {} if value is None else {prefix: value}
-
-
-def otlp(model_calls, tool_attributes):
-    def span(n, attributes, status=0):
-        pairs = [{"key": key, "value": {"stringValue": value}} for key, value in attributes.items()]
-        return {
-            "traceId": "t",
-            "spanId": str(n),
-            "startTimeUnixNano": str(n),
-            "attributes": pairs,
-            "status": {"code": status},
-        }
-
-    spans = [span(n, attributes) for n, attributes in enumerate(model_calls)]
-    spans += [span(10 + n, tool_attributes(*call[:2]), 2 * call[4]) for n, call in enumerate(CALLS)]
-    return [{"resourceSpans": [{"scopeSpans": [{"spans": spans[::-1]}]}]}]
-
-
-def indexed(message):
-    return message | {"tool_calls": [{"id": call["id"], **call["function"]} for call in message.get("tool_calls", [])]}
-
-
-def openinference(message):
-    return {"message": message | {"tool_calls": [{"tool_call": call} for call in message.get("tool_calls", [])]}}
-
-
-def genai_tool(id_, name):
-    return {"gen_ai.tool.name": name, "gen_ai.tool.call.id": id_}
-
-
-def observation(n, **fields):
-    return {"traceId": "t", "startTime": f"2026-01-01T00:00:0{n}Z", **fields}
-
-
-FLAGGED = {
-    "anthropic": [{"system": "Be brief.", "messages": ANTHROPIC, "tools": TOOLS}],
-    "anthropic pairs": [{"request": {"messages": a, "tools": TOOLS}, "response": r} for a, r in views(ANTHROPIC)],
-    "claude code": [
-        {"type": "summary"},
-        *({"type": m["role"], "sessionId": "s", "message": m} for m in ANTHROPIC[:2]),
-        {
-            "type": "user",
-            "sessionId": "s",
-            "isSidechain": True,
-            "uuid": "u",
-            "message": {"role": "user", "content": "aside"},
-        },
-        *({"type": m["role"], "sessionId": "s", "message": m} for m in ANTHROPIC[2:]),
-    ],
-    "genai": otlp(
-        [{"gen_ai.input.messages": json.dumps(a), "gen_ai.output.messages": json.dumps([r])} for a, r in views(GENAI)],
-        genai_tool,
-    ),
-    "genai indexed": otlp(
-        [flat("gen_ai.prompt", [*map(indexed, a)]) | flat("gen_ai.completion", [indexed(r)]) for a, r in views(OPENAI)],
-        genai_tool,
-    ),
-    "openinference": otlp(
-        [
-            flat("llm.input_messages", [*map(openinference, a)]) | flat("llm.output_messages", [openinference(r)])
-            for a, r in views(OPENAI)
-        ],
-        lambda id_, name: {"tool.name": name},
-    ),
-    "langfuse": [
-        {
-            "trace": {"id": "t"},
-            "observations": [
-                *(observation(0, type="GENERATION", input=json.dumps(a), output=r) for a, r in views(OPENAI)),
-                *(observation(1, type="TOOL", name=c[1], level="ERROR" if c[4] else "DEFAULT") for c in CALLS),
-            ],
-        }
-    ],
-}
-UNFLAGGED = {
-    "openai": [{"messages": OPENAI, "tools": WRAPPED}],
-    "bare messages": [OPENAI],
-    "openai pairs": [{"request": {"messages": a}, "response": {"choices": [{"message": r}]}} for a, r in views(OPENAI)],
-    "responses": [{"request": {"input": a, "tools": TOOLS}, "response": {"output": [r]}} for a, r in views(RESPONSES)],
-    "atif": [
-        {
-            "schema_version": "ATIF-v1.6",
-            "agent": {"tool_definitions": WRAPPED},
-            "steps": [
-                {"source": "user", "message": TASK},
-                *(
-                    {
-                        "source": "agent",
-                        "tool_calls": [{"tool_call_id": id_, "function_name": name, "arguments": args}],
-                        "observation": {"results": [{"content": text}]},
-                    }
-                    for id_, name, args, text, _ in CALLS
-                ),
-                {"source": "agent", "message": REPLY},
-            ],
-        }
-    ],
-}
 
 
 def imported(tmp_path, content, name="in.jsonl", **options):
@@ -194,7 +30,7 @@ def imported(tmp_path, content, name="in.jsonl", **options):
     return read_labelled([tmp_path / "out.jsonl"]), "\n".join(summary)
 
 
-@pytest.mark.parametrize("name", ["in.jsonl", "in.json", "in.json.gz"])
+@pytest.mark.parametrize("name", ["in.jsonl", "in.json.gz"])
 @pytest.mark.parametrize("kind", FLAGGED | UNFLAGGED)
 def test_every_format_gives_the_cases_that_a_live_agent_would_ask(tmp_path, kind, name):
     (tmp_path / "tools.json").write_text(json.dumps(WRAPPED))

@@ -21,10 +21,11 @@ REPLY_ENVELOPES = (
     "choices candidates generations output outputs message messages body parsed_body json string response "
     "completion result data"
 ).split()
-FINISH_FIELDS = ("finish_reason", "finishReason", "stop_reason", "stopReason")
-FINISH_FOR_A_CALL = re.compile(r"tool|function", re.IGNORECASE)
-# JSON that was cut short, or an object as Python prints it.
-UNREAD_OBJECT = re.compile(r"""\[?\{\s{0,20}["']|\[?[A-Z]\w{1,60}\(\w{1,60}=|<[\w.]{1,200} object |\w{1,20}=['"]""")
+# JSON that was cut short, an object as Python prints it, a page from a proxy, or a body that is still compressed.
+UNREAD_OBJECT = re.compile(
+    r"""\[?\{\s{0,20}["']|\[?[A-Z]\w{1,60}\(\w{1,60}=|<[\w.]{1,200} object |\w{1,20}=['"]"""
+    r"|<(?i:!doctype|html)|[\w+/]{200}"
+)
 MAX_ENVELOPES = 8
 
 
@@ -103,7 +104,7 @@ def offered_tools(body: Json) -> Tools:
 
 def read_reply(value: Any) -> Reply:
     reply = Reply()
-    stopped_for_a_call = False
+    unfinished = False
     for _ in range(MAX_ENVELOPES):
         logged, value = value, decoded(value)
         if chunks := streams.chunks_in(value):
@@ -111,11 +112,13 @@ def read_reply(value: Any) -> Reply:
         if isinstance(value, dict):
             if value.get("lc") and not chat.is_message(value):  # A serialised generation, around its message.
                 value = object_in(value.get("kwargs"))
+            if is_http_error(value):
+                break
             reply.id = reply.id or _id(value.get("id"))
             if value.get("object") == "response":  # It repeats the request's settings.
                 reply.tools = offered_tools(value)
                 reply.previous_response_id = _id(value.get("previous_response_id"))
-            stopped_for_a_call |= bool(FINISH_FOR_A_CALL.search(str(first(value, FINISH_FIELDS))))
+            unfinished |= chat.is_unfinished(first(value, chat.FINISH_FIELDS)) or value.get("status") == "incomplete"
         if (items := _reply_items(value)) is not None:
             reply.messages, defined = chat.conversation(items)
             reply.tools |= defined
@@ -124,9 +127,14 @@ def read_reply(value: Any) -> Reply:
         if value is None:
             reply.messages = _unknown_reply(logged)
             break
-    if stopped_for_a_call and not any(message.calls for message in reply.messages):
+    if unfinished and not any(message.calls for message in reply.messages):
         reply.messages = [not_understood("".join(message.text for message in reply.messages))]
     return reply
+
+
+def is_http_error(record: Json) -> bool:
+    status = first(record, ("status_code", "statusCode", "status"))
+    return isinstance(status, int) and status >= 400
 
 
 def _opening(messages: list[Message]) -> str | None:
@@ -139,6 +147,8 @@ def _items_of(value: Any) -> list[Any] | None:
         return value[0]
     if isinstance(value, list) and value and isinstance(value[0], str):  # A span's list of texts.
         value = [decoded(item) for item in value]
+    if isinstance(value, list) and value and all(isinstance(item, dict) and item.get("parts") for item in value):
+        return value  # In a request to Gemini, the user's role may be left out.
     return value if chat.is_conversation(value) else None
 
 
@@ -171,7 +181,7 @@ def _reply_items(value: Any) -> list[Any] | None:
         return None
     if chat.is_message(value):
         return [value]
-    if first_filled(value, REPLY_ENVELOPES) or first(value, ("mimeType", "mime_type")):
+    if first_filled(value, REPLY_ENVELOPES) or _http_body(value) is not None:
         return None
     if first_filled(value, ("content", "text", "parts", *chat.CALLS_FIELDS)):
         return [value | {"role": "assistant"}]
@@ -183,7 +193,15 @@ def _inside_reply(value: Any) -> Any:
     """Of several choices, the first is taken to be the one that the agent used."""
     if isinstance(value, list):
         return value[0] if isinstance(value[0], list | dict) or len(value) == 1 else None
-    return first_filled(value, (*REPLY_ENVELOPES, "text")) if isinstance(value, dict) else None
+    if not isinstance(value, dict):
+        return None
+    return first_filled(value, REPLY_ENVELOPES) or _http_body(value)
+
+
+def _http_body(response: Json) -> Any:
+    """As a HAR file has it."""
+    content = response.get("content")
+    return content.get("text", "") if isinstance(content, dict) and "mimeType" in content else None
 
 
 def _unknown_reply(value: Any) -> list[Message]:

@@ -34,7 +34,13 @@ ROLE_FIELDS = ("role", "from", "speaker", "sender")
 CLASS_FIELDS = ("type", "_type", "message_type")
 CONTENT_FIELDS = ("content", "parts", "contents", "blocks", "items", "value", "text", "message")
 CALLS_FIELDS = ("tool_calls", "toolCalls", "function_calls", "function_call", "functionCall", "invalid_tool_calls")
-WRAPPING_FIELDS = ("kwargs", "data", "message", "content")
+WRAPPING_FIELDS = ("kwargs", "data", "message", "content", "payload")
+AUTHOR_FIELDS = ("info", "author")  # An object beside the content, which has the role.
+FINISH_FIELDS = ("finish_reason", "finishReason", "stop_reason", "stopReason")
+# A text that ends so is no finished reply: the model went on to call a tool, or might have.
+UNFINISHED = re.compile(r"tool|function|length|max_?tokens|abort|cancel|error|pause", re.IGNORECASE)
+# In the type of an event that lies among messages, and is no step.
+BOOKKEEPING = re.compile(r"^(control|system|session|result$|summary|status|progress)|(level|model|mode)_change")
 FIELD_ABOUT_CALLS = re.compile(r"tool_?(call|use|request|invo)|function_?call|^actions?$", re.IGNORECASE)
 
 
@@ -84,6 +90,15 @@ def is_message(item: Any) -> bool:
     if _role_of(item):
         return any(field in item for field in (*CONTENT_FIELDS, *CALLS_FIELDS))
     return _has_prompt_parts(item) or (first(item, CALL_ID_FIELDS) is not None and classify(item)[0] != Kind.UNKNOWN)
+
+
+def is_unfinished(finish_reason: Any) -> bool:
+    return bool(finish_reason and UNFINISHED.search(str(finish_reason)))
+
+
+def has_speakers(items: list[Any]) -> bool:
+    """The parts of one message may look like a conversation of calls and results, but they have no roles."""
+    return any(_role_of(_unwrapped(item)) or _has_prompt_parts(item) for item in items)
 
 
 def is_conversation(value: Any) -> bool:
@@ -170,7 +185,7 @@ class _Reader:
             others = [part for part in parts if not part.call or (part.call.id and part.call.id not in listed_ids)]
             self._add_steps(others + [Part(Kind.CALL, call=call) for call in listed_calls])
         else:
-            self._add_steps(parts, doubtful=len(item) > 2 and _hints_at_calls(item))
+            self._add_steps(parts, doubtful=len(item) > 2 and _may_be_no_reply(item))
 
     def _add_steps(self, parts: list[Part], doubtful: bool = False) -> None:
         """One message holds several steps when results come between its parts."""
@@ -190,7 +205,7 @@ class _Reader:
         if calls:
             self.called.update(call.name for call in calls)
         if text or calls:
-            skip_reason = NOT_UNDERSTOOD if doubtful else None
+            skip_reason = NOT_UNDERSTOOD if doubtful and not calls else None
             self.messages.append(Message("assistant", text, tuple(calls), skip_reason=skip_reason))
 
     def _add_results(self, results: list[Message]) -> None:
@@ -211,7 +226,10 @@ class _Reader:
     def _add_lone_part(self, item: Json) -> None:
         part = read_part(item)
         if part.kind == Kind.UNKNOWN:
-            part.text = f"[{item['type']}]"
+            type_name = item.get("type") or item["message"]["type"]
+            if BOOKKEEPING.search(type_name):
+                return
+            part.text = f"[{type_name}]"
         self._add_steps([part])
 
 
@@ -231,6 +249,9 @@ def _unwrapped(item: Json) -> Json:
         return item
     if item.get("lc") and isinstance(item.get("id"), list) and isinstance(item.get("kwargs"), dict):
         return _unwrapped(item["kwargs"] | {"type": str(item["id"][-1:]).strip("[']")})
+    for field in AUTHOR_FIELDS:
+        if isinstance(item.get(field), dict) and item[field].get("role"):
+            return item[field] | item | {"role": item[field]["role"]}
     for field in WRAPPING_FIELDS:
         inner = item.get(field)
         if isinstance(inner, dict):
@@ -277,7 +298,7 @@ def _content_of(item: Json) -> str | list[Any]:
     if isinstance(content, dict):
         if isinstance(content.get("parts"), list):
             return content["parts"]
-        return [content] if _is_known_part(content) else as_text(content)
+        return [content]
     return content if isinstance(content, list) else as_text(content or item.get("refusal") or "")
 
 
@@ -299,6 +320,8 @@ def _listed_calls(item: Json) -> list[ToolCall]:
     return [tool_call(call.get("tool_call") or call) for call in calls]
 
 
-def _hints_at_calls(item: Json) -> bool:
-    """For a message in which no list of calls was found: whether it has one under a name that we do not know."""
+def _may_be_no_reply(item: Json) -> bool:
+    """For a message with no list of calls: whether it broke off, or has calls under a name that we do not know."""
+    if is_unfinished(first(item, FINISH_FIELDS)):
+        return True
     return any(value and FIELD_ABOUT_CALLS.search(field) for field, value in item.items() if field != "toolInvocations")

@@ -1,6 +1,8 @@
 """JSON values as logs hold them: inside strings, under several names, or as an SDK's objects."""
 
+import ast
 import json
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from enum import Enum
@@ -9,6 +11,8 @@ from typing import Any
 from pydantic_core import from_json
 
 Json = dict[str, Any]
+
+MAX_PRINTED_CHARS = 100_000
 
 _canonical_json = json.JSONEncoder(ensure_ascii=False, sort_keys=True).encode
 
@@ -21,6 +25,20 @@ def decoded(value: Any) -> Any:
         except ValueError:
             pass
     return value
+
+
+def printed_value(text: str) -> Any:
+    """JSON, or a value as Python prints it, where `Name(a=1)` gives `{"a": 1}`. None if neither. Nothing is run."""
+    value = decoded(text)
+    if not isinstance(value, str):
+        return value
+    if len(text) > MAX_PRINTED_CHARS:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Of odd escapes in the text.
+            return _value_of(ast.parse(text, mode="eval").body)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
 
 
 def first(record: Mapping[str, Any], names: Iterable[str]) -> Any:
@@ -64,3 +82,20 @@ def as_json(value: Any) -> Any:
     if is_dataclass(value):
         return {field.name: as_json(getattr(value, field.name)) for field in fields(value)}
     return str(value)
+
+
+def _value_of(node: ast.expr | None) -> Any:
+    match node:
+        case ast.Constant(str() | int() | float() | None as value):
+            return value
+        case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+            return -number
+        case ast.Name("true" | "false" | "null" as word):
+            return from_json(word)
+        case ast.List(items) | ast.Tuple(items):
+            return [_value_of(item) for item in items]
+        case ast.Dict(keys, values):
+            return {str(_value_of(key)): _value_of(value) for key, value in zip(keys, values, strict=True)}
+        case ast.Call(ast.Name(), [], keywords):
+            return {str(keyword.arg): _value_of(keyword.value) for keyword in keywords}
+    raise ValueError("not a plain value")

@@ -1,21 +1,20 @@
 """Calls that a model wrote out in its text, as open models' chat templates and ReAct prompts have it do."""
 
-import ast
 import re
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from turnout.training.episodes.definitions import Tools, is_definition, tools
 from turnout.training.episodes.episode import Message, ToolCall
-from turnout.training.episodes.values import arguments_text, decoded, first
+from turnout.training.episodes.values import arguments_text, decoded, first, printed_value
 
 UNREAD_CALL = "steps whose text seems to hold a tool call that cannot be read"
 
 SIGN_OF_A_CALL = re.compile(
     r"<\|?(?:tool_?calls?|tool_use|function_?calls?|function=|invoke |python_tag|execute_)|\[TOOL_CALLS\]"
-    r"|^(?:Action(?: \d+)?|Calling tools):|tool_calls['\"]?[=:] ?\[\s{0,20}[{A-Z]",
+    r"|^(?:Action(?: \d+)?|Calling tools):|tool_calls['\"]?[=:] ?\[\s{0,20}[{A-Z]"
+    r"|^\w{0,40}(?:ToolCall|ToolUseBlock|FunctionCall)\(",
     re.MULTILINE,
 )
 JSON_CALL_TAG = re.compile(r"<tool_call>|<functioncall>|\[TOOL_CALLS\]|<\|python_tag\|>")
@@ -23,7 +22,6 @@ END_TAG = re.compile(r"</tool_call>|</functioncall>|<\|\w+\|>")
 FUNCTION_TAG = re.compile(r"<function=([\w.-]{1,100})>")
 PARAMETER_TAG = re.compile(r"<parameter=([\w.-]{1,100})>")
 REACT_CALL = re.compile(r"^Action: {0,5}([^\n]{1,100})\n\s{0,20}Action Input:", re.MULTILINE)
-MAX_LITERAL_CHARS = 100_000
 
 
 def with_written_calls(messages: list[Message]) -> list[Message]:
@@ -43,7 +41,9 @@ def tools_in_prompt(system_prompt: str) -> Tools:
     """Chat templates list them between `<tools>` tags, as a JSON list or one a line."""
     for block in system_prompt.split("<tools>")[1:]:
         listed = block.partition("</tools>")[0].strip()
-        found = _literal(listed) if listed.startswith("[") else [_literal(line) for line in listed.splitlines()]
+        found = (
+            printed_value(listed) if listed.startswith("[") else [printed_value(line) for line in listed.splitlines()]
+        )
         if isinstance(found, list) and found and all(map(is_definition, found)):
             return tools(found)
     return {}
@@ -64,7 +64,9 @@ def _tagged_calls(text: str) -> tuple[ToolCall, ...]:
     """Empty unless every one can be read."""
     if functions := _sections(FUNCTION_TAG, text):
         return tuple(ToolCall(None, name, _tagged_arguments(body)) for name, body in functions)
-    written = [_json_calls(_literal(END_TAG.split(body)[0].strip())) for body in JSON_CALL_TAG.split(text)[1:]]
+    # With no tags, the text may be an SDK's objects as Python prints them, one a line.
+    bodies = [END_TAG.split(body)[0] for body in JSON_CALL_TAG.split(text)[1:]] or text.strip().split("\n")
+    written = [_json_calls(printed_value(body.strip())) for body in bodies]
     return tuple(call for calls in written for call in calls) if all(written) else ()
 
 
@@ -80,8 +82,9 @@ def _json_calls(value: Any) -> tuple[ToolCall, ...]:
     for item in value if isinstance(value, list) else [value]:
         if not isinstance(item, dict):
             return ()
+        item = item["function"] if isinstance(item.get("function"), dict) else item
         name = first(item, ("name", "action", "tool", "tool_name"))
-        arguments = first(item, ("arguments", "parameters", "args", "action_input", "tool_input"))
+        arguments = first(item, ("arguments", "parameters", "args", "input", "action_input", "tool_input"))
         if not isinstance(name, str) or name in ("", "Final Answer") or arguments is None:
             return ()
         calls.append(ToolCall(None, name, arguments_text(arguments)))
@@ -110,17 +113,3 @@ def _sections(heading: re.Pattern[str], text: str) -> list[tuple[str, str]]:
     """What each heading's one group captured, with the text up to the next heading."""
     _, *pieces = heading.split(text)
     return list(zip(pieces[::2], pieces[1::2], strict=True))
-
-
-def _literal(text: str) -> Any:
-    """JSON, or Python's spelling of it, which some data sets have. None if it is neither."""
-    value = decoded(text)
-    if not isinstance(value, str):
-        return value
-    if len(text) > MAX_LITERAL_CHARS:
-        return None
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Of odd escapes in the user's text.
-            return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return None

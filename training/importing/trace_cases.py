@@ -47,7 +47,7 @@ class TraceImport:
                 yield from self._cases_of(episode, number)
                 continue
             self._show(episode, number, [])
-        if summary.episodes and not some_call_a_tool:
+        if summary.episodes and summary.cases and not some_call_a_tool:
             summary.note(
                 "No tool call was found in these runs, so every next_tool label is reply_to_user. "
                 "If the agent did call tools, --show 3 prints what was read."

@@ -180,11 +180,15 @@ class _Keys:
             yield _digest("trace", call.trace)
             if call.reply_start:
                 yield _digest("heard", call.trace, self._heard[call.reply_start - 1])
+            if call.reply_start and any(made.span_result for step in call.replied for made in step.calls):
+                yield _digest("acted on", call.trace, self._history[call.reply_start - 1])
 
     def wanted(self) -> Iterator[_Want]:
         """The surest first."""
         call, asked = self._call, self._call.asked
         steps = [index for index, message in enumerate(asked) if message.role == "assistant"]
+        if call.trace and asked:  # Some tracers log the task alone, again and again, while tools run in between.
+            yield _Want(_digest("acted on", call.trace, self._history[len(asked) - 1]), len(asked), False)
         for index in steps[: -STEPS_TO_LOOK_BACK - 1 : -1]:
             for key, may_come_later in self._keys_of_step(index):
                 yield _Want(key, index + 1, may_come_later)
@@ -247,7 +251,7 @@ def _last_step(messages: list[Message]) -> int:
 def _extend(messages: list[Message], added: list[Message]) -> None:
     """Text that the agent follows with more, before anyone answers, was no reply to the user."""
     if messages and not messages[-1].calls:
-        messages[-1:] = joined_steps([messages[-1], *added])
+        messages[-1:] = [*joined_steps([messages[-1], *added[:1]]), *added[1:]]
     else:
         messages += added
 

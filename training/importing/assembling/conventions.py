@@ -25,6 +25,7 @@ T = TypeVar("T")
 class Work(Enum):
     MODEL = auto()
     TOOL = auto()
+    AGENT = auto()
     OTHER = auto()
 
 
@@ -32,7 +33,8 @@ WORK_BY_KIND = {
     **dict.fromkeys("llm generation chat chat_model generate_content text_completion response".split(), Work.MODEL),
     **dict.fromkeys("model_generation model_step call_llm completion".split(), Work.MODEL),
     **dict.fromkeys("tool execute_tool function tool_call mcp_tool_call ai.toolcall".split(), Work.TOOL),
-    **dict.fromkeys("agent chain invoke_agent workflow embedding embeddings retriever".split(), Work.OTHER),
+    **dict.fromkeys(("agent", "invoke_agent"), Work.AGENT),
+    **dict.fromkeys("chain workflow embedding embeddings retriever".split(), Work.OTHER),
 }
 
 # Each lists the attributes that may hold one thing, the most telling first.
@@ -161,7 +163,7 @@ class SpanContent:
                     return self._with_id(reply)
                 replies.append(reply)
         reply = min(replies, key=lambda reply: reply.messages[-1].skip_reason is not None, default=Reply())
-        if errors or bodies.FINISH_FOR_A_CALL.search(str(first(self._attributes, FINISH_REASON))):
+        if errors or (reply.messages and chat.is_unfinished(first(self._attributes, FINISH_REASON))):
             reply.messages = [bodies.not_understood("".join(message.text for message in reply.messages))]
         return self._with_id(reply)
 

@@ -3,16 +3,19 @@
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 
-from turnout.training.episodes.episode import ModelCall, ToolCall
+from turnout.training.episodes.episode import Message, ModelCall, ToolCall
 from turnout.training.importing.assembling.chains import NO_TOOLS, is_unique_id, step_signature
 from turnout.training.importing.assembling.conventions import SpanContent, ToolRun, Work
-from turnout.training.importing.readers.json_records import skip_if_malformed
+from turnout.training.importing.readers.json_records import MALFORMED, skip_if_malformed
 from turnout.training.importing.readers.spans import Span
 from turnout.training.importing.summary import Skips
 
-NO_MODEL_CALL = "traces in which no span is a call to a model"
+NO_MODEL_CALL = (
+    "traces in which no span is marked as a call to a model (by its type, or by GenAI or OpenInference attributes)"
+)
 NO_CONTENT = (
     "model calls whose spans hold no messages (most tracers record them only on request, "
     "as with OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=true)"
@@ -55,8 +58,9 @@ def model_calls(pieces: Iterable[Span], skips: Skips) -> list[ModelCall]:
     for span in spans.values():
         with skip_if_malformed(span.place, skips):
             contents.append(SpanContent(span))
-    logged = _logged_once(_model_calls_in(contents, skips), spans)
-    unmatched_runs = _attach_runs(logged, _tool_runs(contents, spans, skips))
+    runs = _tool_runs(contents, spans, skips)
+    logged = _logged_once(_model_calls_in(contents, runs, skips), spans)
+    unmatched_runs = _attach_runs(logged, runs)
     if logged and unmatched_runs:
         skips.add(UNMATCHED_RUN, logged[0].span.place, len(unmatched_runs))
         _doubt_replies_before(unmatched_runs, logged)
@@ -108,7 +112,7 @@ def _nearest_ancestor(span: Span, spans: dict[str | None, Span], is_wanted: Call
     return None
 
 
-def _model_calls_in(contents: list[SpanContent], skips: Skips) -> list[_Logged]:
+def _model_calls_in(contents: list[SpanContent], runs: list[ToolRun], skips: Skips) -> list[_Logged]:
     of_models = [content for content in contents if content.work == Work.MODEL]
     logged, empty = [], []
     for content in of_models:
@@ -118,7 +122,7 @@ def _model_calls_in(contents: list[SpanContent], skips: Skips) -> list[_Logged]:
                 logged.append(_Logged(content.span, call))
             else:
                 empty.append(content.span)
-    if not any(entry.call.asked for entry in logged) and (whole_run := _whole_run_in(contents)):
+    if not any(entry.call.asked for entry in logged) and (whole_run := _whole_run_in(contents, runs)):
         return [whole_run]
     if not logged:
         for span in empty:
@@ -128,16 +132,26 @@ def _model_calls_in(contents: list[SpanContent], skips: Skips) -> list[_Logged]:
     return logged
 
 
-def _whole_run_in(contents: list[SpanContent]) -> _Logged | None:
-    """An agent's own span may hold its conversation. One that shows no calls may be just a task and a last answer."""
-    candidates = []
+def _whole_run_in(contents: list[SpanContent], runs: list[ToolRun]) -> _Logged | None:
+    """For a trace whose model calls show nothing. An agent's own span may hold its conversation, or only its task."""
+    with_calls, with_a_task = [], []
     for content in contents:
-        if content.work == Work.OTHER:
-            with skip_if_malformed(content.span.place, Skips()):  # Such a span may hold anything.
+        if content.work in (Work.AGENT, Work.OTHER):
+            with suppress(*MALFORMED):  # Such a span may hold anything.
                 call = content.model_call()
                 if any(message.calls for message in call.messages):
-                    candidates.append(_Logged(content.span, call))
-    return max(candidates, key=lambda entry: len(entry.call.messages), default=None)
+                    with_calls.append(_Logged(content.span, call))
+                elif content.work == Work.AGENT and call.asked:
+                    with_a_task.append(_Logged(content.span, call))
+    if with_calls:
+        return max(with_calls, key=lambda entry: len(entry.call.messages))
+    if not runs or len(with_a_task) != 1:  # Of several agents, nothing says which ran each tool.
+        return None
+    (agent,) = with_a_task
+    made = [ToolCall(run.result.call_id, run.result.name or "", run.arguments) for run in runs]
+    steps = [Message("assistant", calls=(call,)) for call in made]
+    agent.call.messages = agent.call.asked + steps + agent.call.replied
+    return agent
 
 
 def _logged_once(logged: list[_Logged], spans: dict[str | None, Span]) -> list[_Logged]:

@@ -12,9 +12,10 @@ from turnout.training.importing.summary import Skips
 
 NAME = "conversations or model calls"
 
-REQUEST_FIELDS = ("request", "request_body", "requestBody", "req", "input", "inputs", "kwargs")
+REQUEST_FIELDS = ("request", "request_body", "requestBody", "req", "body", "input", "inputs", "kwargs")
 RESPONSE_FIELDS = ("response", "response_body", "responseBody", "response_obj", "res", "completion")
 OUTPUT_FIELDS = ("output", "outputs", "result")  # These may as well hold a verdict on a whole conversation.
+SNAPSHOT = "conversations that the next one repeats and continues"
 SESSION_FIELDS = ("session_id", "sessionId", "conversation_id", "thread_id", "run_id", "trace_id")
 
 
@@ -23,9 +24,26 @@ def recognises(record: Json) -> bool:
 
 
 def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode | ModelCall]:
+    held: Episode | None = None  # Until the next one shows whether it was only a snapshot of a run that went on.
     for found in find_all(_with_messages_gathered(records), _holds_messages, "messages", skips):
+        item = None
         with skip_if_malformed(found.place, skips):
-            yield _logged_call(found) or _conversation(found)
+            item = _logged_call(found) or _conversation(found)
+        if isinstance(item, Episode):
+            if held and _extends(item, held):
+                skips.add(SNAPSHOT, held.place)
+            elif held:
+                yield held
+            held = item
+        elif item:
+            yield item
+    if held:
+        yield held
+
+
+def _extends(later: Episode, earlier: Episode) -> bool:
+    length = len(earlier.messages)
+    return len(later.messages) > length and later.messages[:length] == earlier.messages
 
 
 def _holds_messages(record: Json) -> bool:
@@ -36,7 +54,10 @@ def _conversation_field(record: Json) -> str | None:
     """Of several, the usual one or else the longest."""
     if chat.is_conversation(decoded(record.get("messages"))):
         return "messages"
-    lengths = {name: len(items) for name, value in record.items() if chat.is_conversation(items := decoded(value))}
+    lengths = {}
+    for name, value in record.items():
+        if chat.is_conversation(items := decoded(value)) and chat.has_speakers(items):
+            lengths[name] = len(items)
     return max(lengths, key=lengths.__getitem__, default=None)
 
 
@@ -55,7 +76,8 @@ def _logged_call(found: Found) -> ModelCall | None:
     body = None if _conversation_field(record) else _request_in(record)
     if body is None:
         return None
-    reply = bodies.read_reply(first(record, (*RESPONSE_FIELDS, *OUTPUT_FIELDS)))
+    response = None if bodies.is_http_error(record) else first(record, (*RESPONSE_FIELDS, *OUTPUT_FIELDS))
+    reply = bodies.read_reply(response)
     fields = found.outer_fields | describing_fields(record) | describing_fields(body)
     return bodies.model_call(found.place, bodies.read_request(body), reply, fields)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from turnout.training.episodes import chat
 from turnout.training.episodes.values import Json, decoded, first, first_filled, object_in
 from turnout.training.importing.readers.containers import LISTS_OF_ONE_RUN, Found, describing_fields, find, find_all
 from turnout.training.importing.readers.json_records import Record, skip_if_malformed
@@ -51,7 +52,9 @@ class Span:
 
 
 def recognises(record: Json) -> bool:
-    return any(find("", record, _is_span, {}))
+    """A conversation may have spans inside it, as details, and is then read for itself."""
+    outermost = find("", record, lambda inner: _is_span(inner) or chat.is_conversation(inner.get("messages")), {})
+    return any(_is_span(found.record) for found in outermost)
 
 
 def read(records: Iterable[Record], skips: Skips) -> Iterator[Span]:
