@@ -13,7 +13,9 @@ from tickets import QUESTIONS, make_cases, recipe
 
 from turnout.cli.main import app
 from turnout.engine import Decider
+from turnout.heads.checkpoint import folder
 from turnout.heads.errors import TurnoutError
+from turnout.training.cases.table_settings import with_table_settings
 from turnout.training.cases.truth import read_labelled
 from turnout.training.deciding.answer_columns import AnsweredTable
 from turnout.training.deciding.asking import Training, UnansweredTable
@@ -58,13 +60,13 @@ def answer(decider, tmp_path):
 @pytest.fixture(scope="module")
 def from_table(dense, tmp_path_factory):
     """A decider that was trained on a table with two text columns."""
-    folder = tmp_path_factory.mktemp("from_table")
+    place = tmp_path_factory.mktemp("from_table")
     rows = [(f"about {case.id}", case.state, case.labels["team"], case.labels["billing"]) for case in make_cases(90)]
-    table = write_csv(folder / "old.csv", [("Subject", "Body", "Team", "Money"), *rows])
+    table = write_csv(place / "old.csv", [("Subject", "Body", "Team", "Money"), *rows])
     columns = ["--text-column", "subject", "--text-column", "body", "--label-column", "team", "--label-column", "money"]
-    run("import", table, *columns, "-o", folder / "cases.jsonl")
-    train(read_labelled([folder / "cases.jsonl"]), folder / "mine", recipe(dense, head="labels", epochs=0.2))
-    return folder / "mine"
+    run("import", table, *columns, "-o", place / "cases.jsonl")
+    train(read_labelled([place / "cases.jsonl"]), place / "mine", recipe(dense, head="labels", epochs=0.2))
+    return place / "mine"
 
 
 def test_a_trained_decider_needs_only_the_table(from_table, tmp_path):
@@ -99,6 +101,16 @@ def test_a_set_head_of_the_last_release_knows_its_fixed_questions(from_table, tm
     manifest |= {"format_version": 3, "repertoire": repertoire_of(cases).model_dump(mode="json")}
     (tmp_path / "turnout.json").write_text(json.dumps(manifest))
     assert Training.of(str(tmp_path)).questions == {name: cases[0].questions[name] for name in ["billing", "rank"]}
+
+
+def test_a_decider_keeps_only_the_questions_that_suit_its_table(from_table):
+    earlier = folder.read_json(from_table / folder.MANIFEST, folder.Manifest)
+    from_its_table = read_labelled([from_table.parent / "cases.jsonl"])
+    only_plain = {"rank": QUESTIONS["rank"]}
+    kept = with_table_settings(earlier, from_its_table + make_cases(20, questions=only_plain))
+    assert (list(kept.questions), kept.text_columns) == (["team", "money"], ["subject", "body"])
+    assert with_table_settings(earlier, make_cases(9)).questions is None  # So few may quote a user.
+    assert with_table_settings(earlier, make_cases(9), earlier) == earlier
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.tsv", "out.xlsx"])

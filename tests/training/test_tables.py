@@ -143,6 +143,8 @@ def test_one_label_column_asks_what_released_deciders_know(load):
         (["1.1", "1.10", "07", "7"], "choice", ["07", "1.1", "1.10", "7"], ["1.1", "1.10", "07", "7"]),
         (["None", "NA", "#tag"], "choice", ["#tag", "NA", "None"], ["None", "NA", "#tag"]),
         (["yes", "no", "maybe"], "choice", ["maybe", "no", "yes"], ["yes", "no", "maybe"]),
+        (["T", "F", "N"], "choice", ["F", "N", "T"], ["T", "F", "N"]),
+        (["N", "0"], "choice", ["0", "N"], ["N", "0"]),
         (["Oui", "NON"], "noul", [], [True, False]),
     ],
 )
@@ -229,7 +231,26 @@ def test_quotation_marks_are_text_in_a_tsv_that_has_no_quoting(load, texts, orde
 
 def test_a_quoted_cell_may_hold_tabs_and_line_ends(load):
     rows = [("text", "label"), ('Log:\n\tat "main"\nend', "a"), ('"Great" it is not', "b")]
-    assert [case.state for case in load(delimited(rows, "\t"), "in.tsv")[0]] == [rows[1][0], rows[2][0]]
+    cases, summary = load(delimited(rows, "\t"), "in.tsv")
+    assert [case.state for case in cases] == [rows[1][0], rows[2][0]]
+    assert "in.tsv:2 has tabs and line ends" in summary
+
+
+def test_a_short_row_between_two_stray_quotation_marks_does_not_hide_them(load):
+    cases, _ = load('text\tlabel\n"Small\ta\nunlabelled\nIt is 15"\tb\n', "in.tsv")
+    assert [(case.state, case.labels["label"]) for case in cases] == [('"Small', "a"), ('It is 15"', "b")]
+
+
+def test_a_folders_tables_share_their_questions(tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\none,x\n")
+    (tmp_path / "b.xlsx").write_bytes(workbook({"S": [("Label", "Body"), ("Y", "two")]}))
+    (tmp_path / "~$b.xlsx").write_text("Excel has it open")
+    (tmp_path / "q.json").write_text('{"label": {"type": "choice", "criteria": {"x": null, "y": null}}}')
+    cases = Import(paths=[tmp_path], tables=TableOptions(questions=tmp_path / "q.json")).cases()
+    assert [(case["id"], case["state"], case["labels"]["label"]) for case in cases] == [
+        ("row1", "one", "x"),
+        ("row2", "two", "y"),
+    ]
 
 
 def test_several_sheets_with_the_columns_need_a_choice(load):

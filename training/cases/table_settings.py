@@ -12,15 +12,26 @@ from turnout.training.cases.truth import group_key, truths
 
 def with_table_settings(manifest: Manifest, cases: Sequence[Case], earlier: Manifest | None = None) -> Manifest:
     """`earlier` is the manifest of a decider that is being calibrated again. What `cases` do not settle stays."""
-    repertoire = manifest.repertoire
+    repertoire, text_columns = manifest.repertoire, _commonest_text_columns(cases)
+    if text_columns:  # A question that was asked only of another kind of state does not suit such a table.
+        fields = text_columns if len(text_columns) > 1 else None
+        cases = [case for case in cases if _fields_of(case) == fields]
+    else:  # An agent's steps are no rows of a table.
+        cases = [case for case in cases if not (case.imported_with and case.imported_with.agent_state)]
     questions = {
         name: each for name, each in _fixed_questions(cases).items() if not repertoire or repertoire.knows(each)
     }
-    text_columns = _commonest_text_columns(cases)
     if earlier:
         questions = (earlier.questions or {}) | questions
         text_columns = text_columns or earlier.text_columns
     return manifest.model_copy(update={"questions": questions or None, "text_columns": text_columns})
+
+
+def _fields_of(case: Case) -> list[str] | None:
+    """None for a state that is one text or one column's value."""
+    columns = case.imported_with.text_columns if case.imported_with else None
+    is_one_column = columns is not None and len(columns) == 1
+    return list(case.state) if isinstance(case.state, dict) and not is_one_column else None
 
 
 def _fixed_questions(cases: Sequence[Case]) -> dict[str, Question]:

@@ -52,7 +52,8 @@ class Import:
             episodes_to_show=self.show,
             summary=self._summary,
         )
-        self._files = _files_in(self.paths)
+        options = {path.resolve() for path in (self.tables.questions, self.tools) if path}  # A folder may hold them.
+        self._files = [path for path in _files_in(self.paths) if path in self.paths or path.resolve() not in options]
         for path in self._files:
             self._summary.files_by_format[self._recognise(path)] += 1
 

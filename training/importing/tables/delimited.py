@@ -18,6 +18,7 @@ from turnout.training.importing.tables.grid import Grid
 SEPARATORS = "\t,;|"
 WORD_BEYOND_ASCII = re.compile(r"[!-~]{0,15}[^\x00-\x7f]\S{0,15}")
 WORDS_SHOWN = 5
+LINE_END = re.compile(r"[\r\n]")
 
 csv.field_size_limit(1 << 25)
 
@@ -64,9 +65,9 @@ def read_delimited(path: Path, columns: Columns, encoding: str | None) -> Grid:
         if encoding == "cp1252":
             notes.append(_describe_guess(path, encoding))
     text, header, title_rows = _find_header(path, encoding, columns)
-    if text.separator == "\t" and (place := _first_stray_quote(text, len(header), title_rows)):
-        text = replace(text, quoted=False)
-        notes.append(f"Took the quotation marks in {path} as text, since the one at {place} does not enclose a cell.")
+    if text.separator == "\t":
+        text, remarks = _settle_quoting(text, len(header), title_rows)
+        notes += remarks
     return Grid(str(path), header, lambda: text.rows(title_rows), notes, text.separator)
 
 
@@ -121,35 +122,38 @@ def _find_header(path: Path, encoding: str, columns: Columns) -> tuple[_Text, li
     return max(found, key=lambda option: len(option[1]))
 
 
-def _first_stray_quote(text: _Text, width: int, title_rows: int) -> str | None:
-    """The place that shows a TSV file to have no quoting, if there is one.
+def _settle_quoting(text: _Text, width: int, title_rows: int) -> tuple[_Text, list[str]]:
+    """How to read a TSV file, and what to tell the user of that.
 
     Spreadsheets quote cells in TSV as in CSV. Most programs do not, and then a text may well begin with a quotation
-    mark. Read as quoted, such a file is either malformed, or has one cell that holds several whole rows.
+    mark. Read as quoted, such a file is either malformed, or has one cell that holds several rows.
     """
-    quoted_rows, raw_rows = text.rows(title_rows), replace(text, quoted=False).rows(title_rows)
-    if not _breaks_quoting(quoted_rows, width):
-        return None
+    remarks: list[str] = []
+    with suppress(BadQuotes):
+        for place, cells in text.rows(title_rows):
+            if any("\t" in cell and LINE_END.search(cell) for cell in cells):
+                remarks = remarks or [f"The cell at {place} has tabs and line ends. See that it is not several rows."]
+                first, *_, last = LINE_END.split("\t".join(cells))
+                if min(first.count("\t"), last.count("\t")) + 1 >= width:  # Each of them is a whole row.
+                    break
+        else:
+            return text, remarks
+    unquoted = replace(text, quoted=False)
+    if stray := _first_stray_quote(unquoted.rows(title_rows), width):
+        remark = f"Took the quotation marks in {text.path} as text, since the one at {stray} encloses no cell."
+        return unquoted, [remark]
+    return text, remarks
+
+
+def _first_stray_quote(unquoted_rows: Iterator[Row], width: int) -> str | None:
+    """None also if some line is part of a quoted cell of several lines, which shows that the file does use quoting."""
     first = None
-    for place, cells in raw_rows:
-        if any(cell.startswith('"') or cell.endswith('"') for cell in cells):
-            if len(cells) < width:  # Part of a quoted cell of several lines, so the file does use quoting.
-                return None
-            if first is None and any(cell.startswith('"') and not _is_quoted(cell) for cell in cells):
-                first = place
+    for place, cells in unquoted_rows:
+        if len(cells) < width and any(cell.startswith('"') or cell.endswith('"') for cell in cells):
+            return None
+        if first is None and any(cell.startswith('"') and not _is_quoted(cell) for cell in cells):
+            first = place
     return first
-
-
-def _breaks_quoting(rows: Iterator[Row], width: int) -> bool:
-    try:
-        for _, cells in rows:
-            if any("\t" in cell and ("\n" in cell or "\r" in cell) for cell in cells):
-                lines = re.split(r"[\r\n]+", "\t".join(cells))
-                if all(line.count("\t") + 1 >= width for line in lines):
-                    return True
-    except BadQuotes:
-        return True
-    return False
 
 
 def _is_quoted(cell: str) -> bool:

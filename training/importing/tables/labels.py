@@ -95,7 +95,7 @@ def some_of(values: Iterable[str]) -> str:
 
 def _question_for(name: str, spelling_by_key: Mapping[str, str], instructions: str | None) -> Question:
     keys = spelling_by_key.keys()
-    if keys <= YES_OR_NO.keys():
+    if _are_yes_and_no(set(keys)):
         return Noul(type="noul", instructions=instructions or _wording(name, "Is this true of the text: {}?"))
     options = sorted(spelling_by_key.values())
     if numbers := _whole_numbers(keys):
@@ -107,6 +107,13 @@ def _question_for(name: str, spelling_by_key: Mapping[str, str], instructions: s
         options = [str(number) for number in sorted(numbers)]
     wording = instructions or _wording(name, "Which {} fits this text?")
     return Choice(type="choice", instructions=wording, criteria=dict.fromkeys(options))
+
+
+def _are_yes_and_no(keys: set[str]) -> bool:
+    """Single letters may be classes, as in T, F and N for true, false and neutral."""
+    if not keys <= YES_OR_NO.keys() or (keys & {"t", "f"} and keys & {"y", "n"}):
+        return False
+    return len({YES_OR_NO[key] for key in keys}) == 2 or all(len(key) > 1 for key in keys)
 
 
 def _wording(name: str, template: str) -> str:
