@@ -38,6 +38,7 @@ SHAPE = {
     "pad_token_id": 1,
 }
 OWN_SETTINGS = {
+    "convbert": {"embedding_size": 32},
     "distilbert": {"hidden_dim": 64},
     "electra": {"embedding_size": 16},
     "modernbert": {

@@ -23,7 +23,8 @@ class Attention:
         self, batch: Batch, dtype: torch.dtype, position_bias: Tensor | None = None, reach: int | None = None
     ) -> None:
         self._batch = batch
-        self._dtype = dtype
+        # On a CPU, torch's kernel is quicker in float32 than in the narrow types, even counting both conversions.
+        self._dtype = torch.float32 if batch.tokens.is_cpu else dtype
         self._position_bias = position_bias
         self._reach = reach
         self._tiles_by_group = [self._tiles(group) for group in batch.groups]
@@ -31,7 +32,7 @@ class Attention:
     def __call__(self, projected: Tensor) -> Tensor:
         """From queries, keys and values as [rows, 3, heads, head width] to [rows, width]."""
         outputs = []
-        parts = self._batch.by_group(projected)
+        parts = self._batch.by_group(projected.to(self._dtype))
         for group, tiles, part in zip(self._batch.groups, self._tiles_by_group, parts, strict=True):
             # Each is [sequences, heads, length, head width].
             queries, keys, values = part.unflatten(0, (group.count, group.length)).permute(2, 0, 3, 1, 4).unbind()
@@ -45,7 +46,7 @@ class Attention:
                 ]
                 attended = torch.cat(by_tile, dim=2)
             outputs.append(attended.transpose(1, 2).reshape(group.rows, -1))
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).to(projected.dtype)
 
     def _tiles(self, group: Group) -> Sequence[tuple[slice, slice, Tensor | None]]:
         """For each call: the positions of its queries, those of its keys, and what is added to its scores."""
@@ -67,7 +68,9 @@ class Attention:
             positions = torch.arange(group.length, device=device)
             is_near = ((positions[asking, None] - positions[seen]).abs() <= self._reach)[None, None]
             is_seen = is_near if is_seen is None else is_seen & is_near
-        bias = None if self._position_bias is None else self._position_bias[None, :, asking, seen].contiguous()
+        bias = None
+        if self._position_bias is not None:
+            bias = self._position_bias[None, :, asking, seen].to(self._dtype).contiguous()
         if is_seen is None:
             return bias
         if bias is None:

@@ -52,7 +52,7 @@ class EncoderBackbone:
         note_progress: Callable[[], None] = lambda: None,
     ) -> list[Tensor]:
         """For each depth, all the segments' reads in order: [reads, width], in float32 on the device."""
-        batch = lay_out(segments, self._padding_token, self.device)
+        batch = lay_out(segments, self._padding_token, self.device, stack.takes_padding)
         return [batch.means(hidden) for hidden in stack.hidden(batch, depths, note_progress)]
 
     def vectors(self, stack: Stack, segments: Sequence[Segment], depths: Sequence[int]) -> list[Tensor]:

@@ -52,9 +52,10 @@ class Batch:
         return F.embedding_bag(self.read_rows, hidden.float(), self.read_starts, mode="mean")
 
 
-def lay_out(segments: Sequence[Segment], padding_token: int, device: torch.device) -> Batch:
+def lay_out(segments: Sequence[Segment], padding_token: int, device: torch.device, may_pad: bool = True) -> Batch:
     lengths = [len(segment.tokens) for segment in segments]
-    members_by_group = _group_by_length(lengths, CPU_GROUP_COST_ROWS if device.type == "cpu" else GPU_GROUP_COST_ROWS)
+    group_cost_rows = CPU_GROUP_COST_ROWS if device.type == "cpu" else GPU_GROUP_COST_ROWS
+    members_by_group = _group_by_length(lengths, group_cost_rows if may_pad else 0)
     rows = sum(len(members) * lengths[members[0]] for members in members_by_group)
     tokens = np.full(rows, padding_token, dtype=np.int64)
     positions = np.empty(rows, dtype=np.int64)

@@ -74,6 +74,7 @@ class FusedStack(ABC):
     """A `Stack`. It keeps no reference to the stock layers, so those can be freed if its products are copies."""
 
     description = "fused layers"
+    takes_padding = True
     saves_memory = False  # Whether a backward pass computes each layer again, in place of keeping its activations.
 
     def hidden(self, batch: Batch, depths: Sequence[int], note_progress: Callable[[], None]) -> list[Tensor]:

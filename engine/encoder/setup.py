@@ -57,6 +57,8 @@ def start_encoder(
         model = weights.load_base(base, device, dtype)
         peft_model = attach_adapters(model, folders) if folders else None
         check_switchable(model)
+    if device.type == "cpu":
+        weights.release_files(model)
 
     backbone = EncoderBackbone(model, base.encoder.window)
     depth = max(variant.depth or backbone.layer_count for variant in adapters)

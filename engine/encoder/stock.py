@@ -15,6 +15,7 @@ class Stack(Protocol):
     """An encoder's layers, with one adapter or none."""
 
     description: str  # For logs.
+    takes_padding: bool  # If not, each of a batch's groups must have sequences of just one length.
 
     def hidden(self, batch: Batch, depths: Sequence[int], note_progress: Callable[[], None]) -> list[Tensor]:
         """For each of the ascending `depths`, the [rows, width] that the model would give if it were cut there."""
@@ -24,6 +25,7 @@ class StockStack:
     """If several adapters share the model, `select_adapter` switches to this stack's."""
 
     description = "stock layers"
+    takes_padding = False  # In some architectures it would change the results, through a convolution for one.
 
     def __init__(self, model: Any, select_adapter: Callable[[], None] = lambda: None) -> None:
         self._model = model
@@ -37,7 +39,7 @@ class StockStack:
             with _cut_after(self._model, depth):
                 for group, tokens in zip(batch.groups, batch.by_group(batch.tokens), strict=True):
                     note_progress()
-                    output = self._model(input_ids=tokens.view(group.count, -1), attention_mask=group.is_token)
+                    output = self._model(input_ids=tokens.view(group.count, group.length))
                     outputs.append(output.last_hidden_state.flatten(0, 1))
             hidden_by_depth.append(torch.cat(outputs))
         return hidden_by_depth

@@ -133,6 +133,12 @@ def load_base(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) ->
     return merge(attach_adapters(model, {"published": base.adapter})) if base.adapter else model
 
 
+def release_files(model: Any) -> None:
+    """On a CPU, weights may map the checkpoint's files, which keeps every page that was ever read resident."""
+    for weight in model.parameters():
+        weight.data = weight.data.clone()
+
+
 def _model_class(base: BaseCheckpoint) -> Any:
     return AutoModel if base.encoder else AutoModelForCausalLM
 

@@ -51,7 +51,7 @@ def whole(*tokens):
     return Segment(tokens, None, [(0, len(tokens))])
 
 
-@pytest.mark.parametrize("kind", [*FUSED, "electra", "albert"])
+@pytest.mark.parametrize("kind", [*FUSED, "albert", "convbert"])
 def test_mixed_lengths_give_the_stock_vectors(encoder_of, kind, device, monkeypatch):
     monkeypatch.setattr(attention, "LOCAL_TILE_ROWS", 16)
     segments = tiny_encoders.random_segments(random.Random(0), 24)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from turnout.engine.models.weights import release_files
 from turnout.engine.tree.attention import tree_attention
 from turnout.engine.tree.backbone import Backbone
 from turnout.engine.tree.cpu.linear import Int8Linear, PackedLinear, can_pack
@@ -28,9 +29,7 @@ def tune(backbone: Backbone, int8: bool = False) -> None:
     if not has_replacements:
         return
     replace_modules(backbone.layers, partial(_replacement_for, int8=int8))
-    # What was not packed still maps the checkpoint's files, and would keep every page that was read resident.
-    for weight in backbone.model.parameters():
-        weight.data = weight.data.clone()
+    release_files(backbone.model)  # What was not packed still maps them.
 
 
 def _replacement_for(module: Any, int8: bool) -> nn.Module | None:
