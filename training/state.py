@@ -160,7 +160,7 @@ class History:
 class _StoredOptions(BaseModel):
     """The part of a decider's manifest that matters here. Reading the whole of it would load torch."""
 
-    masks_secrets: bool = True
+    masks_secrets: bool = False
     agent_state: AgentStateSettings | None = None
 
 
@@ -174,12 +174,13 @@ def options_of(decider: str | Path) -> dict[str, Any]:
         stored = _StoredOptions.model_validate_json(path.read_bytes())
     except (OSError, ValueError) as error:
         raise TurnoutError(f"Cannot read a decider's settings from {path}: {error}") from None
-    settings = stored.agent_state.model_dump() if stored.agent_state else {"state_version": 1}
-    return settings | {"mask_secrets": stored.masks_secrets}
+    if stored.agent_state is None:
+        return {"state_version": 1}
+    return stored.agent_state.model_dump() | {"mask_secrets": stored.masks_secrets}
 
 
 def agent_state(messages: Iterable[Mapping[str, Any]], **options: Any) -> dict[str, Any]:
-    """The state that `turnout import` would give the step after `messages`, in OpenAI's or Anthropic's form.
+    """The state that `turnout import` would give the step after `messages`, in any form that it reads.
 
     The keywords are the fields of `StateOptions`, and `options_of` has a decider's own. Without a `state_version`
     the state is of version 1, since programs that name none were written for deciders of that version.

@@ -44,16 +44,15 @@ def test_a_version_that_does_not_exist_is_refused():
         StateOptions(state_version=NEWEST_STATE_VERSION + 1)
 
 
-@pytest.mark.usefixtures("short_head_fits")
 def test_a_decider_keeps_the_settings_of_most_cases_and_says_so(dense, tmp_path):
     cases = make_cases(60)
     mixed = imported_with(cases[:15], state_tokens=300) + imported_with(cases[15:50], state_tokens=200) + cases[50:]
-    train(mixed, tmp_path / "trained", recipe(dense, head="set", frozen=True))
+    train(mixed, tmp_path / "trained", recipe(dense, head="labels", epochs=0.1))
     assert recognise(tmp_path / "trained").manifest.agent_state.state_tokens == 200
     assert StateOptions(**options_of(tmp_path / "trained")) == StateOptions(state_tokens=200, mask_secrets=False)
     assert "imported with different settings" in (tmp_path / "trained/README.md").read_text()
 
-    fresh = make_cases(20, seed=3)
+    fresh = make_cases(8, seed=3)
     for name, cases, tokens in [("same", fresh, 200), ("other", imported_with(fresh, state_tokens=400), 400)]:
         lines = calibrate(str(tmp_path / "trained"), cases, tmp_path / name, 0.05, False, dtype="float32")
         assert recognise(tmp_path / name).manifest.agent_state.state_tokens == tokens

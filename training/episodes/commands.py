@@ -34,7 +34,7 @@ _KIND_OF_PROGRAM = {program: kind for kind, programs in _PROGRAMS.items() for pr
 _ONLY_PREPARES = set("cd export source . set unset sleep true false exit for done fi [ [[ test } )".split())
 _INSTALLERS = set("pip pip3 uv conda mamba poetry npm pnpm yarn bun apt apt-get brew gem cargo go".split())
 
-_SUBMITS = re.compile(r"\s*(?:[^\n]*&&\s*)?echo\s+\W?(?:COMPLETE_TASK_AND_SUBMIT|MINI_SWE_AGENT)_FINAL_OUTPUT")
+_SUBMITS = re.compile(r"\becho +\W?(?:COMPLETE_TASK_AND_SUBMIT|MINI_SWE_AGENT)_FINAL_OUTPUT")
 _HEREDOC_START = re.compile(r"(?<!<)<<-?\s*['\"]?(\w+)")
 _QUOTED_OR_COMMENT = re.compile(r"""\\.|'[^']*+'|"(?:[^"\\]|\\.)*+"|(?<!\S)#[^\n]*""", re.DOTALL)
 _SEPARATOR = re.compile(r"&&|\|\|?|;|\n")
@@ -58,9 +58,10 @@ def shell_command(call: ToolCall) -> str | None:
 
 def kind_of_command(command: str) -> str | None:
     """One of `COMMAND_KINDS`, or None for a line that does none of them, such as `cd src`."""
-    if _SUBMITS.match(command):
+    command = _without_heredocs(command)
+    if _SUBMITS.search(command):
         return "submit"
-    bare = _QUOTED_OR_COMMENT.sub(_placeholder, _without_heredocs(command))
+    bare = _QUOTED_OR_COMMENT.sub(_placeholder, command)
     kinds = {_kind_of_simple_command(part) for part in _SEPARATOR.split(bare)}
     return next((kind for kind in COMMAND_KINDS if kind in kinds), None)
 

@@ -72,7 +72,7 @@ _STARTS_LIKE_AN_ERROR = re.compile(
     r"|failed\ to\b|traceback\b(?!\.\w)|an\ error\ occurred|tool_use_error"
     r"|[\w.]{1,60}(?:error|exception):|[\w.]{0,60}\w(?:error|exception)\("
     r"|(?:\w{1,40}_\w{1,40}\ (?:\w+\ )?)failed(?::|\ for\b)|failed\ in\ sandbox|script\ failed\b"  # Codex CLI.
-    r"|(?:mcp|tool\ call)\ error\b|command\ timed\ out\b|execution\ timed\ out\b"
+    r"|(?:mcp|tool\ call)\ error\b|command\ timed\ out\b|execution\ timed\ out\b|the\ last\ command\ <command>"
     # The editors of SWE-agent and OpenHands.
     r"|your\ proposed\ edit\ has\ introduced|your\ edit\ was\ not\ applied|no\ replacement\ was\ performed"
     r"|invalid\ `\w+`|parameter\ `\w+`\ is\ required|file\ already\ exists\ at:"

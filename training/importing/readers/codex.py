@@ -68,7 +68,7 @@ class Session:
 
     def add_event(self, event: Json, skips: Skips) -> None:
         if event["type"] == "thread_rolled_back":
-            self._roll_back(event["num_turns"], skips)
+            self._roll_back(int(event["num_turns"]), skips)
         elif event["type"] == "turn_aborted":
             if self.messages and self.messages[-1].role == "assistant" and not self.messages[-1].calls:
                 self.messages[-1] = replace(self.messages[-1], skip_reason=CUT_SHORT)

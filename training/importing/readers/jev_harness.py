@@ -48,7 +48,7 @@ class Decision(NamedTuple):
 
 def is_log(path: Path) -> bool:
     """Any of its three logs. The third, of costs, gives no cases."""
-    if ".jsonl" not in path.suffixes:
+    if ".jsonl" not in map(str.lower, path.suffixes):
         return False
     _, row = next(read_records(path, Skips()), ("", None))
     if not isinstance(row, dict) or not {"ts", "session"} <= row.keys():
