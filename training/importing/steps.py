@@ -91,19 +91,14 @@ def _steps(episode: Episode, outcome: RunOutcome, options: StateOptions, skips: 
 
 
 def _results_of(messages: list[Message], step_index: int) -> list[Message | None]:
-    """For each call of a step. None where the trace does not show it."""
-    calls = messages[step_index].calls
-    results: list[Message] = []
+    """For each call of a step, or None where the trace does not show it. Assembly gave each result its call's id."""
+    results: dict[str | None, Message] = {}
     for index in range(step_index + 1, len(messages)):
         if messages[index].role == "assistant":
             break
-        if messages[index].role == "tool":
-            results.append(messages[index])
-    by_id = {result.call_id: result for result in results if result.call_id}
-    ids_tell_nothing = len(by_id) < len(calls) and len({result.call_id for result in results}) == 1
-    if ids_tell_nothing and len(results) == len(calls):
-        return list(results)
-    return [by_id.get(call.id or "") for call in calls]
+        if messages[index].call_id:
+            results[messages[index].call_id] = messages[index]
+    return [results.get(call.id) for call in messages[step_index].calls]
 
 
 def _ask_next_tool(step: Step, question: Json, skips: Skips) -> Json | None:

@@ -71,7 +71,7 @@ class HarnessLogReader:
         skips = self.summary.skips
         waiting = self._decisions()
         count, has_states = 0, False
-        for place, row in self._rows():
+        for place, row in self._rows(Skips()):  # Bad lines were counted as the decisions were read.
             with skip_if_malformed(place, skips):
                 has_states |= "state" in row
                 if "state" in row and (decisions := waiting.get(_key(row))):
@@ -87,16 +87,16 @@ class HarnessLogReader:
         for decision in (decision for decisions in waiting.values() for decision in decisions if decision.label):
             skips.add("decisions whose state was not logged", decision.place)
 
-    def _rows(self) -> Iterator[tuple[str, Json]]:
+    def _rows(self, skips: Skips) -> Iterator[tuple[str, Json]]:
         """Of the files that were given, and of the logs beside them, since neither log is of use alone."""
         beside = (path.with_name(name) for path in self.paths for name in LOG_NAMES if path.name in LOG_NAMES)
         for path in {path.resolve(): path for path in [*beside, *self.paths] if path.is_file()}.values():
-            yield from read_records(path, self.summary.skips)
+            yield from read_records(path, skips)
 
     def _decisions(self) -> dict[Key, deque[Decision]]:
         decisions: dict[Key, deque[Decision]] = defaultdict(deque)
         distinct_options: dict[tuple[str, ...], tuple[str, ...]] = {}  # So that each list is in memory once.
-        for place, row in self._rows():
+        for place, row in self._rows(self.summary.skips):
             if not isinstance(row, dict) or "options" not in row:
                 continue
             with skip_if_malformed(place, self.summary.skips):
