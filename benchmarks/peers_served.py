@@ -7,7 +7,9 @@ import argparse
 import asyncio
 import itertools
 import multiprocessing
+import signal
 import socket
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,6 +44,7 @@ def serve_peer(cases: list[Case], model: str, listener: socket.socket, is_fitted
             answers[name] = {"choice": max(shares, key=shares.__getitem__), "probabilities": shares}
         return {"answers": answers}
 
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # So that it cleans up after itself.
     is_fitted.set()
     uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
 

@@ -1,10 +1,11 @@
 """The parts of a check that differ for an encoder: its trials, its plain path, its texts and its answers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import get_args
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from turnout.engine.checking import answers
@@ -29,6 +30,18 @@ LENGTHS = (3, 16, 31, 32, 33, 64, 65, 129, 257, 513, 1025)  # Those within the w
 MOST_TRIED_TOKENS = 2049  # Stock transformers needs memory by the square of the length.
 MIXED_LENGTHS = (40, 37, 33, 33, 20, 12, 11, 9, 9, 3)  # Some share a group, and are padded.
 LEAST_RIGHT = 7  # Of 8. An encoder that ignores the state gets at most 4.
+# Each text with its topic. The two share no word, so only an encoder that works can pair them.
+TOPICS = {
+    "The puppy barked at our kitten.": "pets and animals",
+    "Heavy rain and thunder are forecast.": "bad weather",
+    "He scored twice in the final.": "a football match",
+    "Fry the onions, then add garlic.": "cooking a meal",
+    "My flight to Rome leaves at noon.": "air travel",
+    "The nurse gave her antibiotics.": "medical treatment",
+    "She plays the violin in an orchestra.": "classical music",
+    "Interest on my mortgage went up.": "bank loans",
+}
+LEAST_PAIRED = 6  # Chance gives 1.
 
 
 class EncoderTrialWriter(TrialWriter):
@@ -119,9 +132,9 @@ def judge_layers(served: Served) -> Finding | None:
     return Finding("Tuned path", Status.PASSED, stack.description)
 
 
-def judge_texts(vocabulary: Vocabulary, settings: EncoderSettings) -> Finding:
+def judge_texts(texts: EncoderTexts) -> Finding:
     """Holds the tokens that the encoder is shown to what its own tokenizer makes of the prompt and the text."""
-    texts = EncoderTexts(vocabulary, settings)
+    vocabulary, settings = texts.vocabulary, texts.settings
     prompts = {"query": settings.query_prompt, "document": settings.document_prompt}
     for role in get_args(Role):
         for sentence in SENTENCES:
@@ -140,6 +153,26 @@ def judge_texts(vocabulary: Vocabulary, settings: EncoderSettings) -> Finding:
     return Finding("Prompt", Status.PASSED, detail)
 
 
+def judge_vectors(served: Served, texts: EncoderTexts) -> Finding:
+    """The head also compares words as they are spelt, so its answers may be right even if the encoder is damaged."""
+
+    def pooled(some: Iterable[str], role: Role) -> Tensor:
+        segments = [texts.segments(text, role)[0] for text in some]
+        return F.normalize(served.engine.submit(served.variant, segments, torch.cat).result())
+
+    queries, topics = pooled(TOPICS, "query"), pooled(TOPICS.values(), "document")
+    paired = int(((queries @ topics.T).argmax(1) == torch.arange(len(TOPICS))).sum())
+    detail = f"{paired} of {len(TOPICS)} English texts lie nearest to their own topic, with which they share no word."
+    if paired >= LEAST_PAIRED:
+        return Finding("Vectors", Status.PASSED, detail)
+    if torch.allclose(queries, queries[0], atol=1e-5):
+        return Finding(
+            "Vectors", Status.FAILED, "It gives the very same vector for different texts.", answers.WRONG_MODEL
+        )
+    advice = "That is no fault in an encoder that was tuned, is for another language, or was not made to match texts."
+    return Finding("Vectors", Status.UNPROVEN, detail, advice)
+
+
 def judge_answers(served: Served) -> Finding:
     """An untrained encoder matches options against the state, so only the plain choices have known answers."""
     checkpoint = served.checkpoint
@@ -152,7 +185,5 @@ def judge_answers(served: Served) -> Finding:
     detail = f"{marks.right} of {2 * len(PLAIN_CHOICES)} known answers to choices are right."
     if marks.right >= LEAST_RIGHT:
         return Finding(answers.FINDING, Status.PASSED, detail)
-    if checkpoint.base.files:  # Those of sentence-transformers, so it was trained to match texts.
-        return Finding(answers.FINDING, Status.FAILED, f"{detail} {' '.join(marks.mistakes[:3])}", answers.WRONG_MODEL)
-    advice = "This encoder was not made for matching texts. Train it with `turnout train` before you rely on it."
+    advice = "Untrained, this encoder matches English options poorly. Run `turnout train` before you rely on it."
     return Finding(answers.FINDING, Status.UNPROVEN, detail, advice)

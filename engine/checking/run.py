@@ -28,6 +28,7 @@ from turnout.engine.tree.engine import TorchEngine
 from turnout.engine.tree.runner import PortableRunner
 from turnout.heads.checkpoint.recognise import Checkpoint
 from turnout.heads.errors import LoadError, TurnoutError
+from turnout.heads.formats.encoder_texts import EncoderTexts
 
 log = logging.getLogger(__name__)
 MOST_ERROR_CHARACTERS = 1000
@@ -78,22 +79,36 @@ def _check_engine(report: Report, model: str | None, settings: dict[str, Any]) -
         results = EngineResults(served.checkpoint, _trial_writer(reader), weights.DTYPES[facts["dtype"]], prequantised)
         with _step(report, "Forward pass", "Running the engine on many shapes of request"):
             results.reads = _run_trials(served, reader)
-        with _step(report, "Prompt", "Reading the prompts back"):
-            report.findings.append(encoders.judge_texts(reader.vocabulary, encoder) if encoder else reader.judge())
-        with _step(report, answers.FINDING, "Asking plain questions"):
-            if encoder:
-                report.findings.append(encoders.judge_answers(served))
-            elif served.checkpoint.head == "set":
-                report.findings.append(answers.judge_set_head(served))
-            else:
-                marks = answers.mark(served)
-                if judged := answers.judge(marks, served.checkpoint, count_parameters(served.checkpoint.base)):
-                    report.findings.append(judged)
-                else:
-                    results.unjudged_marks, results.yes_or_no_prompts = marks, reader.yes_or_no_prompts()
+        if encoder:
+            _judge_encoder(report, served, EncoderTexts(reader.vocabulary, encoder))
+        else:
+            _judge_language_model(report, served, reader, results)
         with _step(report, "Speed", "Timing three workloads"):
             report.facts |= {f"Speed {number}": timed for number, timed in enumerate(time_workloads(served), 1)}
     return results
+
+
+def _judge_encoder(report: Report, served: Served, texts: EncoderTexts) -> None:
+    with _step(report, "Prompt", "Reading the prompts back"):
+        report.findings.append(encoders.judge_texts(texts))
+    with _step(report, "Vectors", "Pairing texts with their topics"):
+        report.findings.append(encoders.judge_vectors(served, texts))
+    with _step(report, answers.FINDING, "Asking plain questions"):
+        report.findings.append(encoders.judge_answers(served))
+
+
+def _judge_language_model(report: Report, served: Served, reader: PromptReader, results: EngineResults) -> None:
+    with _step(report, "Prompt", "Reading the prompts back"):
+        report.findings.append(reader.judge())
+    with _step(report, answers.FINDING, "Asking plain questions"):
+        if served.checkpoint.head == "set":
+            report.findings.append(answers.judge_set_head(served))
+        else:
+            marks = answers.mark(served)
+            if judged := answers.judge(marks, served.checkpoint, count_parameters(served.checkpoint.base)):
+                report.findings.append(judged)
+            else:
+                results.unjudged_marks, results.yes_or_no_prompts = marks, reader.yes_or_no_prompts()
 
 
 def _judge_kernels(served: Served) -> Finding | None:

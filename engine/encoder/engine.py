@@ -50,7 +50,7 @@ class EncoderEngine(PassLoop[StartedPass]):
             "device": str(backbone.device),
             "dtype": str(backbone.dtype).removeprefix("torch."),
             "kernels": " and ".join(sorted({stack.description for stack in stacks.values()})),
-            "cache": f"{result_bytes / GIB:.1f} GiB of cache",
+            "cache": f"{result_bytes / GIB:.3g} GiB of cache",
         }
         self._scheduler = Scheduler(self._results, max_batch_tokens)
         self._thread.start()
