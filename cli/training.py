@@ -14,20 +14,26 @@ Folder = Annotated[Path, Option("--output", "-o", help="The folder to write the 
 
 
 def train(
-    cases: Annotated[list[Path], Argument(help="Files of labelled cases.")],
     output: Folder,
+    cases: Annotated[list[Path] | None, Argument(help="Files of labelled cases.")] = None,
+    start_from: Annotated[
+        str | None, Option("--from", metavar="DIR", help="Go on from this decider and its cases, with any new ones.")
+    ] = None,
     base: Annotated[
-        str | None, Option(help="A chat model or a published decider. The default suits the hardware.")
+        str | None, Option(help="An encoder, a chat model or a published decider. The default suits the data.")
     ] = None,
     head: Annotated[
         str | None,
-        Option(help="labels reads any question; set learns fixed ones, and is faster. The default suits the data."),
+        Option(
+            help="match learns fixed questions on an encoder. On a chat model, labels reads any question, "
+            "and set learns fixed ones. The default suits the data."
+        ),
     ] = None,
     frozen: Annotated[
         bool, Option("--frozen", help="Leave the base as it is, and train only a small head. Much quicker.")
     ] = False,
     max_error: MaxError = 0.05,
-    test: Annotated[Path | None, Option(help="Report on these cases, and hold out no test split.")] = None,
+    test: Annotated[Path | None, Option(help="Report on these cases, in place of held-out ones.")] = None,
     epochs: Annotated[
         float | None,
         Option(help="Passes over the cases when tuning the base. The default suits the data and hardware."),
@@ -43,7 +49,9 @@ def train(
     """Train, calibrate and test a decider. After an interruption, run it again and it goes on."""
     from turnout.training.cases.truth import read_labelled
 
-    labelled, held_out = read_labelled(cases), read_labelled([test]) if test else None
+    if not cases and not start_from:
+        raise BadParameter("Give at least one file of cases.", param_hint="CASES")
+    labelled, held_out = read_labelled(cases) if cases else [], read_labelled([test]) if test else None
 
     from turnout.training import train as trainer
     from turnout.training.calibrating.findings import summary
@@ -53,6 +61,7 @@ def train(
     recipe = Recipe(
         base=base,
         head=head,
+        start_from=start_from,
         frozen=frozen,
         epochs=epochs,
         made_errors=made_errors,
@@ -61,7 +70,7 @@ def train(
         device=device,
         dtype=dtype,
     )
-    if result := trainer.train(labelled, output, recipe, held_out, overwrite):
+    if result := trainer.train(labelled, output, recipe, held_out, overwrite, cases or ()):
         print("", *as_lines([result]), *summary(result["thresholds"], result), "", sep="\n")
         print(f"Wrote {output}, with these figures and their plots in {output / 'report.html'}.")
         print(f"Next: turnout serve {output}")
@@ -113,8 +122,9 @@ def eval_(
 
     from turnout.training.judging.evaluate import compare
     from turnout.training.judging.report import as_html, as_lines
+    from turnout.training.matching.baseline import NGramBaseline
 
-    results = compare(models, labelled, keys, **engine_settings)
+    results = compare(models, labelled, keys, NGramBaseline.on(labelled), **engine_settings)
     print(*as_lines(results), sep="\n")
     if json_file:
         json_file.write_text(json.dumps(results, indent=1), encoding="utf-8")

@@ -22,7 +22,7 @@ from turnout.training.cases.titles import Titles
 from turnout.training.cases.truth import MADE
 from turnout.training.fitting.learned import repertoire_of
 from turnout.training.judging.bounds import check_max_error
-from turnout.training.judging.predictions import Local, predict
+from turnout.training.judging.predictions import Local, Prediction, predict
 from turnout.training.output.card import write_card
 from turnout.training.output.workspace import Workspace, building, check_output
 
@@ -40,7 +40,10 @@ def calibrate(
         real = [masked(case) if masks_secrets else case for case in cases if MADE not in case.tags]
         usable = unseen(real, read_seen(found))
         if not usable:
-            raise TurnoutError(f"{model} was trained on all of these cases. A threshold fitted to them would not hold.")
+            raise TurnoutError(
+                f"{model} was trained on all of these cases. A threshold fitted to them would not hold. "
+                f"For another error rate on the same cases, run: turnout train --from {model} --max-error RATE -o DIR"
+            )
         lines = []
         if left_out := len(cases) - len(usable):
             lines.append(f"Left out {left_out:,} cases that it was trained on, or that were made up for training.")
@@ -52,10 +55,14 @@ def calibrate(
             folder.read_calibration(found.source.path, found.manifest) if found.manifest else (None, None)
         )
         with building(work, overwrite):
-            for name in [*found.files, folder.SEEN] if found.files else []:
+            for name in [*found.files, folder.SEEN, folder.SOURCES] if found.files else []:
                 if (found.source.path / name).exists():
                     copyfile(found.source.path / name, work.staged / name)
-            calibration, findings = write_calibration(decider, usable, real, max_error, work.staged, earlier)
+            titles = Titles(real)
+            predictions, refusals = predict(Local(decider), usable, titles)
+            calibration, findings = write_calibration(
+                decider, predictions, refusals, Guards(real, titles), max_error, work.staged, earlier
+            )
             lines += map(str, findings)
             manifest = folder.Manifest.on(
                 found.base,
@@ -64,7 +71,7 @@ def calibrate(
                 depth=found.depth,
                 wording=found.wording,
                 files=list(found.files),
-                repertoire=repertoire and _widened(repertoire, real, calibration),
+                repertoire=repertoire and _widened(repertoire, real, calibration, found.head == "match"),
                 masks_secrets=masks_secrets,
                 agent_state=agent_state,
             )
@@ -77,21 +84,21 @@ def calibrate(
 
 def write_calibration(
     decider: Decider,
-    cases: Sequence[Case],
-    traffic: Sequence[Case],
+    predictions: Sequence[Prediction],
+    refusals: Sequence[str],
+    guards: Guards,
     max_error: float,
     directory: Path,
     earlier: Calibration | None = None,
 ) -> tuple[Calibration, list[Finding]]:
-    """`decider` must be uncalibrated. `traffic` is `cases` and any others whose states show what is familiar."""
-    served, titles = decider.default, Titles(traffic)
-    predictions, refusals = predict(Local(decider), cases, titles)
+    """`predictions` are the uncalibrated answers of `decider`, and `refusals` say why any case has none."""
+    served = decider.default
     calibration, findings = fit(
         predictions,
         max_error,
         served.checkpoint.digest,
         quantisation=served.quantisation,
-        guards=Guards(traffic, titles),
+        guards=guards,
         earlier=earlier,
     )
     folder.write_json(directory / folder.CALIBRATION, calibration)
@@ -102,12 +109,14 @@ def write_calibration(
     return calibration, findings
 
 
-def _widened(repertoire: Repertoire, cases: Sequence[Case], calibration: Calibration) -> Repertoire:
+def _widened(
+    repertoire: Repertoire, cases: Sequence[Case], calibration: Calibration, reads_new_options: bool
+) -> Repertoire:
     """With the questions that earned a threshold, which shows that the head can answer them, and new examples."""
     earned = {fit.key for fit in calibration.questions if fit.ordinary.threshold is not None}
     shown = [
         learned
-        for learned in repertoire_of(cases).questions
+        for learned in repertoire_of(cases, reads_new_options).questions
         if learned.key in earned or (learned.example and repertoire.knows(learned.example))
     ]
     rest = [old for old in repertoire.questions if not any(new.includes(old) for new in shown)]

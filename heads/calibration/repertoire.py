@@ -1,6 +1,6 @@
-"""The questions that a `set` head has learned.
+"""The questions that a `set` or `match` head has learned.
 
-That head never learns to read a question, only to tell its few questions apart. To any other it would give the
+Such a head never learns to read a question, only to tell its few questions apart. To any other it would give the
 answer to one of those, with the same confidence.
 """
 

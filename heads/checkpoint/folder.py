@@ -19,7 +19,7 @@ MANIFEST = "turnout.json"
 CALIBRATION = "calibration.json"
 HEAD = "head.safetensors"
 ADAPTER_CONFIG, ADAPTER = "adapter_config.json", "adapter_model.safetensors"
-SEEN = "seen.json"
+SEEN, SOURCES = "seen.json", "sources.json"
 
 M = TypeVar("M", bound=BaseModel)
 Head = Literal["labels", "set", "match", "published"]  # The last is the base's own prompt and head.

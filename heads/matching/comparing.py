@@ -62,7 +62,7 @@ class _Runs:
         return np.maximum.reduceat(by_row[..., self.rows], self.starts, axis=-1)
 
     def mean(self, by_row: Vector) -> Vector:
-        return np.add.reduceat(by_row[self.rows], self.starts) / self.lengths.astype(np.float32)
+        return (np.add.reduceat(by_row[self.rows], self.starts) / self.lengths).astype(np.float32)
 
 
 class _StemIndex:

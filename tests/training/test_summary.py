@@ -9,7 +9,7 @@ from turnout.training.judging.metrics import measure
 
 def lines_for(predictions, **figures):
     evaluation = {"slices": {"all": measure(predictions) | figures}, "question_slices": {"q": "all"}}
-    return summary(fit(predictions, 0.05, "w")[1], evaluation | {"opinions_only": False})[1:]
+    return summary(fit(predictions, 0.05, "w")[1], evaluation | {"opinions_only": False, "cross_fitted": False})[1:]
 
 
 def test_a_good_question_says_how_good_what_it_accepts_and_to_act():

@@ -40,7 +40,7 @@ def test_the_default_head_suits_the_questions():
         )
         for case in make_cases(50)
     ]
-    assert [choose_head(Recipe(), make_cases(50), device) for device in ("cpu", "cuda")] == ["set", "labels"]
+    assert [choose_head(Recipe(), make_cases(50), device) for device in ("cpu", "cuda")] == ["match", "labels"]
     assert choose_head(Recipe(), changing, "cpu") == "labels"
 
 

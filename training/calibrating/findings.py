@@ -24,22 +24,24 @@ class Finding(NamedTuple):
 def summary(findings: Sequence[Finding], evaluation: Mapping[str, Any]) -> list[str]:
     """A few lines for each question: how good the decider is on the test split, what it accepts, and what to do."""
     lines = [str(finding) for finding in findings if not finding.title]
+    cases = "held-out cases" if evaluation["cross_fitted"] else "test cases"
     for title, slice_title in evaluation["question_slices"].items():
         figures = evaluation["slices"][slice_title]
         own = [finding for finding in findings if finding.title == title]
-        quality = _quality(figures, evaluation["opinions_only"])
-        said = [quality, *map(_placed, own), *_on_the_test_split(figures), *_next_steps(own, figures)]
+        quality = _quality(figures, evaluation["opinions_only"], cases)
+        said = [quality, *map(_placed, own), *_on_the_test_split(figures, cases), *_next_steps(own, figures)]
         lines += ["", printable(title), *(f"  {printable(line)}" for line in said)]
     untested = [finding for finding in findings if finding.title not in ("", *evaluation["question_slices"])]
     return [*lines, "", *map(str, untested)] if untested else lines
 
 
-def _quality(figures: Mapping[str, Any], opinions_only: bool) -> str:
+def _quality(figures: Mapping[str, Any], opinions_only: bool, cases: str) -> str:
     least, most = figures["accuracy_interval"]
+    by_words = "" if figures["ngrams"] is None else f", and a linear model on the words {figures['ngrams']:.1%}"
     verb = "Agrees with the upstream" if opinions_only else "Right"
     return (
-        f"{verb} on {figures['accuracy']:.1%} of {figures['labels']:,} test cases (likely {least:.0%} to {most:.0%}). "
-        f"Always giving the commonest answer would get {figures['majority']:.1%}."
+        f"{verb} on {figures['accuracy']:.1%} of {figures['labels']:,} {cases} (likely {least:.0%} to {most:.0%}). "
+        f"Always giving the commonest answer would get {figures['majority']:.1%}{by_words}."
     )
 
 
@@ -48,10 +50,10 @@ def _placed(finding: Finding) -> str:
     return f"{where[0].upper()}{where[1:]}: {finding.text}" if where else finding.text
 
 
-def _on_the_test_split(figures: Mapping[str, Any]) -> Iterable[str]:
+def _on_the_test_split(figures: Mapping[str, Any], cases: str) -> Iterable[str]:
     if figures["accepted"]:
         accepted, error = figures["accepted"], figures["accepted_error"]
-        yield f"It accepted {accepted:.0%} of the test cases, and erred on {error:.1%} of those."
+        yield f"It accepted {accepted:.0%} of the {cases}, and erred on {error:.1%} of those."
 
 
 def _next_steps(findings: Sequence[Finding], figures: Mapping[str, Any]) -> Iterable[str]:

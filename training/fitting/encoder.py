@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -74,9 +75,15 @@ class EncoderModel:
         return self._backbone.checked_fused_stack(self._model, products, stock, self.layer_count) or stock
 
 
-def load_encoder_model(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) -> EncoderModel:
+def load_encoder_model(
+    base: BaseCheckpoint, device: torch.device, dtype: torch.dtype, adapter: Path | None = None
+) -> EncoderModel:
+    """`adapter` is a folder with one that was trained earlier. It becomes a part of the weights."""
     if base.encoder is None:
         raise LoadError(f"{base.source.name} is not an encoder.")
     if device.type == "cpu":
         tune_memory()
-    return EncoderModel(weights.load_base(base, device, dtype), base.encoder.window)
+    model = weights.load_base(base, device, dtype)
+    if adapter:
+        model = PeftModel.from_pretrained(model, adapter).merge_and_unload()
+    return EncoderModel(model, base.encoder.window)

@@ -1,4 +1,4 @@
-"""Which questions a `set` head learns from its cases."""
+"""Which questions a `set` or `match` head learns from its cases."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -11,7 +11,8 @@ from turnout.training.cases.titles import RECURRING_GROUPS, Titles
 from turnout.training.cases.truth import group_key, truths
 
 
-def repertoire_of(cases: Iterable[Case]) -> Repertoire:
+def repertoire_of(cases: Iterable[Case], reads_new_options: bool = False) -> Repertoire:
+    """`reads_new_options` is for a head that can match an option that it never saw against the state."""
     cases = list(cases)
     titles = Titles(cases)
     uses: dict[tuple[str, str], list[tuple[str, Question, str]]] = defaultdict(list)
@@ -25,13 +26,13 @@ def repertoire_of(cases: Iterable[Case]) -> Repertoire:
             wordings[question.type].add(key)
     varied = sorted(kind for kind, keys in wordings.items() if len(keys) >= VARIED_WORDINGS)
     commonest_first = sorted(uses.values(), key=len, reverse=True)
-    learned = [(_learned(alike), alike[0][1].type) for alike in commonest_first]
+    learned = [(_learned(alike, reads_new_options), alike[0][1].type) for alike in commonest_first]
     # Of a type whose every wording is answered, only the examples are of use.
     kept = [question for question, kind in learned if question.example or kind not in varied]
     return Repertoire(questions=kept, varied_types=varied)
 
 
-def _learned(uses: list[tuple[str, Question, str]]) -> LearnedQuestion:
+def _learned(uses: list[tuple[str, Question, str]], reads_new_options: bool) -> LearnedQuestion:
     """`uses` are one wording's names, questions and groups."""
     lists: dict[str, Question] = {}
     groups_by_list: dict[str, set[str]] = defaultdict(set)
@@ -50,10 +51,11 @@ def _learned(uses: list[tuple[str, Question, str]]) -> LearnedQuestion:
     example: Question | None = lists[commonest]
     if len(groups_by_list[commonest]) < RECURRING_GROUPS:
         example = _without_own_criteria(lists[commonest], {group for _, _, group in uses})
+    takes_any_options = lists_with_new >= RECURRING_GROUPS or (reads_new_options and uses[0][1].has_options)
     return LearnedQuestion(
         name=uses[0][0],
         key=question_key(uses[0][1]),
-        options=None if lists_with_new >= RECURRING_GROUPS else frozenset(lists_with),
+        options=None if takes_any_options else frozenset(lists_with),
         example=example,
     )
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from turnout.heads.calibration.keys import question_key
 from turnout.heads.cases import Case
-from turnout.heads.questions import Choice
+from turnout.heads.questions import Choice, Question
 from turnout.training.calibrating.strata import STRATUM_GROUPS
 from turnout.training.cases.truth import truths
 from turnout.training.fitting.splits import Splits
@@ -19,29 +19,46 @@ MAX_LISTS = 5  # With more, the lists depend on the state, and a missing option 
 _List = tuple[str, str, str]  # A question's name, its wording's key, and its criteria.
 
 
+class NewOptions:
+    """`calibration_share` is the share of the cases that will set thresholds."""
+
+    def __init__(self, cases: Sequence[Case], calibration_share: float) -> None:
+        self._wider, self.lines = _wider_lists(cases, calibration_share)
+
+    def widened(self, cases: Sequence[Case]) -> list[Case]:
+        """All the cases, with the longer list in place of each shorter one."""
+        if not self._wider:
+            return list(cases)
+        return [case.model_copy(update={"questions": case.questions | _changes(case, self._wider)}) for case in cases]
+
+    def with_longer_lists(self, cases: Sequence[Case]) -> list[Case]:
+        """Copies that ask only what is widened, with the new options."""
+        return [_only(case, changes) for case in cases if self._wider and (changes := _changes(case, self._wider))]
+
+    def with_shorter_lists(self, cases: Sequence[Case]) -> list[Case]:
+        """Copies that ask only what is widened, as it was."""
+        changed = ((case, _changes(case, self._wider)) for case in cases if self._wider)
+        return [_only(case, {name: case.questions[name] for name in names}) for case, names in changed if names]
+
+
 def with_new_options(splits: Splits) -> tuple[Splits, list[str]]:
     """The splits with each shorter list widened, and a line for each new option. The test split stays as it is."""
-    wider, lines = _wider_lists(splits)
-    if not wider:
-        return splits, []
-
-    def widened(cases: Sequence[Case]) -> list[Case]:
-        return [case.model_copy(update={"questions": case.questions | _changes(case, wider)}) for case in cases]
-
+    cases = splits.training + splits.validation + splits.calibration
+    new = NewOptions(cases, len(splits.calibration) / len(cases))
     # Calibration has each case both ways, so that programs which still send the shorter list keep a threshold.
-    copies = [_only(case, changes) for case in splits.calibration if (changes := _changes(case, wider))]
-    training, validation = widened(splits.training), widened(splits.validation)
-    return replace(splits, training=training, validation=validation, calibration=splits.calibration + copies), lines
+    calibration = splits.calibration + new.with_longer_lists(splits.calibration)
+    training, validation = new.widened(splits.training), new.widened(splits.validation)
+    return replace(splits, training=training, validation=validation, calibration=calibration), new.lines
 
 
 def _list_of(name: str, question: Choice) -> _List:
     return name, question_key(question), repr(sorted(question.criteria.items()))
 
 
-def _wider_lists(splits: Splits) -> tuple[dict[_List, Choice], list[str]]:
+def _wider_lists(cases: Sequence[Case], calibration_share: float) -> tuple[dict[_List, Choice], list[str]]:
     examples: dict[_List, Choice] = {}
     labels: dict[_List, Counter[str | None]] = defaultdict(Counter)
-    for case in splits.training + splits.validation + splits.calibration:
+    for case in cases:
         for name, truth in truths(case).items():
             if isinstance(question := case.questions[name], Choice):
                 listed = _list_of(name, question)
@@ -50,7 +67,6 @@ def _wider_lists(splits: Splits) -> tuple[dict[_List, Choice], list[str]]:
     by_wording: dict[tuple[str, str], list[_List]] = defaultdict(list)
     for listed in examples:
         by_wording[listed[:2]].append(listed)
-    calibration_share = len(splits.calibration) / len(splits.training + splits.validation + splits.calibration)
 
     wider, lines = {}, []
     for lists in (lists for lists in by_wording.values() if len(lists) <= MAX_LISTS):
@@ -86,7 +102,7 @@ def _changes(case: Case, wider: Mapping[_List, Choice]) -> dict[str, Choice]:
     }
 
 
-def _only(case: Case, questions: Mapping[str, Choice]) -> Case:
+def _only(case: Case, questions: Mapping[str, Question]) -> Case:
     kept = {
         field: {name: value for name, value in getattr(case, field).items() if name in questions}
         for field in ("labels", "soft_labels")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.calibration.keys import question_key
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
@@ -19,7 +20,7 @@ USUAL_EPOCHS = 4
 MIN_STEPS = 150  # A small set gets more epochs to reach this many steps,
 MAX_EPOCHS = 10  # but no more than this.
 STEP_CASES = 32  # The cases in one optimizer step.
-# On a GPU, the set head is the default only for a list that outgrows the alphabet, and that has enough labels.
+# On a GPU, labels is the default head, but for a list that outgrows the alphabet and has enough labels.
 LETTERS = 26
 MIN_LABELS_FOR_LONG_LIST = 2000
 
@@ -30,6 +31,7 @@ class Recipe:
 
     base: str | None = None
     head: str | None = None
+    start_from: str | None = None  # A decider's folder.
     frozen: bool = False
     epochs: float | None = None
     made_errors: bool = True
@@ -40,8 +42,10 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_max_error(self.max_error)
-        if self.head not in (None, "labels", "set"):
-            raise TurnoutError(f"--head is {self.head!r}; it must be labels or set.")
+        if self.head not in (None, "match", "labels", "set"):
+            raise TurnoutError(f"--head is {self.head!r}; it must be match, labels or set.")
+        if self.start_from and (self.base or self.head):
+            raise TurnoutError("--from keeps the earlier decider's base and head. Leave out --base and --head.")
         if self.frozen and self.head == "labels":
             raise TurnoutError(
                 "--frozen cannot go with --head labels, which learns by training an adapter. Leave one of them out. "
@@ -51,29 +55,40 @@ class Recipe:
             raise TurnoutError(f"--epochs is {self.epochs}; it must be above 0, and at most 1,000.")
 
 
-def choose_head(recipe: Recipe, cases: Sequence[Case], device: str, published: bool = False) -> str:
-    """`set` learns the questions that it is shown, cheaply. `labels` keeps what the base knows of other ones."""
+def choose_head(recipe: Recipe, cases: Sequence[Case], device: str, base: BaseCheckpoint | None = None) -> str:
+    """`match` and `set` learn the questions that they are shown, cheaply. `labels` keeps what its base knows of others.
+
+    An encoder has only `match`, and a language model the other two. With no `base`, the head chooses one.
+    """
+    if recipe.head and base and (recipe.head == "match") != bool(base.encoder):
+        suitable = "match" if base.encoder else "labels or set"
+        raise TurnoutError(f"--head {recipe.head} cannot read {base.source.name}, which takes --head {suitable}.")
     if recipe.head:
         return recipe.head
+    if base and base.encoder:
+        return "match"
+    for_fixed_questions = "set" if base else "match"
     questions = [question for case in cases for question in case.questions.values()]
     most_options = max(len(question.criteria or ()) for question in questions)
     if recipe.frozen or most_options > MAX_OPTIONS:
-        return "set"
-    if published:  # A new head would throw away what the base was trained to do.
+        return for_fixed_questions
+    if base and base.kind:  # A new head would throw away what the base was trained to do.
         return "labels"
-    if _change_from_case_to_case(questions):
+    if _wordings_vary(questions) or (base and _options_vary(questions)):
         return "labels"
-    if device == "cpu":
-        return "set"
     has_long_list = most_options > LETTERS and len(questions) >= MIN_LABELS_FOR_LONG_LIST
-    return "set" if has_long_list else "labels"
+    return for_fixed_questions if device == "cpu" or has_long_list else "labels"
 
 
-def _change_from_case_to_case(questions: Sequence[Question]) -> bool:
-    """Whether the average question is asked under five times, or there is a new option for every other question."""
-    distinct_questions = set(map(question_key, questions))
+def _wordings_vary(questions: Sequence[Question]) -> bool:
+    """Whether the average question is asked under five times."""
+    return len(set(map(question_key, questions))) > len(questions) / 5
+
+
+def _options_vary(questions: Sequence[Question]) -> bool:
+    """Whether there is a new option for every other question."""
     distinct_options = {name for question in questions if question.type == "choice" for name in question.criteria}
-    return len(distinct_questions) > len(questions) / 5 or len(distinct_options) > len(questions) / 2
+    return len(distinct_options) > len(questions) / 2
 
 
 def choose_epochs(case_count: int, work_per_epoch: float, device: str) -> float:

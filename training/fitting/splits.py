@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from turnout.heads.cases import Case
@@ -44,11 +44,8 @@ class Splits:
         return lines
 
 
-def split(cases: Sequence[Case], seed: int, test: Sequence[Case] | None = None) -> Splits:
-    """With `test` given, the cases are divided among the other three."""
-    groups = defaultdict(list)
-    for case in cases:
-        groups[group_key(case)].append(case)
+def check_groups(cases: Sequence[Case], test: Sequence[Case] | None) -> None:
+    groups = set(map(group_key, cases))
     if len(groups) < MIN_GROUPS:
         raise TurnoutError(
             f"These cases form {len(groups)} groups, and training needs at least {MIN_GROUPS}: whole groups are held "
@@ -56,20 +53,44 @@ def split(cases: Sequence[Case], seed: int, test: Sequence[Case] | None = None) 
         )
     if shared := [case.group for case in test or () if case.group is not None and group_key(case) in groups]:
         raise TurnoutError(f"The group {shared[0]!r} is in both the test file and the training files.")
+
+
+def by_group(cases: Sequence[Case]) -> dict[str, list[Case]]:
+    groups = defaultdict(list)
+    for case in cases:
+        groups[group_key(case)].append(case)
+    return dict(groups)
+
+
+def split(
+    cases: Sequence[Case], seed: int, test: Sequence[Case] | None = None, trained_on: Set[str] = frozenset()
+) -> Splits:
+    """With `test` given, the cases are divided among the other three.
+
+    `trained_on` has the keys of groups that the starting weights have seen, which can only be trained on again.
+    """
+    check_groups(cases, test)
+    groups = {key: some for key, some in by_group(cases).items() if key not in trained_on}
+    if len(groups) < MIN_GROUPS:
+        raise TurnoutError(
+            f"Only {len(groups)} groups of these cases are new to the decider, and at least {MIN_GROUPS} are needed to "
+            "measure the result. Add more cases."
+        )
     shares = {
         name: max(1, min(round(share * len(groups)), most)) / len(groups)
         for name, (share, most) in HELD_OUT.items()
         if name != "test" or test is None
     }
     parts, made = {"test": list(test or ())}, 0
-    for name, keys in _deal(_by_rarest_label(groups, random.Random(seed)), shares).items():
+    for name, keys in _deal(by_rarest_label(groups, random.Random(seed)), shares).items():
         chosen = [case for key in keys for case in groups[key]]
         parts[name] = [case for case in chosen if name == "training" or MADE not in case.tags]
         made += len(chosen) - len(parts[name])
+    parts["training"] += [case for case in cases if trained_on and group_key(case) in trained_on]
     return Splits(**parts, made_left_out=made)
 
 
-def _by_rarest_label(groups: dict[str, list[Case]], rng: random.Random) -> list[list[str]]:
+def by_rarest_label(groups: dict[str, list[Case]], rng: random.Random) -> list[list[str]]:
     """The groups' keys, shuffled, with those together whose rarest label is the same. The rarest come first."""
     labels = {
         key: {(name, str(truth.label)) for case in cases for name, truth in truths(case).items()}

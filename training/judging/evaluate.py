@@ -15,7 +15,7 @@ from turnout.heads.questions import as_text
 from turnout.training.cases.seen import read_seen, unseen
 from turnout.training.cases.truth import is_post_error, labelled_part
 from turnout.training.judging.flips import flip_rate
-from turnout.training.judging.metrics import measure
+from turnout.training.judging.metrics import Baseline, measure
 from turnout.training.judging.predictions import Answerer, Local, Prediction, grouped, predict
 from turnout.training.judging.remote import Remote
 
@@ -25,30 +25,44 @@ LENGTH_EDGES = (1_000, 4_000, 16_000, 64_000)  # Characters, since each model co
 
 
 def compare(
-    models: Sequence[str], cases: Sequence[Case], keys: Mapping[str, str | None], **settings: Any
+    models: Sequence[str],
+    cases: Sequence[Case],
+    keys: Mapping[str, str | None],
+    ngrams: Baseline | None = None,
+    **settings: Any,
 ) -> list[dict[str, Any]]:
     """Local models are loaded one at a time."""
     results = []
     for model in models:
         if model.lower().startswith(("http://", "https://")):
-            results.append(evaluate(Remote(model, keys.get(model)), cases))
+            results.append(evaluate(Remote(model, keys.get(model)), cases, ngrams=ngrams))
         else:
             with Decider(model, **settings) as decider:
-                results.append(
-                    evaluate(Local(decider), cases, read_seen(decider.default.checkpoint)) | {"model": model}
-                )
+                seen = read_seen(decider.default.checkpoint)
+                results.append(evaluate(Local(decider), cases, seen, ngrams) | {"model": model})
             del decider
             gc.collect()  # Its weights must be gone before the next one's arrive.
     return results
 
 
-def evaluate(answerer: Answerer, cases: Sequence[Case], seen: set[str] | None = None) -> dict[str, Any]:
-    """`seen` is what the decider was trained on, if that is known."""
+def evaluate(
+    answerer: Answerer,
+    cases: Sequence[Case],
+    seen: set[str] | None = None,
+    ngrams: Baseline | None = None,
+    cross_fitted: list[Prediction] | None = None,
+) -> dict[str, Any]:
+    """`seen` is what the decider was trained on, if that is known.
+
+    `cross_fitted` has the answers to cases that it was trained on. It is then asked only to time it.
+    """
     sample = random.Random(0).sample(cases, min(len(cases), REORDERED_CASES))
     latency_ms = _latency_ms(answerer, sample[: TIMED_CASES + 1])  # First, while no cache holds these cases.
-    predictions, refusals = predict(answerer, cases)
+    predictions, refusals = predict(answerer, cases) if cross_fitted is None else (cross_fitted, [])
     sample_ids = set(map(id, sample))
-    sampled = [p for p in predictions if id(p.case) in sample_ids]
+    # A match head sees no order among options, and to reverse them would be to give it names that it never learned.
+    has_order = not (isinstance(answerer, Local) and answerer.decider.default.checkpoint.head == "match")
+    sampled = [p for p in predictions if id(p.case) in sample_ids and has_order]
     kinds = grouped(predictions, lambda p: p.is_opinion)
     judged = kinds.get(False, predictions)  # Opinions stand in only where there is no true outcome at all.
     slices = _slices(judged)
@@ -59,11 +73,12 @@ def evaluate(answerer: Answerer, cases: Sequence[Case], seen: set[str] | None = 
         "cases": len(cases),
         "refused": len(refusals),
         "first_refusal": next(iter(refusals), None),
-        "trained_on": len(cases) - len(unseen(cases, seen)) if seen else 0,
+        "trained_on": len(cases) - len(unseen(cases, seen)) if seen and cross_fitted is None else 0,
+        "cross_fitted": cross_fitted is not None,
         "latency_ms": latency_ms,
         "flips": flip_rate(answerer, [p for p in sampled if p.question.type == "choice"]),
         "score_flips": flip_rate(answerer, [p for p in sampled if p.question.type == "score"]),
-        "slices": {title: measure(some) for title, some in slices.items()},
+        "slices": {title: measure(some, ngrams) for title, some in slices.items()},
         "question_slices": _question_slices(judged, slices),
         "opinions_only": False not in kinds,
     }

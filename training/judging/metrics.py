@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from turnout.heads.cases import Case
 from turnout.heads.questions import QUESTION_TYPES
 from turnout.heads.questions.base import auroc
 from turnout.training.judging.bounds import Sample
@@ -16,8 +17,11 @@ BINS = 15
 FLOOR = 1e-6  # On a probability in the log loss: servers that round report zeros.
 Z_95 = 1.96
 
+# A simpler model's answer to a case's question of this name. None is "no option is right".
+Baseline = Callable[[Case, str], str | None]
 
-def measure(predictions: Sequence[Prediction]) -> dict[str, Any]:
+
+def measure(predictions: Sequence[Prediction], ngrams: Baseline | None = None) -> dict[str, Any]:
     """A figure that does not apply is None. A label counts for as many requests as it was sampled from."""
     has_nulls = {p.title for p in predictions if p.truth.label is None}
     # Where "no option" is among the labels, an x_none above a half is taken as that answer.
@@ -34,6 +38,7 @@ def measure(predictions: Sequence[Prediction]) -> dict[str, Any]:
         "accuracy_interval": right.interval(),
         "majority": baseline.rate,
         "beats_majority": _is_better(right, baseline),
+        "ngrams": ngrams and _mean(predictions, lambda p: ngrams(p.case, p.name) == p.truth.label),
         "brier": _mean(answerable, lambda p: p.question.brier(p.probabilities, p.shares)),
         "log_loss": _mean(answerable, lambda p: -p.shares @ np.log(p.probabilities.clip(FLOOR))),
         "ece": ece,

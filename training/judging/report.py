@@ -14,6 +14,7 @@ from rich.text import Text
 Result = dict[str, Any]
 COLUMNS = {
     "majority": "Majority",
+    "ngrams": "N-grams",
     "brier": "Brier",
     "log_loss": "Log loss",
     "ece": "ECE",
@@ -93,6 +94,11 @@ def _notes(result: Result) -> list[str]:
                 f"{model} did not beat the majority baseline on {title}: "
                 f"{figures['accuracy']:.3f} against {figures['majority']:.3f}{doubt}."
             )
+    if result["cross_fitted"]:
+        notes.append(
+            f"{model} learned from these cases, so each was answered by a head that lacked its fold. The same answers "
+            "set the thresholds. For figures that are independent of both, pass --test."
+        )
     if result["opinions_only"]:
         notes.append(f"These cases have no true outcomes, so the figures for {model} are agreement with the upstream.")
     if result["refused"]:

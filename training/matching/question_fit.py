@@ -1,0 +1,152 @@
+"""Fitting one question's part of a head, and answering each of its rows without that row's fold."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from turnout.heads.answers import Outcome
+from turnout.heads.matching.blend import Evidence
+from turnout.heads.matching.comparing import usual_weights
+from turnout.heads.matching.head import Layout, QuestionHead, Scorers
+from turnout.heads.matching.scorers import Vector
+from turnout.training.matching import ridge
+from turnout.training.matching.blend_fit import BLEND_FOLDS, Answered, fit_blends
+from turnout.training.matching.encoding import Encoder
+from turnout.training.matching.example_fit import fit_examples, tune_examples
+from turnout.training.matching.lessons import PROSE_CHARACTERS, Lessons, lessons_of
+from turnout.training.matching.ngram_fit import NGramFit, fit_ngrams, held_out_tops
+from turnout.training.matching.rows import Row
+
+MAX_ENCODED_FIELDS = 3
+LEAST_FIELD_SHARE = 0.2  # Of the best field's weight. Each field that the encoder reads costs a request time.
+LEAST_PROBABILITY = 1e-4  # In a comparison, so that one wrong label cannot decide it.
+
+
+@dataclass(frozen=True)
+class WordsFit:
+    """All that does not depend on the encoder."""
+
+    lessons: Lessons
+    ngrams: NGramFit
+    layout: Layout
+    tops: list[str | None]  # Each row's held-out answer from the n-grams alone.
+
+    @property
+    def encoded_texts(self) -> set[str]:
+        places = [self.layout.fields.index(name) for name in self.layout.encoded_fields]
+        return {texts[place] for texts in self.lessons.texts for place in places}
+
+
+@dataclass(frozen=True)
+class QuestionFit:
+    words: WordsFit
+    head: QuestionHead
+    outcomes: dict[int, Outcome]  # By the number of each row that can be judged: its held-out answer.
+    ngrams_only: bool
+
+    @cached_property
+    def losses(self) -> dict[int, float]:
+        """The log loss of each row that has a right outcome."""
+        rows = self.words.lessons.rows
+        return {
+            number: float(-_shares(rows[number]) @ np.log(outcome.probabilities() + LEAST_PROBABILITY))
+            for number, outcome in self.outcomes.items()
+            if rows[number].truth.shares
+        }
+
+    @cached_property
+    def rights(self) -> dict[int, bool]:
+        rows = self.words.lessons.rows
+        return {
+            number: rows[number].question.outcomes[int(outcome.logits.argmax())] == rows[number].truth.label
+            for number, outcome in self.outcomes.items()
+            if rows[number].truth.shares
+        }
+
+
+def fit_words(key: str, rows: Sequence[Row], seed: int) -> WordsFit:
+    lessons = lessons_of(key, rows)
+    ngrams = fit_ngrams(lessons, seed)
+    layout = lessons.layout.model_copy(update={"encoded_fields": _fields_to_encode(lessons, ngrams.field_weights)})
+    return WordsFit(lessons, ngrams, layout, held_out_tops(lessons, ngrams))
+
+
+def _fields_to_encode(lessons: Lessons, weights: Vector) -> list[str]:
+    """The prose whose words matter most. An array as a whole is left to the n-grams, as it is long and never cached."""
+    fields = lessons.layout.fields
+    presence = np.mean([[bool(text) for text in texts[:-1]] for texts in lessons.texts], axis=0)
+    is_prose = (lessons.characters >= PROSE_CHARACTERS) & np.array([f"{name}[-1]" not in fields for name in fields])
+    worths = weights * presence * (is_prose if is_prose.any() else 1)
+    best_first = np.argsort(-worths, kind="stable")[:MAX_ENCODED_FIELDS]
+    return [fields[place] for place in best_first if worths[place] >= LEAST_FIELD_SHARE * worths.max()]
+
+
+def fit_question(words: WordsFit, encoder: Encoder, seed: int, tuned_on: frozenset[str] = frozenset()) -> QuestionFit:
+    """`tuned_on` are the groups that shaped the encoder. Their vectors flatter it, so they are only learned from."""
+    lessons, layout = words.lessons, words.layout
+    encoded = encoder.encode(lessons, layout)
+    settings = tune_examples(lessons, encoded.vectors, ridge.tuning_sample(lessons, seed, tuned_on))
+    examples = fit_examples(lessons, encoded.vectors, settings, seed)
+
+    shares = [lessons.shares_without(fold) for fold in range(lessons.fold_count + 1)]
+    taught = _taught_columns(lessons)
+    answered = {}
+    for number, row in enumerate(lessons.rows):
+        if row.is_real and row.group not in tuned_on:
+            estimates = np.stack([words.ngrams.held_out[number], examples.held_out[number]]) + shares[row.fold]
+            columns = lessons.known_columns(number)
+            evidence = Evidence.of(row.question, encoded.matches[number], estimates, shares[row.fold], columns)
+            was_taught = bool(taught[row.fold] @ lessons.targets[number] > 0)
+            answered[number] = Answered(evidence, _shares(row), row.weight, row.fold, was_taught)
+    scorers = Scorers(shares[-1], words.ngrams.scorer, examples.space, examples.scorer)
+
+    def blended(ngrams_only: bool) -> QuestionFit:
+        has_options = lessons.rows[0].question.has_options
+        usual = usual_weights(len(layout.encoded_fields), len(layout.fields), layout.by_token)
+        rows = [row for row in answered.values() if row.weight] or [_stand_in(words, encoded.matches[0], shares[-1])]
+        blends = fit_blends(rows, usual if has_options else usual[:0], has_options, seed, ngrams_only)
+        outcomes = {
+            number: Outcome.of(
+                lessons.rows[number].question, blends[row.fold % BLEND_FOLDS].logits(row.evidence).astype(np.float64)
+            )
+            for number, row in answered.items()
+        }
+        return QuestionFit(words, QuestionHead(layout, blends[-1], scorers), outcomes, ngrams_only)
+
+    fit = blended(ngrams_only=False)
+    rows = lessons.rows
+    gains = {n: (words.tops[n] == rows[n].truth.label) - float(right) for n, right in fit.rights.items()}
+    ngrams_win = is_gain(list(gains.values()), [rows[number].group for number in gains])
+    return blended(ngrams_only=True) if ngrams_win else fit
+
+
+def is_gain(gains: Sequence[float], groups: Sequence[str]) -> bool:
+    """Whether paired differences are above zero by more than their standard error, taken over whole groups."""
+    numbers = np.unique(groups, return_inverse=True)[1]
+    if len(gains) == 0 or numbers.max() == 0:
+        return False
+    sums = np.bincount(numbers, np.array(gains) - np.mean(gains))
+    return sum(gains) > math.sqrt(sums @ sums)
+
+
+def _taught_columns(lessons: Lessons) -> NDArray[np.bool_]:
+    """[folds, columns]: whether a real row outside the fold has that label. An option's own text is no such row."""
+    count = len(lessons.rows)
+    return np.array(
+        [lessons.learned_without(fold)[:count] @ lessons.targets[:count] > 0 for fold in range(lessons.fold_count)]
+    )
+
+
+def _stand_in(words: WordsFit, matches: Vector, shares: Vector) -> Answered:
+    """For a question with no row to judge by. It has no weight, so the blend keeps its usual weights."""
+    row, columns = words.lessons.rows[0], words.lessons.columns[0]
+    evidence = Evidence.of(row.question, matches, np.stack([shares, shares]), shares, columns)
+    return Answered(evidence, _shares(row), 0.0, 0, was_taught=False)
+
+
+def _shares(row: Row) -> Vector:
+    return np.array([row.truth.shares.get(outcome, 0) for outcome in row.question.outcomes], np.float32)

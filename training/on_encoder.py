@@ -1,0 +1,221 @@
+"""Training a `match` head: choosing an encoder, fitting the head on every case, and perhaps tuning the encoder."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from shutil import copyfile
+
+import numpy as np
+from peft import PeftModel
+
+from turnout.engine.models import weights
+from turnout.engine.models.room import token_limit
+from turnout.heads.bases.base import BaseCheckpoint
+from turnout.heads.cases import Case
+from turnout.heads.checkpoint import folder
+from turnout.heads.errors import LoadError, TurnoutError
+from turnout.heads.formats.encoder_texts import EncoderTexts
+from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.matching.head import write_head
+from turnout.training.cases.truth import group_key, state_key
+from turnout.training.fitting.encoder import load_encoder_model
+from turnout.training.fitting.new_options import NewOptions
+from turnout.training.fitting.splits import check_groups, split
+from turnout.training.fitting.stages import TrainingRun, tune_encoder
+from turnout.training.matching.baseline import NGramBaseline
+from turnout.training.matching.bases import encoders_to_try
+from turnout.training.matching.encoding import Encoder
+from turnout.training.matching.question_fit import QuestionFit, WordsFit, fit_question, fit_words, is_gain
+from turnout.training.matching.rows import deal_folds, rows_by_key, rows_of
+from turnout.training.matching.tuning_format import TuningFormat
+from turnout.training.run import Fitted, Run, free_memory, whole_model, write_adapter
+
+log = logging.getLogger(__name__)
+
+LEAST_ERROR_WORTH_WORK = 0.02  # A head that errs less gets no larger encoder, and no tuning.
+# Tuning needs cases of its own to be judged on. With fewer groups, holding those out costs more than tuning gains.
+MIN_GROUPS_FOR_TUNING = 2000
+ADAPTER_FILES = (folder.ADAPTER, folder.ADAPTER_CONFIG)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A whole head on one encoder."""
+
+    base: BaseCheckpoint
+    fits: dict[str, QuestionFit]  # By the question's key.
+    tuned_on: frozenset[str] = frozenset()  # The groups that shaped the encoder's adapter, if it has one.
+
+    @property
+    def accuracy(self) -> float:
+        rights = [right for fit in self.fits.values() for right in fit.rights.values()]
+        return float(np.mean(rights)) if rights else 1.0
+
+    def beats(self, other: "_Trial") -> bool:
+        """By the log loss of the held-out answers that both have."""
+        gains, groups = [], []
+        for key, fit in self.fits.items():
+            theirs, rows = other.fits[key].losses, fit.words.lessons.rows
+            for number, loss in fit.losses.items():
+                gains.append(theirs[number] - loss)
+                groups.append(rows[number].group)
+        return is_gain(gains, groups)
+
+
+def train_on_encoder(run: Run) -> Fitted:
+    if run.accelerator.num_processes > 1:
+        raise TurnoutError("A match head is trained in one process. Run `turnout train` without accelerate.")
+    check_groups(run.cases, run.test)
+    new_options = NewOptions(run.cases, calibration_share=1.0)
+    cases = new_options.widened(run.cases)
+    # The shorter lists are answered too, so that programs which still send them keep a threshold.
+    shorter = new_options.with_shorter_lists(run.cases)
+    # A made-up case must share a fold with the case that it was made from, which takes a group.
+    made, made_lines = run.made_cases([case for case in cases if case.group is not None])
+    folds = deal_folds(cases, run.recipe.seed)
+    lines = [*_describe_folds(cases, folds, run.test), *new_options.lines, *made_lines]
+    log.info("\n".join(lines))
+
+    log.info("Learning from the cases' words.")
+    rows = rows_of([*cases, *made], folds) + rows_of(shorter, folds, learned_from=False)
+    words = {key: fit_words(key, some, run.recipe.seed) for key, some in rows_by_key(rows).items()}
+    if not words:
+        raise TurnoutError("Every case has a weight of 0, so there is nothing to learn from.")
+    trial = _fit_encoder(words, cases, made, run)
+    write_head([fit.head for fit in trial.fits.values()], run.work.staged / folder.HEAD)
+    cross_fitted = {
+        (id(row.case), row.name): fit.outcomes[number]
+        for fit in trial.fits.values()
+        for number, row in enumerate(fit.words.lessons.rows)
+        if number in fit.outcomes
+    }
+    judged_ids = {case_id for case_id, _ in cross_fitted}
+    judged = [case for case in cases if id(case) in judged_ids]
+    files = [folder.HEAD, *ADAPTER_FILES] if trial.tuned_on else [folder.HEAD]
+    return Fitted(
+        manifest=folder.Manifest.on(trial.base, head="match", files=files),
+        lines=lines + _describe_trial(trial, judged),
+        learned_from=cases,
+        calibration=judged + [case for case in shorter if id(case) in judged_ids],
+        test=judged if run.test is None else run.test,
+        cross_fitted=cross_fitted,
+        baseline=NGramBaseline(words),
+        tuned_on=trial.tuned_on,
+    )
+
+
+def _fit_encoder(words: Mapping[str, WordsFit], cases: Sequence[Case], made: Sequence[Case], run: Run) -> _Trial:
+    """The best head that was found. If its encoder has an adapter, that is in the staged folder."""
+    if run.earlier and run.earlier.checkpoint.adapter and not run.recipe.epochs:
+        adapter, base = run.earlier.checkpoint.adapter, run.earlier.checkpoint.base
+        if not run.earlier.sources.tuned_on:
+            raise TurnoutError(f"{adapter} has lost its {folder.SOURCES}, which says what its adapter has seen.")
+        for name in ADAPTER_FILES:
+            copyfile(adapter / name, run.work.staged / name)
+        return _fit(words, base, _load(base, run, adapter), run, frozenset(run.earlier.sources.tuned_on))
+
+    frozen = _fit(words, run.base, _load(run.base, run), run) if run.base else _best_of_default_encoders(words, run)
+    if not _is_worth_tuning(frozen, cases, run):
+        return frozen
+    tuned, adapter_model = _tuned(words, frozen.base, cases, made, run)
+    if tuned is None or adapter_model is None or not tuned.beats(frozen):
+        log.info("Tuning the encoder did not clearly help on held-out cases, so it is used as it came.")
+        return frozen
+    write_adapter(adapter_model, frozen.base, run.work.staged)
+    return tuned
+
+
+def _best_of_default_encoders(words: Mapping[str, WordsFit], run: Run) -> _Trial:
+    texts = {text for fit in words.values() for text in fit.encoded_texts}
+    first, *others = encoders_to_try(texts, run.device.type, quickly=not _may_tune(run.cases, run))
+    base = whole_model(first)
+    best = _fit(words, base, _load(base, run), run)
+    for name in others:
+        if 1 - best.accuracy < LEAST_ERROR_WORTH_WORK:
+            break
+        try:
+            base = whole_model(name)
+        except LoadError as error:
+            log.warning("%s might do better, but it could not be tried. %s", name, error)
+            continue
+        free_memory()
+        trial = _fit(words, base, _load(base, run), run)
+        best = trial if trial.beats(best) else best
+    if others:
+        log.info("Using %s. Pass --base to choose another encoder.", best.base.source.name)
+    return best
+
+
+def _may_tune(cases: Sequence[Case], run: Run) -> bool:
+    if run.recipe.frozen or run.recipe.epochs:
+        return not run.recipe.frozen
+    return not run.earlier and len(set(map(group_key, cases))) >= MIN_GROUPS_FOR_TUNING
+
+
+def _is_worth_tuning(frozen: _Trial, cases: Sequence[Case], run: Run) -> bool:
+    return _may_tune(cases, run) and (bool(run.recipe.epochs) or 1 - frozen.accuracy >= LEAST_ERROR_WORTH_WORK)
+
+
+def _tuned(
+    words: Mapping[str, WordsFit], base: BaseCheckpoint, cases: Sequence[Case], made: Sequence[Case], run: Run
+) -> tuple[_Trial | None, PeftModel | None]:
+    log.info("Trying whether tuning the encoder helps. This is the slow part, and --frozen leaves it out.")
+    splits = split([*(case for case in cases if case.weight), *made], run.recipe.seed, test=[])
+    free_memory()
+    encoder = _load(base, run)
+    format = TuningFormat(encoder.texts, {key: fit.layout for key, fit in words.items()})
+    stages = TrainingRun(splits, run.recipe, run.work_on(base), run.accelerator)
+    adapter = tune_encoder(encoder.model, format, encoder.texts.vocabulary, stages)
+    if adapter is None:
+        return None, None
+    tuned_on = frozenset(map(group_key, splits.training + splits.validation))
+    return _fit(words, base, encoder, run, tuned_on), adapter
+
+
+def _fit(
+    words: Mapping[str, WordsFit],
+    base: BaseCheckpoint,
+    encoder: Encoder,
+    run: Run,
+    tuned_on: frozenset[str] = frozenset(),
+) -> _Trial:
+    name = f"the tuned {base.source.short_name}" if tuned_on else base.source.name
+    log.info("Fitting a head on %s (on %s, in %s).", name, run.device, str(run.dtype).removeprefix("torch."))
+    fits = {key: fit_question(fit, encoder, run.recipe.seed, tuned_on) for key, fit in words.items()}
+    trial = _Trial(base, fits, tuned_on)
+    count = sum(len(fit.rights) for fit in fits.values())
+    log.info("It is right on %.1f%% of %s held-out labels.", 100 * trial.accuracy, f"{count:,}")
+    return trial
+
+
+def _load(base: BaseCheckpoint, run: Run, adapter: Path | None = None) -> Encoder:
+    assert base.encoder is not None
+    run.work_on(base)
+    model = load_encoder_model(base, run.device, run.dtype, adapter)
+    vocabulary = Vocabulary(weights.load_tokenizer(base), token_limit(base, model.max_positions))
+    return Encoder(model, EncoderTexts(vocabulary, base.encoder))
+
+
+def _describe_folds(cases: Sequence[Case], folds: Mapping[str, int], test: Sequence[Case] | None) -> list[str]:
+    lines = [
+        f"{len(cases):,} cases in {len(folds):,} groups: the decider learns from them all. Each is also answered by a "
+        f"head that learned from the other {max(folds.values())} of {max(folds.values()) + 1} folds, and those answers "
+        f"set its thresholds{' and measure it' if test is None else ''}."
+    ]
+    if test is not None:
+        lines.append(f"{len(test):,} cases from --test measure the result.")
+        trained = set(map(state_key, cases))
+        if copies := sum(state_key(case) in trained for case in test):
+            lines.append(f"{copies:,} test cases have a state that is also in the training cases")
+    return lines
+
+
+def _describe_trial(trial: _Trial, judged: Sequence[Case]) -> list[str]:
+    lines = []
+    if trial.tuned_on:
+        lines.append(f"The encoder was tuned on most cases, so only the other {len(judged):,} judge the decider.")
+    for fit in trial.fits.values():
+        if fit.ngrams_only:
+            lines.append(f"{fit.words.lessons.rows[0].name[:80]!r} goes by words alone, which did better than a blend.")
+    return lines

@@ -1,0 +1,97 @@
+"""What `turnout train` gives to the trainer of each kind of base, and what it gets back."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+from accelerate import Accelerator
+from peft import PeftModel
+
+from turnout.engine.models import weights
+from turnout.engine.models.room import check_fits
+from turnout.heads.answers import Outcome
+from turnout.heads.bases.base import BaseCheckpoint
+from turnout.heads.cases import Case
+from turnout.heads.checkpoint.folder import Manifest
+from turnout.heads.checkpoint.recognise import recognise
+from turnout.heads.errors import TurnoutError
+from turnout.training.fitting.made_errors import made_errors
+from turnout.training.fitting.recipe import Recipe
+from turnout.training.going_on import Earlier
+from turnout.training.judging.metrics import Baseline
+from turnout.training.output.workspace import Workspace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    cases: Sequence[Case]
+    test: Sequence[Case] | None
+    recipe: Recipe
+    base: BaseCheckpoint | None  # None leaves the choice to the trainer.
+    earlier: Earlier | None
+    device: torch.device
+    accelerator: Accelerator
+    work: Workspace
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Never float16, which would round small gradients to zero."""
+        dtype = weights.choose_dtype(self.recipe.dtype, self.device)
+        return torch.float32 if dtype == torch.float16 else dtype
+
+    def work_on(self, base: BaseCheckpoint) -> Workspace:
+        """Saved progress is taken up only on the same weights."""
+        check_fits(base, self.device, self.dtype)
+        return replace(self.work, run_id=self.work.run_id + base.digest[:16])
+
+    def made_cases(self, training: Sequence[Case]) -> tuple[list[Case], list[str]]:
+        """Made-up steps after an error, and a line that says so."""
+        made = made_errors(training, self.recipe.seed) if self.recipe.made_errors else []
+        line = (
+            f"Few cases follow a failed tool call, so {len(made):,} such cases were made up, for training only. "
+            "--no-made-errors turns this off."
+        )
+        return made, [line] if made else []
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fitted:
+    """The weights are in the staged folder by now."""
+
+    manifest: Manifest
+    lines: list[str]  # How the cases were used, for the model card.
+    learned_from: Sequence[Case]
+    chosen_by: Sequence[Case] = ()  # Those that shaped the weights only by choosing among them.
+    calibration: Sequence[Case]
+    test: Sequence[Case]
+    # By a case's `id()` and a question's name: the answer of a head that lacked its fold. Without these, the
+    # calibration and test cases were held out, and the saved decider is asked.
+    cross_fitted: dict[tuple[int, str], Outcome] = field(default_factory=dict)
+    baseline: Baseline
+    tuned_on: frozenset[str] = frozenset()
+
+
+def whole_model(name: str) -> BaseCheckpoint:
+    checkpoint = recognise(name)
+    base = checkpoint.base
+    if checkpoint.source != base.source:
+        raise TurnoutError(
+            f"--base must be a whole model, and {name} only adds to {base.source.name}. "
+            f"Pass --base {base.source.name} to train on that, or --from {name} to go on from a decider."
+        )
+    return base
+
+
+def write_adapter(adapter: PeftModel, base: BaseCheckpoint, directory: Path) -> None:
+    # By the name that the user gave, and not by its path in this machine's cache, so that peft finds it anywhere.
+    config = adapter.active_peft_config
+    config.base_model_name_or_path, config.revision = base.source.name, base.source.revision
+    adapter.save_pretrained(str(directory), save_embedding_layers=False)
+
+
+def free_memory() -> None:
+    """Of a model that is no longer used, so that the next one has room."""
+    gc.collect()
+    torch.cuda.empty_cache()
