@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from turnout.cli import training
+from turnout.cli import judging, training
 from turnout.cli.check import check
 from turnout.cli.decide import decide
 from turnout.cli.importing import import_
@@ -26,7 +26,7 @@ app.command()(decide)
 app.command("import")(import_)
 app.command()(training.train)
 app.command()(training.calibrate)
-app.command("eval")(training.eval_)
+app.command("eval")(judging.eval_)
 
 
 def main() -> None:

@@ -1,7 +1,5 @@
-"""`turnout train`, `calibrate` and `eval`"""
+"""`turnout train` and `calibrate`"""
 
-import json
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -94,39 +92,3 @@ def calibrate(
 
     lines = calibrator.calibrate(model, labelled, output, max_error, overwrite, **engine_settings)
     print(*lines, "", f"Wrote {output}.", f"Next: turnout serve {output}", sep="\n")
-
-
-@engine_options(without=[*SERVER_ONLY, "cache_gib"])
-def eval_(
-    models: Annotated[list[str], Argument(metavar="MODEL_OR_URL...", help="Hub ids, folders, or URL[#MODEL].")],
-    cases: Annotated[Path, Option(help="Labelled cases.")],
-    json_file: Annotated[Path | None, Option("--json", help="Also write the figures here.")] = None,
-    html: Annotated[Path | None, Option(help="Also write a page with plots here.")] = None,
-    key: Annotated[
-        list[str] | None, Option(metavar="URL=VARIABLE", help="Send this URL the API key in that variable. Repeatable.")
-    ] = None,
-    **engine_settings: Any,
-) -> None:
-    """Measure deciders side by side, on this machine or behind any compatible URL."""
-    from turnout.training.cases.truth import read_labelled
-
-    keys = {url: os.environ.get(variable) for url, _, variable in (pair.rpartition("=") for pair in key or ())}
-    if not all(url in models and value for url, value in keys.items()):
-        raise BadParameter(
-            "Give one of the URLs as written, then the name of a variable that is set.", param_hint="--key"
-        )
-    for path in filter(None, (json_file, html)):
-        if not path.parent.is_dir() or path.resolve() == cases.resolve():
-            raise BadParameter(f"{path} is the file of cases, or its folder does not exist.")
-    labelled = read_labelled([cases])
-
-    from turnout.training.judging.evaluate import compare
-    from turnout.training.judging.report import as_html, as_lines
-    from turnout.training.matching.baseline import NGramBaseline
-
-    results = compare(models, labelled, keys, NGramBaseline.on(labelled), **engine_settings)
-    print(*as_lines(results), sep="\n")
-    if json_file:
-        json_file.write_text(json.dumps(results, indent=1), encoding="utf-8")
-    if html:
-        html.write_text(as_html(results), encoding="utf-8")
