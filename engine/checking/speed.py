@@ -25,20 +25,26 @@ WORKLOADS = (Workload(2, 1), Workload(40, 6), Workload(2, 1, requests_at_once=32
 
 
 def time_workloads(served: Served) -> list[str]:
-    served, rng = uncalibrated(served), random.Random(0)
-    return [_time(served, workload, rng) for workload in WORKLOADS]
+    questions, rng = _questions_for(served), random.Random(0)
+    if not questions:
+        return ["not timed, since its folder holds none of the questions that it was trained on"]
+    return [_time(uncalibrated(served), workload, questions[: workload.questions], rng) for workload in WORKLOADS]
 
 
-def _questions(served: Served) -> list[Question]:
-    """A decider on an encoder takes only the questions that it was trained on. An untrained encoder takes choices."""
-    if served.checkpoint.base.encoder:
-        return list(served.known_questions().values()) or [plain.question for plain in PLAIN_CHOICES]
-    return [plain.question for plain in PLAIN_QUESTIONS[::2]]
+def _questions_for(served: Served) -> list[Question]:
+    """A trained match head takes only its own questions, and an untrained one only choices."""
+    if served.checkpoint.head != "match":
+        return [plain.question for plain in PLAIN_QUESTIONS[::2]]
+    repertoire = served.calibrator.repertoire
+    if repertoire is None:
+        return [plain.question for plain in PLAIN_CHOICES]
+    known_plain = [plain.question for plain in PLAIN_QUESTIONS if repertoire.knows(plain.question)]
+    return [*served.known_questions().values(), *known_plain]
 
 
-def _time(served: Served, workload: Workload, rng: random.Random) -> str:
+def _time(served: Served, workload: Workload, listed: list[Question], rng: random.Random) -> str:
     """Every state is new, so none comes from a cache."""
-    questions = {str(number): question for number, question in enumerate(_questions(served)[: workload.questions])}
+    questions = {str(number): question for number, question in enumerate(listed)}
 
     def new_request() -> Request:
         state = f"Note {rng.randrange(10**6)}. {' '.join(rng.choices(SENTENCES, k=workload.sentences))}"

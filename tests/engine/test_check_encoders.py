@@ -1,6 +1,7 @@
 """`turnout check` passes a sound encoder, and fails each kind of fault that is planted here."""
 
 import pytest
+import tickets
 import tiny_encoders
 
 from turnout.engine.checking import speed
@@ -8,6 +9,7 @@ from turnout.engine.checking.report import Status
 from turnout.engine.checking.run import check
 from turnout.engine.encoder import attention, fused
 from turnout.heads.formats.encoder_texts import EncoderTexts
+from turnout.training.train import train
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +33,12 @@ def test_a_sound_encoder_passes_under_an_adapter(encoder_of, kind, dtype, tmp_pa
     found = statuses(tiny_encoders.save_adapter(tmp_path, encoder_of(kind), 1), dtype)
     passed = ["Prompt", "Forward pass", "Backward pass", *["Tuned path"] * (kind != "electra")]
     assert found == dict.fromkeys(passed, Status.PASSED) | dict.fromkeys(["Vectors", "Answers"], Status.UNPROVEN)
+
+
+def test_a_trained_decider_is_timed_on_its_own_questions(encoder, tmp_path):
+    train(tickets.make_cases(30), tmp_path / "decider", tickets.recipe(encoder, frozen=True))
+    report = check(str(tmp_path / "decider"), device="cpu", dtype="float32")
+    assert report.passed and report.facts["Speed 1"].endswith(" ms"), report.text()
 
 
 @pytest.mark.pretrained
