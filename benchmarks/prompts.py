@@ -1,4 +1,4 @@
-"""Compares wordings of the `labels` prompt on training splits: accuracy, and tokens computed for each case."""
+"""Compares wordings of the lettered `labels` prompt on training splits: accuracy, and tokens for each case."""
 
 import argparse
 import random
@@ -10,7 +10,8 @@ from labelled import accuracy, label_of, sample
 
 from turnout.engine import Decider
 from turnout.heads.cases import Case
-from turnout.heads.formats.labels import LabelsFormat, Wording
+from turnout.heads.formats.labels import LabelsFormat
+from turnout.heads.formats.wording import Wording
 
 BRACKETS = {"option": "\n({label}) {text}", "reply": "("}
 TRIALS: dict[str, dict[str, dict[str, Any]]] = {

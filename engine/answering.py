@@ -1,5 +1,6 @@
 """One request on one decider: from readouts, through the engine, to a decision."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
@@ -26,7 +27,7 @@ def submit(served: Served, request: Request) -> Future[Decision]:
         served.calibrator.repertoire.check(masked.request)
     readouts, tokens = render(served.format, masked.request, served.max_tokens)
     answering = Answering(served, masked, tokens)
-    answering.start_round(dict(zip(masked.request.questions, readouts, strict=True)))
+    answering.start(dict(zip(masked.request.questions, readouts, strict=True)))
     return answering.future
 
 
@@ -43,6 +44,14 @@ class Answering:
         self._answers: dict[str, Any] = dict.fromkeys(masked.request.questions)  # In the request's order.
         self._encodings: dict[bytes, Tensor] = {}  # By the key of the option list.
 
+    def start(self, readouts: dict[str, Readout]) -> None:
+        """The list encoder goes first, if there is one and it has a list to look at."""
+        encoder = self.served.list_encoder
+        if job := encoder and encoder.compare(self.masked.request.state, readouts):
+            self._wait_for(job, then=self.start_round)
+        else:
+            self.start_round(readouts)
+
     def start_round(self, readouts: dict[str, Readout]) -> None:
         """`readouts` is by the questions' names. The job has the uncached options' segments, and then theirs."""
         option_lists = {readout.options.key: readout.options for readout in readouts.values() if readout.options}
@@ -55,8 +64,24 @@ class Answering:
         segments = [segment for options in uncached for segment in options.segments]
         segments += [segment for readout in readouts.values() for segment in readout.segments]
         job = self.served.engine.submit(self.served.variant, segments, partial(self._use_vectors, readouts, uncached))
+        self._wait_for(job, then=self._end_round)
+
+    def _wait_for(self, job: Future[dict[str, Readout]], then: Callable[[dict[str, Readout]], None]) -> None:
+        """A failure of `job` or of `then` is the request's, and abandoning the request cancels the job."""
+
+        def go_on(done: Future[dict[str, Readout]]) -> None:
+            if done.cancelled():
+                return
+            if failure := done.exception():
+                fail(self.future, failure)
+                return
+            try:
+                then(done.result())
+            except Exception as error:  # This is a future's callback, so nobody else would hear of it.
+                fail(self.future, error)
+
         self.future.add_done_callback(partial(_cancel, [job]))
-        job.add_done_callback(self._end_round)
+        job.add_done_callback(go_on)
 
     def _use_vectors(
         self, readouts: dict[str, Readout], uncached: list[Options], vectors: list[Tensor]
@@ -81,21 +106,14 @@ class Answering:
             self._answers[name] = served.calibrator.answer(name, readout.question, self._state, logits)
         return next_round
 
-    def _end_round(self, job: Future[dict[str, Readout]]) -> None:
-        if job.cancelled():
-            return
-        if failure := job.exception():
-            fail(self.future, failure)
-        elif next_round := job.result():
-            try:
-                for name, readout in next_round.items():
-                    check_length(name, readout, self.served.max_tokens)
-                    self.tokens += sum(len(segment.tokens) for segment in readout.segments)
-                self.start_round(next_round)
-            except Exception as error:  # This is a future's callback, so nobody else would hear of it.
-                fail(self.future, error)
-        else:
+    def _end_round(self, next_round: dict[str, Readout]) -> None:
+        if not next_round:
             settle(self.future, self._decision)
+            return
+        for name, readout in next_round.items():
+            check_length(name, readout, self.served.max_tokens)
+            self.tokens += sum(len(segment.tokens) for segment in readout.segments)
+        self.start_round(next_round)
 
     def _decision(self) -> Decision:
         return Decision(self.served.name, self.masked.restore_answers(self._answers), self.tokens)

@@ -141,11 +141,16 @@ class Decider:
         lines = []
         for served in self.served.values():
             lines += [f"Model    {served.description}", f"Licence  {served.checkpoint.licence}"]
+            if encoder := served.checkpoint.list_encoder:
+                lines.append(f"Lists    {encoder.source.short_name} helps it with long lists of options")
         lines.append(f"Engine   {', '.join(self.engine.facts.values())}")
         lines.append(f"Limit    {self.default.max_tokens:,} tokens for a state and one question")
         return "\n".join(lines)
 
     def close(self) -> None:
+        for served in self.served.values():
+            if served.list_encoder:
+                served.list_encoder.close()
         self._close()
 
     def __enter__(self) -> Self:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from turnout.engine.encoder.setup import check_encoder_settings, start_encoder
 from turnout.engine.interface import Engine, Variant
+from turnout.engine.list_encoder import ListEncoder
 from turnout.engine.models import weights
 from turnout.engine.models.room import check_fits, default_model, token_limit
 from turnout.engine.option_encodings import OptionEncodings
@@ -20,6 +21,7 @@ from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.bases.files import content_digest
 from turnout.heads.calibration.calibrator import Calibrator
 from turnout.heads.checkpoint.recognise import Checkpoint, recognise
+from turnout.heads.checkpoint.untrained import as_untrained
 from turnout.heads.errors import LoadError
 from turnout.heads.formats.format import Format
 from turnout.heads.formats.vocabulary import Vocabulary
@@ -43,6 +45,7 @@ class Served:
     quantisation: str
     weights_key: Hashable  # Equal as long as the engine would load the same tensors.
     option_encodings: OptionEncodings
+    list_encoder: ListEncoder | None = None
 
     @property
     def description(self) -> str:
@@ -115,7 +118,8 @@ def load(
     running: Served | None = None,
 ) -> list[Served]:
     """The default decider, then the adapters'. They go on the engine of `running` if it has the very same weights."""
-    by_name = _recognise_all(model, adapters, settings)
+    recognised = _recognise_all(model, adapters, settings)
+    by_name = {name: as_untrained(checkpoint, settings.list_encoder) for name, checkpoint in recognised.items()}
     checkpoints = list(by_name.values())
     base = checkpoints[0].base
     # Adapters are numbered, since served names are free text and peft's must be attribute names.
@@ -146,6 +150,7 @@ def load(
                 quantisation=settings.quantize,
                 weights_key=weights_key,
                 option_encodings=OptionEncodings(option_cache),
+                list_encoder=ListEncoder(checkpoint.list_encoder, settings) if checkpoint.list_encoder else None,
             )
             for name, checkpoint, variant in zip(by_name, checkpoints, variants, strict=True)
         ]

@@ -24,6 +24,9 @@ class Settings(BaseModel):
     quantize: Literal["none", "int8", "fp8"] = Field(
         default="none", description="none, int8 (on a CPU) or fp8 (on a GPU)."
     )
+    list_encoder: str = Field(
+        default="auto", description="auto, none, or the sentence encoder that helps an untrained model with long lists."
+    )
     cache_gib: float | None = Field(
         default=None, ge=0, description="Memory for the engine's caches. The default suits the model and device."
     )

@@ -7,7 +7,7 @@ from turnout.heads.calibration.keys import question_key
 from turnout.heads.calibration.scope import OptionList, Scope
 from turnout.heads.checkpoint import folder
 from turnout.heads.checkpoint.recognise import Checkpoint, recognise
-from turnout.heads.formats.labels import Wording
+from turnout.heads.formats.wording import Wording
 from turnout.heads.questions import Noul
 
 QUESTIONS = {

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from string import ascii_uppercase, digits
 
 import torch
+from torch import Tensor
 
 from turnout.engine.checking.answers import LabelledPrompt
 from turnout.engine.checking.questions import NAME, PLAIN_QUESTIONS, probabilities
@@ -15,9 +16,10 @@ from turnout.engine.checking.report import Finding, Status
 from turnout.engine.loading import Served
 from turnout.engine.models import weights
 from turnout.heads.formats.format import Readout, render
-from turnout.heads.formats.labels import Wording
 from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.formats.wording import Wording
 from turnout.heads.questions import Question, Request, as_text
+from turnout.heads.segments import Segment
 
 REQUESTS = [request for plain in PLAIN_QUESTIONS for request in plain.requests()]
 SLOT = "\ue000"  # Stands for the user's message in a chat template.
@@ -72,23 +74,59 @@ class PromptReader:
                 yield f"A set head must be shown {layout!r}."
 
     def _labels_faults(self, request: Request, readout: Readout, wording: Wording) -> Iterator[str]:
-        question, (segment,) = request.questions[NAME], readout.segments
-        lines = zip(_labels(question), _options(question), strict=False)
-        message = f"{as_text(request.state)}\n\n{wording.question}{as_text(question.instructions)}"
-        message += "".join(wording.option.format(label=label, text=option) for label, option in lines)
-        ending, prompt = message + self._closing(question, wording), _squeezed(self._text(segment.path()))
-        if not prompt.endswith(_squeezed(ending)):
-            yield f"The prompt must end with {ending!r}."
-        if _squeezed(wording.system) not in prompt:
+        question = request.questions[NAME]
+        asked = f"{as_text(request.state)}\n\n{wording.question}{as_text(question.instructions)}"
+        if _squeezed(wording.system) not in _squeezed(self._text(readout.segments[0].path())):
             yield "The system message is missing."
+        if any(segment.reads != ((len(segment.tokens) - 1, len(segment.tokens)),) for segment in readout.segments):
+            yield "The model must be read at the end of its prompt."
+        if wording.untrained and question.type == "score":
+            yield from self._own_words_faults(request, readout, wording, asked)
+            return
 
-        engine = self.served.engine
-        weight, bias = engine.output_rows(self._label_tokens(question, wording))
-        vector = engine.submit(self.served.variant, [segment], lambda vectors: vectors[0][0]).result()
-        answered = probabilities(self.served, request)
-        error = torch.tensor([answered[outcome] for outcome in question.outcomes]) - (weight @ vector + bias).softmax(0)
-        if segment.reads[0][0] != len(segment.tokens) - 1 or not error.abs().max() < MOST_PROBABILITY_ERROR:
+        (segment,) = readout.segments
+        lines = zip(_labels(question), _options(question), strict=False)
+        ending = asked + "".join(wording.option.format(label=label, text=option) for label, option in lines)
+        ending += self._closing(question, wording)
+        if not _squeezed(self._text(segment.path())).endswith(_squeezed(ending)):
+            yield f"The prompt must end with {ending!r}."
+        if not self._answers_by(self._next_logits(segment, self._label_tokens(question, wording)), request, wording):
             yield f"The answer is not the model's next token among {', '.join(_labels(question))}, in that order."
+
+    def _own_words_faults(self, request: Request, readout: Readout, wording: Wording, asked: str) -> Iterator[str]:
+        """An untrained model replies with a level's own words, and is read wherever those replies part."""
+        assert wording.untrained
+        question = request.questions[NAME]
+        levels = [f'"{level}"' for level in _options(question)]
+        replies = [self.vocabulary.text(wording.untrained.level_reply.format(name=level)) for level in levels]
+        ending = "\n".join([asked, *levels]) + self._closing(question, wording)
+        log_probabilities = torch.zeros(len(replies))
+        for number, reply in enumerate(replies):
+            for length, token in enumerate(reply):
+                rivals = sorted({other[length] for other in replies if other[:length] == reply[:length]})
+                if len(rivals) == 1:
+                    continue
+                wanted = ending + self._text(reply[:length])
+                forks = [s for s in readout.segments if _squeezed(self._text(s.path())).endswith(_squeezed(wanted))]
+                if not forks:
+                    yield f"A prompt must end with {wanted!r}."
+                    return
+                log_probabilities[number] += self._next_logits(forks[0], rivals).log_softmax(0)[rivals.index(token)]
+        if not self._answers_by(log_probabilities, request, wording):
+            yield f"The answer is not the model's reply among {', '.join(levels)}, in that order."
+
+    def _next_logits(self, segment: Segment, tokens: Sequence[int]) -> Tensor:
+        engine = self.served.engine
+        weight, bias = engine.output_rows(tokens)
+        return weight @ engine.submit(self.served.variant, [segment], lambda vectors: vectors[0][0]).result() + bias
+
+    def _answers_by(self, logits: Tensor, request: Request, wording: Wording) -> bool:
+        question, answered = request.questions[NAME], probabilities(self.served, request)
+        if untrained := wording.untrained:
+            bias = torch.tensor([0, untrained.yes_bias]) if question.type == "noul" else 0
+            logits = (logits + bias) / untrained.temperatures[question.type]
+        error = torch.tensor([answered[outcome] for outcome in question.outcomes]) - logits.softmax(0)
+        return bool(error.abs().max() < MOST_PROBABILITY_ERROR)
 
     def _closing(self, question: Question, wording: Wording) -> str:
         """What follows the user's message."""

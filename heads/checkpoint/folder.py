@@ -12,7 +12,7 @@ from turnout.heads.calibration.repertoire import Repertoire
 from turnout.heads.calibration.version_1 import CalibrationV1
 from turnout.heads.cases import AgentStateSettings
 from turnout.heads.errors import LoadError
-from turnout.heads.formats.labels import Wording
+from turnout.heads.formats.wording import Wording
 from turnout.heads.questions import Question, Schema
 
 MANIFEST = "turnout.json"

@@ -23,11 +23,13 @@ from turnout.heads.checkpoint.folder import Head, Manifest
 from turnout.heads.errors import LoadError
 from turnout.heads.formats.encoder_texts import EncoderTexts
 from turnout.heads.formats.format import Format, OutputRows
-from turnout.heads.formats.labels import LabelsFormat, Wording
+from turnout.heads.formats.labels import LabelsFormat
 from turnout.heads.formats.match import MatchFormat
 from turnout.heads.formats.rows import RowsFormat
 from turnout.heads.formats.set import SetFormat, SetHead
+from turnout.heads.formats.untrained import UntrainedFormat
 from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.formats.wording import Untrained, Wording
 from turnout.heads.matching.head import read_head, untrained_head
 from turnout.heads.published import recognise_published
 from turnout.heads.published.reading import AdapterConfig, base_of_adapter
@@ -47,6 +49,9 @@ class Checkpoint:
     base: BaseCheckpoint
     files: tuple[str, ...] = ()  # What `source` adds to the base's weights.
     manifest: Manifest | None = None
+    # `as_untrained` sets these two for serving. Without them, a stock model has the prompt that is trained on.
+    untrained: Untrained | None = None
+    list_encoder: BaseCheckpoint | None = None
 
     def __post_init__(self) -> None:
         # A folder from before the objections were raised was fitted to the base as it was then read, so it holds.
@@ -77,8 +82,9 @@ class Checkpoint:
     def wording(self) -> Wording | None:
         """The labels head's prompt. None for any other head."""
         if self.manifest:
-            return self.manifest.wording
-        return None if self.base.kind or self.base.encoder else Wording()
+            stored = self.manifest.wording
+            return stored.model_copy(update={"untrained": self.untrained}) if stored and self.untrained else stored
+        return None if self.base.kind or self.base.encoder else Wording(untrained=self.untrained)
 
     @property
     def licence(self) -> str:
@@ -94,6 +100,8 @@ class Checkpoint:
             return MatchFormat(EncoderTexts(vocabulary, self.base.encoder), parts)
         if self.head == "set":
             return SetFormat(vocabulary, self._load_head(SetHead(width)))
+        if self.wording and self.wording.untrained:
+            return UntrainedFormat(vocabulary, output_rows, self.wording)
         if self.wording:
             format: Format = LabelsFormat(vocabulary, output_rows, self.wording)
         elif self.base.format:
@@ -131,7 +139,7 @@ class Checkpoint:
         added = [content_digest(self.source.path / name) for name in sorted(self.files)]
         paths = [self.base.weights.path / "config.json", *(self.base.tokenizer / name for name in TOKENIZER_FILES)]
         configs = [content_digest(path) for path in paths if path.exists()]
-        layout = [self.head, self.depth, self.wording and self.wording.model_dump()]
+        layout = [self.head, self.depth, self.wording and self.wording.for_digest()]
         if self.base.kind and self.base_rules >= 2:  # Stored calibrations name the digests of the first rules.
             layout.append(self.base_rules)
         return sha256(json.dumps([self.base.digest, configs, added, layout]).encode()).hexdigest()

@@ -11,22 +11,11 @@ from turnout.heads.errors import LoadError
 from turnout.heads.formats.format import OutcomeWordings, OutputRows, Readout, word_outcomes
 from turnout.heads.formats.rows import CODES, MAX_OPTIONS, RowsFormat, row_scores
 from turnout.heads.formats.vocabulary import Vocabulary
-from turnout.heads.questions import Question, Request, Schema, as_text, option_text
+from turnout.heads.formats.wording import Wording
+from turnout.heads.questions import Content, Question, Request, as_text, option_text
 from turnout.heads.segments import Segment, last
 
 OUTCOME_WORDINGS: OutcomeWordings = {"choice": option_text, "score": lambda _, level: as_text(level)}
-
-
-class Wording(Schema):
-    """The prompt's fixed text. `benchmarks/prompts.py` compares the defaults with others."""
-
-    # The same in every request, so it is cached and costs next to nothing.
-    system: str = "Answer the question about the text. Reply with only the label of the best option, or Yes or No."
-    question: str = "Question: "
-    option: str = "\n{label}. {text}"
-    reply: str = ""  # What the model's turn starts with, ahead of an option's label.
-    # A list of at least this many options goes ahead of a state that is shorter than it, where it is cached.
-    list_first_options: int | None = 27
 
 
 class LabelsFormat(RowsFormat):
@@ -55,20 +44,32 @@ class LabelsFormat(RowsFormat):
         self.max_options = len(self._labels["choice"])
 
     def render(self, request: Request) -> Iterator[Readout]:
-        text, phrase = self.vocabulary.text, self.vocabulary.phrase
-        state = Segment(text(as_text(request.state) + "\n\n"), self._opening)
+        state = self._state(request.state)
         for question in request.questions.values():
-            asked = self.wording.question + as_text(question.instructions or "")
-            options, parent = self._options(question), state
-            if self._lists_first(question, options, state):
-                listed = Segment(phrase(f"Options:{options}\n\nText:\n"), self._opening)
-                options, parent = "", Segment(state.tokens, listed)
-            tokens = [*phrase(asked + options), *self._closing[question.type]]
-            yield Readout(question, [Segment(tokens, parent, [last(tokens)])])
+            yield self._labelled_readout(question, state)
 
     def scores(self, readout: Readout, vectors: Sequence[Tensor]) -> Tensor:
         question = readout.question
         return row_scores(self._rows[question.type], vectors[0], question.outcome_count)
+
+    def _state(self, state: Content) -> Segment:
+        return Segment(self.vocabulary.text(as_text(state) + "\n\n"), self._opening)
+
+    def _labelled_readout(self, question: Question, state: Segment) -> Readout:
+        options = self._options(question)
+        asked, parent = self._ask(question.instructions, options, state, self._lists_first(question, options, state))
+        tokens = [*asked, *self._closing[question.type]]
+        return Readout(question, [Segment(tokens, parent, [last(tokens)])])
+
+    def _ask(
+        self, instructions: Content | None, options: str, state: Segment, list_first: bool
+    ) -> tuple[Sequence[int], Segment]:
+        """The tokens that end the user's message, and the segment that they continue."""
+        asked = self.wording.question + as_text(instructions or "")
+        if not list_first:
+            return self.vocabulary.phrase(asked + options), state
+        listed = Segment(self.vocabulary.phrase(f"Options:{options}\n\nText:\n"), self._opening)
+        return self.vocabulary.phrase(asked), Segment(state.tokens, listed)
 
     def _lists_first(self, question: Question, options: str, state: Segment) -> bool:
         fewest = self.wording.list_first_options
@@ -78,12 +79,12 @@ class LabelsFormat(RowsFormat):
 
     def _options(self, question: Question) -> str:
         if not question.lists_outcomes:
-            return "".join(f"\n{word}: {_one_line(side)}" for word, side in question.sides.items())
+            return "".join(f"\n{word}: {one_line(side)}" for word, side in question.sides.items())
         labelled = zip(self._labels[question.type], word_outcomes(question, OUTCOME_WORDINGS), strict=False)
-        return "".join(self.wording.option.format(label=label, text=_one_line(text)) for label, text in labelled)
+        return "".join(self.wording.option.format(label=label, text=one_line(text)) for label, text in labelled)
 
 
-def _one_line(content: object) -> str:
+def one_line(content: object) -> str:
     """Text with a line break is quoted, so that it cannot pass for further options."""
     text = as_text(content)
     return json.dumps(text, ensure_ascii=False) if "\n" in text or "\r" in text else text

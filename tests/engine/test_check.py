@@ -25,6 +25,8 @@ from turnout.engine.tree.runner import PortableRunner
 from turnout.heads.formats import labels
 from turnout.heads.formats import set as set_head
 from turnout.heads.formats.labels import LabelsFormat
+from turnout.heads.formats.replies import ReplyTree
+from turnout.heads.formats.untrained import UntrainedFormat
 from turnout.heads.formats.vocabulary import Vocabulary
 
 SETTINGS = {"device": "cpu", "dtype": "float32", "cache_gib": 0.05, "max_tokens": 400}
@@ -43,8 +45,21 @@ def taught(tmp_path_factory):
     with Decider(folder, **SETTINGS) as decider:
         reader, wording = PromptReader(decider.default), decider.default.checkpoint.wording
         questions = [request.questions[NAME] for request in REQUESTS]
-        prompts = [reader._readout(request).segments[0] for request in REQUESTS]
-        replies = [reader._label_tokens(q, wording)[q.outcomes.index(a)] for q, a in zip(questions, right, strict=True)]
+        prompts, replies = [], []
+        for request, question, outcome in zip(REQUESTS, questions, right, strict=True):
+            segments = reader._readout(request).segments
+            if question.type != "score":
+                prompts.append(segments[0])
+                replies.append(reader._label_tokens(question, wording)[question.outcomes.index(outcome)])
+                continue
+            # A score is answered in its level's own words, which are read at each fork on their way.
+            reply = reader.vocabulary.text(f'Answer: "{question.criteria[int(outcome)]}"')
+            first = segments[0].path().tolist()
+            shared = max(length for length in range(len(reply)) if first[len(first) - length :] == reply[:length])
+            whole = first + reply[shared:]
+            on_its_way = [fork for fork in segments if whole[: fork.end] == fork.path().tolist()]
+            prompts += on_its_way
+            replies += [whole[fork.end] for fork in on_its_way]
     model = tiny.stock(folder)
     trainer, optimizer = backbone.Backbone(model), torch.optim.Adam(model.parameters(), 0.01)
     for _ in range(300):
@@ -141,14 +156,15 @@ def then(function, change):
 
 
 def rendering(change):
-    render = LabelsFormat.render
+    render = UntrainedFormat.render
     return lambda format, request: render(format, request.model_copy(update=change(request)))
 
 
 WRONG_PROMPTS = {
-    "no state": (LabelsFormat, "render", rendering(lambda _: {"state": ""})),
-    "half of the state": (LabelsFormat, "render", rendering(lambda request: {"state": request.state[:12]})),
+    "no state": (UntrainedFormat, "render", rendering(lambda _: {"state": ""})),
+    "half of the state": (UntrainedFormat, "render", rendering(lambda request: {"state": request.state[:12]})),
     "labels reversed": (labels, "row_scores", then(labels.row_scores, lambda scores: scores.flip(0))),
+    "levels reversed": (ReplyTree, "log_probabilities", then(ReplyTree.log_probabilities, lambda found: found.flip(0))),
     "options under other labels": (
         LabelsFormat,
         "_options",

@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import permutations
 
+import plain_replies
 import pytest
 import tiny
 import torch
@@ -16,7 +17,8 @@ from turnout.engine import Decider
 from turnout.engine.tree.internals.of_transformers import without_kernel
 from turnout.heads.errors import BadRequest, InvalidRequest, LoadError, TooManyTokens
 from turnout.heads.formats.format import render
-from turnout.heads.formats.labels import CODES
+from turnout.heads.formats.labels import CODES, LabelsFormat
+from turnout.heads.formats.wording import Wording
 from turnout.heads.questions import Request, parse
 
 STATE = {"message": "My card was charged twice for one order. Please refund the second payment.", "tries": 2}
@@ -44,15 +46,23 @@ def segments_of(decider, state, questions):
 @torch.no_grad()
 def assert_matches_stock(decider, stock, model=None, tolerance=1e-4):
     """Each question as one ordinary sequence, read from the full vocabulary's logits."""
-    vocabulary = decider.default.format.vocabulary
+    format = decider.served.get(model, decider.default).format
+    vocabulary, state = format.vocabulary, json.dumps(STATE)
     single = [code for code in CODES if len(vocabulary.markup(code)) == 1]
     labels = {"noul": ["No", "Yes"], "score": "0123456789", "choice": single}
     answers = decider.decide(STATE, QUESTIONS, model)["answers"]
-    for answer, readout in zip(answers.values(), segments_of(decider, STATE, QUESTIONS), strict=True):
+    readouts = format.render(parse(Request, {"state": STATE, "questions": QUESTIONS}))
+    for answer, readout in zip(answers.values(), readouts, strict=True):
         outcomes = readout.question.outcomes
-        ids = [vocabulary.markup(label)[0] for label in labels[answer["type"]][: len(outcomes)]]
-        with without_kernel(stock):
-            logits = stock(torch.tensor([list(readout.segments[0].path())])).logits[0, -1, ids]
+        if format.wording.untrained and answer["type"] == "score":
+            logits = plain_replies.of_levels(stock, format, state, '["How urgent?"]', readout.question.criteria)
+        elif format.wording.untrained and len(outcomes) == 40:
+            replied, prior = plain_replies.of_long_list(stock, format, state, "", outcomes)
+            logits = replied - prior / 2
+        else:
+            ids = [vocabulary.markup(label)[0] for label in labels[answer["type"]][: len(outcomes)]]
+            with without_kernel(stock):
+                logits = stock(torch.tensor([list(readout.segments[0].path())])).logits[0, -1, ids]
         expected = dict(zip(outcomes, logits.softmax(0).tolist(), strict=True))
         assert probabilities(answer) == pytest.approx(expected, abs=tolerance)
 
@@ -76,9 +86,10 @@ def test_real_weights_match_stock_transformers(name):
         assert_matches_stock(decider, tiny.stock(name))
 
 
-def test_the_prompt_is_the_documented_one(decider):
+def test_the_prompt_that_is_trained_on_is_the_documented_one(decider):
     opening = f"<|im_start|>system\n{decider.default.format.wording.system}<|im_end|>\n<|im_start|>user\n"
-    readouts = segments_of(decider, "Hi", QUESTIONS)
+    format = LabelsFormat(decider.default.format.vocabulary, decider.engine.output_rows, Wording())
+    readouts = format.render(parse(Request, {"state": "Hi", "questions": QUESTIONS}))
     prompts = [tiny.tokenizer().decode(list(readout.segments[0].path())) for readout in readouts]
     bodies = [prompt.removeprefix(opening).removesuffix("<|im_end|>\n<|im_start|>assistant\n") for prompt in prompts]
     assert bodies[:3] == [
@@ -95,7 +106,7 @@ def test_a_long_option_list_is_read_once_across_states(decider):
     decider.decide("card", question)
     before = decider.engine.statistics().tokens
     assert decider.decide("parcel", question)["usage"]["input_tokens"] > 500
-    assert decider.engine.statistics().tokens - before < 40
+    assert decider.engine.statistics().tokens - before < 80
 
 
 def test_option_order_names_and_neighbours_do_not_matter(decider):

@@ -13,8 +13,9 @@ from torch import nn
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.checkpoint.recognise import Checkpoint
 from turnout.heads.formats.format import Format
-from turnout.heads.formats.labels import LabelsFormat, Wording
+from turnout.heads.formats.labels import LabelsFormat
 from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.formats.wording import Wording
 from turnout.training.fitting import lora
 from turnout.training.fitting.batches import (
     PASS_TOKENS,

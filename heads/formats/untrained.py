@@ -1,0 +1,127 @@
+"""The `labels` head on a chat model that was never trained on it.
+
+Such a model favours some letters and digits over others, loses its way among many of them, and is far too sure of
+itself. So a score's levels and a long list's options are read in their own words, and every logit is scaled.
+"""
+
+import json
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from cachetools import LRUCache, cached
+from torch import Tensor
+
+from turnout.heads.formats.format import Options, OutputRows, Readout
+from turnout.heads.formats.labels import LabelsFormat, one_line
+from turnout.heads.formats.replies import ReplyTree
+from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.formats.wording import Untrained, Wording
+from turnout.heads.questions import Content, Question, Request, Score, as_text, option_text
+from turnout.heads.segments import Segment
+
+REMEMBERED_TREE_BYTES = 64 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepliesReadout(Readout):
+    """Its segments are the forks of `replies`."""
+
+    replies: ReplyTree
+
+
+@dataclass(frozen=True, kw_only=True)
+class LongListReadout(RepliesReadout):
+    """The segments of its `options` are the same forks, after the list alone."""
+
+    cosines: Tensor | None = None  # One for each option. The list encoder fills it in, if there is one.
+
+
+class UntrainedFormat(LabelsFormat):
+    def __init__(self, vocabulary: Vocabulary, output_rows: OutputRows, wording: Wording) -> None:
+        super().__init__(vocabulary, output_rows, wording)
+        assert wording.untrained
+        self.untrained = wording.untrained
+        self._output_rows = output_rows
+        self._turn_change = vocabulary.markup(vocabulary.chat_frame(wording.system)[1])
+        self._no_state = self._state("")
+        remembered = LRUCache[object, ReplyTree](REMEMBERED_TREE_BYTES, getsizeof=lambda tree: tree.size_bytes)
+        self._reply_tree = cached(remembered, lock=threading.Lock())(self._grow_reply_tree)
+
+    def render(self, request: Request) -> Iterator[Readout]:
+        state = self._state(request.state)
+        for question in request.questions.values():
+            if isinstance(question, Score):
+                yield self._score_readout(question, state)
+            elif self.untrained.is_long_list(question):
+                yield self._long_list_readout(question, state)
+            else:
+                yield self._labelled_readout(question, state)
+
+    def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None = None) -> Tensor:
+        if not isinstance(readout, RepliesReadout):
+            return tempered(self.untrained, readout.question.type, self.scores(readout, vectors))
+        replied = readout.replies.log_probabilities(torch.cat(list(vectors)))
+        if not isinstance(readout, LongListReadout):
+            return tempered(self.untrained, readout.question.type, replied)
+        assert options is not None
+        return list_logits(self.untrained, replied, readout.replies.log_probabilities(options), readout.cosines)
+
+    def _score_readout(self, question: Score, state: Segment) -> Readout:
+        levels = tuple(_quoted(as_text(level)) for level in question.criteria)
+        replies = self._reply_tree(self.untrained.level_reply, levels)
+        listed = "".join(f"\n{level}" for level in levels)
+        asked, parent = self._ask(question.instructions, listed, state, list_first=False)
+        return RepliesReadout(question, replies.segments([*asked, *self._turn_change], parent), replies=replies)
+
+    def _long_list_readout(self, question: Question, state: Segment) -> Readout:
+        options = {_quoted(name): description for name, description in spoken_options(question).items()}
+        replies = self._reply_tree(self.untrained.option_reply, tuple(options))
+        listed = "".join(f"\n{option_text(name, text and one_line(text))}" for name, text in options.items())
+        is_longer_than_state = len(state.tokens) < len(self.vocabulary.phrase(listed))
+        asked, parent = self._ask(question.instructions, listed, state, list_first=is_longer_than_state)
+        segments = replies.segments([*asked, *self._turn_change], parent)
+        return LongListReadout(question, segments, self._prior(listed, replies), replies=replies)
+
+    def _prior(self, listed: str, replies: ReplyTree) -> Options:
+        """What the model picks from the list alone, which shows the positions and the words that it favours.
+
+        The instructions are left out with the state, since they may hold all that the answer depends on.
+        """
+        asked, parent = self._ask(None, listed, self._no_state, list_first=True)
+        segments = replies.segments([*asked, *self._turn_change], parent)
+        # The list settles the replies, so the first segment's key names them all.
+        return Options(segments[0].key, segments, sum(len(segment.tokens) for segment in segments))
+
+    def _grow_reply_tree(self, reply: str, names: tuple[str, ...]) -> ReplyTree:
+        return ReplyTree([self.vocabulary.text(reply.format(name=name)) for name in names], self._output_rows)
+
+
+def tempered(untrained: Untrained, question_type: str, logits: Tensor) -> Tensor:
+    """From the model's own logits, for any question but a long list."""
+    if question_type == "noul":
+        logits = logits + torch.tensor([0.0, untrained.yes_bias])
+    return logits / untrained.temperatures[question_type]
+
+
+def list_logits(untrained: Untrained, replied: Tensor, prior: Tensor, cosines: Tensor | None) -> Tensor:
+    """Each of the three has a value for each option of a long list. `ListWeights` says what they are."""
+    alone, together = untrained.weights_alone, untrained.weights_with_encoder
+    without_encoder = alone.reply * replied - alone.prior * prior
+    if cosines is None:
+        return without_encoder
+    with_encoder = together.reply * replied - together.prior * prior + together.similarity * cosines
+    return torch.lerp(without_encoder, with_encoder, untrained.trust_in_encoder(float(cosines.max())))
+
+
+def spoken_options(question: Question) -> dict[str, Content | None]:
+    """The descriptions by name, in order. Names get spaces for underscores, unless two would then be the same."""
+    described = {name: None if text == name else text for name, text in question.described_outcomes().items()}
+    spoken = {name.replace("_", " "): text for name, text in described.items()}
+    return spoken if len(spoken) == len(described) else described
+
+
+def _quoted(text: str) -> str:
+    """As a JSON string, so that no reply is the beginning of another, and no text passes for further options."""
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,67 @@
+"""The `labels` head's fixed text and numbers. A decider's folder stores them, so that a new default leaves it alone."""
+
+from typing import Any
+
+from pydantic import PositiveFloat
+
+from turnout.heads.questions import Question, Schema
+
+
+class ListWeights(Schema):
+    """An option's logit in a long list is a sum of these times what they weigh. The prior's term is taken off."""
+
+    reply: float  # The log-probability that the model replies with the option's name.
+    prior: float  # The same when it is shown the list alone.
+    similarity: float = 0.0  # The list encoder's cosine between the option and the state.
+
+
+class ListEncoderName(Schema):
+    name: str  # A Hub id or an absolute path.
+    revision: str | None
+    digest: str
+
+
+class Untrained(Schema):
+    """How a chat model is read if it was never trained on the prompt. `untrained.py` has the method."""
+
+    temperatures: dict[str, PositiveFloat]  # By type of question. A long list has its weights instead.
+    yes_bias: float = 0.0  # Added to the logit of Yes before the temperature, for a model that leans to No.
+    weights_alone: ListWeights
+    weights_with_encoder: ListWeights
+    encoder: ListEncoderName | None = None
+    ignored_cosine: float = 0.3
+    trusted_cosine: float = 0.5
+    long_list_options: int = 27  # A choice with at least this many is a long list.
+    # The model's whole reply, around a quoted name.
+    option_reply: str = "The option that best fits the text is {name}."
+    level_reply: str = "Answer: {name}"
+
+    def trust_in_encoder(self, highest_cosine: float) -> float:
+        """From 0, for `weights_alone`, to 1, for `weights_with_encoder`.
+
+        If no option is near the state, the question is not one of likeness, or the encoder does not know the language.
+        """
+        share = (highest_cosine - self.ignored_cosine) / (self.trusted_cosine - self.ignored_cosine)
+        return min(max(share, 0.0), 1.0)
+
+    def is_long_list(self, question: Question) -> bool:
+        return question.has_options and question.outcome_count >= self.long_list_options
+
+
+class Wording(Schema):
+    """With the defaults, it is the prompt that a `labels` head is trained on."""
+
+    # The same in every request, so it is cached and costs next to nothing.
+    system: str = "Answer the question about the text. Reply with only the label of the best option, or Yes or No."
+    question: str = "Question: "
+    option: str = "\n{label}. {text}"
+    reply: str = ""  # What the model's turn starts with, ahead of an option's label.
+    # A list of at least this many options goes ahead of a state that is shorter than it, where it is cached.
+    list_first_options: int | None = 27
+    untrained: Untrained | None = None  # In folders of version 4 and later.
+
+    def for_digest(self) -> dict[str, Any]:
+        """All that its answers depend on, which leaves out where the encoder is kept."""
+        if self.untrained is None:  # Older calibrations name a digest without this key.
+            return self.model_dump(exclude={"untrained"})
+        return self.model_dump(exclude={"untrained": {"encoder": {"name", "revision"}}})
