@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 from turnout.heads.answers import Outcome
 from turnout.heads.calibration.guard import Guard, words_by_field
 from turnout.heads.calibration.keys import question_key
+from turnout.heads.calibration.limits import Limits
 from turnout.heads.calibration.repertoire import Repertoire
 from turnout.heads.calibration.scope import OptionList, Scope
 from turnout.heads.questions import Floats, Question, Schema
@@ -29,6 +30,7 @@ class Reason(StrEnum):
     UNFAMILIAR_STATE = "unfamiliar_state"
     TOO_FEW_LABELS = "too_few_labels"
     BELOW_THRESHOLD = "below_threshold"
+    POSSIBLE_MISS = "possible_miss"
 
 
 # These come from how a program words its requests, so they will come again, and the log says so once.
@@ -39,17 +41,61 @@ LOGGED_REASONS = {
 }
 
 
+# What an error is in a promise: an answer other than the true one, or other than the upstream's.
+Judge = Literal["outcomes", "opinions"]
+
+
+def _is_absent(value: Any) -> bool:
+    """A field of format 3 is not written unless it is set. An older file then keeps its text, and so its digest."""
+    return value in (None, [], {})
+
+
+class MissCutoff(Schema):
+    """What keeps a limit on misses. An answer that is the outcome itself cannot miss it, and always passes."""
+
+    outcome: str
+    max_miss: float
+    # Any other answer passes if it gives the outcome a probability under this. None passes no other answer.
+    cutoff: float | None
+    labels: int  # Those that are this outcome.
+    judged_by: Judge = "outcomes"
+
+    def probability_if_missed(self, question: Question, probabilities: Floats) -> float | None:
+        """The outcome's probability. None if the answer could not miss it, since it is the answer or is not listed."""
+        if question.outcome_of(self.outcome) != self.outcome:
+            return None
+        place = question.outcomes.index(self.outcome)
+        return None if place == probabilities.argmax() else float(probabilities[place])
+
+    def objection(self, question: Question, probabilities: Floats) -> Reason | None:
+        probability = self.probability_if_missed(question, probabilities)
+        if probability is None:
+            return None
+        if self.cutoff is None:
+            return Reason.TOO_FEW_LABELS
+        return None if probability < self.cutoff else Reason.POSSIBLE_MISS
+
+
 class ThresholdFit(Schema):
     """The fit for ordinary states, or for those after an error."""
 
     temperature: float = Field(gt=0)
     threshold: float | None  # None accepts nothing.
     labels: int
-    # What an error is in the promise: an answer other than the true one, or other than the upstream's.
-    judged_by: Literal["outcomes", "opinions"] = "outcomes"
+    judged_by: Judge = "outcomes"
+    # (3) The promise. It is within the question's limit, and lower if it was kept from an earlier calibration.
+    max_error: float | None = Field(default=None, exclude_if=_is_absent)
+    coverage: float | None = Field(default=None, exclude_if=_is_absent)  # (3) The share of its cases that it accepts.
+    misses: list[MissCutoff] = Field(default_factory=list, exclude_if=_is_absent)  # (3)
 
-    def accepts(self, outcome: Outcome) -> bool:
-        return self.threshold is not None and outcome.certainty(self.temperature) >= self.threshold
+    def objection(self, question: Question, outcome: Outcome) -> Reason | None:
+        """Why this part does not accept the answer, if it does not."""
+        if self.threshold is None:
+            return Reason.TOO_FEW_LABELS
+        if not outcome.certainty(self.temperature) >= self.threshold:  # So written that NaN is refused.
+            return Reason.BELOW_THRESHOLD
+        objections = (miss.objection(question, outcome.probabilities(self.temperature)) for miss in self.misses)
+        return next(filter(None, objections), None)
 
 
 class QuestionFit(Schema):
@@ -70,13 +116,21 @@ class QuestionFit(Schema):
 
 
 class Calibration(Schema):
-    format_version: Literal[1, 2] = 2  # Format 1 is brought into this shape as it is read, and keeps its number.
+    # 3 adds the fields marked so. Format 1 is brought into this shape as it is read, and keeps its number.
+    format_version: Literal[1, 2, 3] = 3
     weights: str  # The checkpoint's digest.
     quantisation: str = "none"
-    max_error: float
+    max_error: float  # Read this and the next two through `limits`.
+    max_error_by_question: dict[str, float] = Field(default_factory=dict, exclude_if=_is_absent)  # (3)
+    max_miss: dict[str, dict[str, float]] = Field(default_factory=dict, exclude_if=_is_absent)  # (3)
     temperatures: dict[str, float]  # By type, for questions with no fit of their own.
     questions: list[QuestionFit]
     guards: list[Guard] = Field(default_factory=list)
+
+    @property
+    def limits(self) -> Limits:
+        """`limits.of(fit.name)` has one question's `max_error`, and its `max_miss` by outcome."""
+        return Limits(self.max_error, self.max_error_by_question, self.max_miss)
 
     @model_validator(mode="after")
     def _has_each_guard(self) -> Self:
@@ -158,8 +212,8 @@ class Calibrator:
                 reason = Reason.TOO_FEW_LABELS
             elif fit.guard is not None and not state.is_familiar_to(self.calibration.guards[fit.guard]):
                 reason = Reason.UNFAMILIAR_STATE
-            elif not all(part.accepts(outcome) for part in parts):
-                reason = Reason.BELOW_THRESHOLD
+            else:
+                reason = next(filter(None, (part.objection(question, outcome) for part in parts)), None)
         return strictest.temperature, reason
 
     def _find_fit(self, name: str, question: Question) -> tuple[QuestionFit | None, Reason | None]:

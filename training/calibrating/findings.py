@@ -1,12 +1,32 @@
 """What a calibration found, in words for the person who ran it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from turnout.heads.calibration.calibrator import ThresholdFit
 from turnout.training.judging.report import printable
 
 ACT_ON_ACCEPTED = "Act on the answers whose x_accept is true, and send the rest to a stronger model or a person."
 CHECK_THE_CASES = "Check that the labels are right, and that the state holds what the answer depends on."
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """A guess at what more labels would buy, if the decider stays as good as it is."""
+
+    more_labels: int
+    coverage: float
+
+
+@dataclass(frozen=True)
+class ThresholdFacts:
+    """The figures behind a finding about one threshold."""
+
+    fit: ThresholdFit  # As stored: the threshold, its `max_error`, `coverage` and `labels`, and its `misses`.
+    # The share that would be accepted at other values of --max-error, lowest first. The limits on misses stay.
+    coverage_by_max_error: Mapping[float, float]
+    outlook: Outlook | None  # None if more labels to calibrate on would hardly help.
 
 
 class Finding(NamedTuple):
@@ -14,6 +34,7 @@ class Finding(NamedTuple):
     text: str  # Whole sentences.
     where: str = ""  # Which of the question's cases it is about, such as "after an error". Empty for all.
     advice: str = ""  # What would make it accept something. Empty if it does.
+    facts: ThresholdFacts | None = None  # Only on a finding that says what a threshold accepts.
 
     def __str__(self) -> str:
         subject = ", ".join(filter(None, [self.title, self.where]))

@@ -7,19 +7,16 @@ outcomes show that the second is not good enough.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 
-from turnout.heads.calibration.calibrator import ThresholdFit
+from turnout.heads.calibration.calibrator import Judge, ThresholdFit
 from turnout.training.judging.bounds import labels_needed, labels_needed_with_errors
 from turnout.training.judging.predictions import Prediction, sample_of
 from turnout.training.judging.thresholds import AssistedLabels, Evidence, Labels, ThresholdSearch
 
 MIN_OUTCOMES = 20  # Fewer may all be complaints, so they never overturn the opinions.
 ROUNDING = 1e-12  # A threshold is stored this much lower, so that the answer that set it still clears it.
-
-Judge = Literal["outcomes", "opinions"]
 
 
 def labels_of(predictions: Sequence[Prediction], temperature: float, judge: Judge) -> Labels:
@@ -61,6 +58,8 @@ class Promise:
             threshold=None if threshold is None else threshold - ROUNDING,
             labels=len(self._predictions),
             judged_by=self._chosen.judge,
+            max_error=self._max_error,
+            coverage=0.0 if threshold is None else self._coverage(threshold),
         )
 
     def _choose(self) -> _Attempt:
