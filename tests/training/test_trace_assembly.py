@@ -17,7 +17,11 @@ from running import turnout
 from trace_formats import FLAGGED, OPENAI, TOOLS, UNFLAGGED, USER, console_span, run
 
 from turnout.heads.errors import TurnoutError
+from turnout.training.episodes import chat
+from turnout.training.episodes.values import decoded
 from turnout.training.importing.job import Import
+from turnout.training.importing.masking import masked_case
+from turnout.training.importing.readers.containers import find
 from turnout.training.state import agent_state
 
 RIGHT_LABELS = [{"call_works": False}, {"next_tool": "track", "call_works": True}, {"next_tool": "reply_to_user"}]
@@ -158,6 +162,21 @@ def test_a_call_that_never_ran_does_not_take_the_next_ones_span(tmp_path):
         run(3, type="TOOL", name="find", level="ERROR"),
     ]
     assert labels_of(import_records(tmp_path, spans)[0], "call_works") == [True, False]
+
+
+def test_tool_spans_alone_give_the_agents_own_steps(tmp_path):
+    spans = [
+        run(0, type="AGENT", input=formats.TASK, output="Done."),
+        run(1, type="TOOL", name="delegate", output="Asked", parent_id="0", end_time="2026-01-01T00:00:05"),
+        run(2, type="TOOL", name="find", output="Found", parent_id="0", end_time="2026-01-01T00:00:03"),
+        run(3, type="SPAN", name="subagent", parent_id="1"),
+        run(4, type="TOOL", name="shell", output="ok", parent_id="3"),
+        run(6, type="TOOL", name="track", output="Depot", parent_id="0"),
+    ]
+    cases, summary = import_records(tmp_path, spans)
+    assert cases[0].soft_labels == {"next_tool": {"delegate": 0.5, "find": 0.5}}
+    assert labels_of(cases, "next_tool") == ["delegate", "track", "reply_to_user"]
+    assert "match no call in a model's reply: 1" in summary
 
 
 def test_a_call_is_labelled_once_however_many_spans_log_it(tmp_path):
@@ -326,6 +345,29 @@ def test_a_live_agent_may_pass_an_sdks_objects():
         assert agent_state([("user", formats.TASK), made, OPENAI[2]]) == expected
 
 
+def test_plain_messages_are_read_as_any_shape_would_be():
+    samples = list(find("", FLAGGED | UNFLAGGED, chat.is_message, {}))
+    assert len(samples) > 200
+    for found in samples:
+        quick, plain = chat._Reader(), chat._Reader()
+        quick.add(found.record)
+        plain.add_any_shape(found.record)
+        assert quick.messages == plain.messages
+
+
+@pytest.mark.parametrize("name", ["find", "password", "token:", "Bearer", "sk-Zq8xT3vLw9Rk2mPd7HcY5nB4", "--password"])
+def test_steps_are_masked_as_whole_cases_would_be(tmp_path, name):
+    secret = "Zq8xT3vLw9Rk2mPd7HcY5nB4"
+    messages = [user(f"My password is {secret}")]
+    for tool in [name, "track"] * 8:
+        made, result = call(tool, json.dumps({"api_key": secret, "pad": "x " * 300}))
+        made["tool_calls"][0]["function"]["arguments"] = secret
+        messages += [made, result]
+    record = {"messages": messages, "tools": {name: f"Needs token={secret}", "track": None}}
+    cases = list(Import(paths=[write_lines(tmp_path / "runs.jsonl", [record])]).cases())
+    assert len(cases) == 16 and all(masked_case(case) is case for case in cases)
+
+
 def test_show_prints_runs_with_their_labels_and_writes_nothing(tmp_path):
     messages = [user("Use \x1b[2J\nsk-Zq8xT3vLw9Rk2mPd7HcY5nB4"), *call("find", "Error: no", order=7), reply("Sorry.")]
     path = write_lines(tmp_path / "runs.jsonl", [{"messages": messages, "tools": TOOLS}] * 2)
@@ -350,8 +392,8 @@ ODD_VALUES = [None, True, 0, -1, 1e308, "", "x", "{", "null", "[1]", '{"a": 1}',
 
 def damaged(value, rng, donors):
     """With one value somewhere in it replaced or removed, looking inside JSON in strings too."""
-    if isinstance(value, str) and value[:1] in ("{", "[") and value not in ODD_VALUES and rng.random() < 0.9:
-        return json.dumps(damaged(json.loads(value), rng, donors))
+    if decoded(value) is not value and rng.random() < 0.9:
+        return json.dumps(damaged(decoded(value), rng, donors))
     if not value or not isinstance(value, dict | list) or rng.random() < 0.08:
         return copy.deepcopy(rng.choice(ODD_VALUES if rng.random() < 0.8 else donors))
     value = value.copy()

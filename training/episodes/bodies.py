@@ -49,7 +49,7 @@ class Reply:
 
 def model_call(place: str, request: Request, reply: Reply, fields: Json) -> ModelCall:
     asked, replied = request.messages, reply.messages
-    if _opening(replied) is not None and _opening(asked) in (None, _opening(replied)):
+    if opening(replied) is not None and opening(asked) in (None, opening(replied)):
         asked = []  # A framework's output may be the whole conversation.
     return ModelCall(
         place=place,
@@ -137,7 +137,8 @@ def is_http_error(record: Json) -> bool:
     return isinstance(status, int) and status >= 400
 
 
-def _opening(messages: list[Message]) -> str | None:
+def opening(messages: list[Message]) -> str | None:
+    """What the user said first."""
     return next((message.text for message in messages if message.role == "user"), None)
 
 

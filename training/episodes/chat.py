@@ -12,7 +12,16 @@ from turnout.heads.questions import as_text
 from turnout.training.episodes.definitions import Tools, is_definition, tools
 from turnout.training.episodes.episode import Message, ToolCall
 from turnout.training.episodes.items import CALL_ID_FIELDS
-from turnout.training.episodes.parts import Kind, Part, classify, read_part, text_of, tool_call, tool_result
+from turnout.training.episodes.parts import (
+    RESULT_ENVELOPE,
+    Kind,
+    Part,
+    classify,
+    read_part,
+    text_of,
+    tool_call,
+    tool_result,
+)
 from turnout.training.episodes.values import Json, arguments_text, decoded, first, first_filled, object_in
 from turnout.training.episodes.written_calls import tools_in_prompt, with_written_calls
 
@@ -34,6 +43,7 @@ ROLE_FIELDS = ("role", "from", "speaker", "sender")
 CLASS_FIELDS = ("type", "_type", "message_type")
 CONTENT_FIELDS = ("content", "parts", "contents", "blocks", "items", "value", "text", "message")
 CALLS_FIELDS = ("tool_calls", "toolCalls", "function_calls", "function_call", "functionCall", "invalid_tool_calls")
+PLAIN_RESULT_FIELDS = {"role", "content", "tool_call_id", "name"}
 WRAPPING_FIELDS = ("kwargs", "data", "message", "content", "payload")
 AUTHOR_FIELDS = ("info", "author")  # An object beside the content, which has the role.
 FINISH_FIELDS = ("finish_reason", "finishReason", "stop_reason", "stopReason")
@@ -116,6 +126,26 @@ class _Reader:
         self._users_call_ids: set[str | None] = set()  # A simulated user may have tools, which the agent never sees.
 
     def add(self, item: Any) -> None:
+        if not (type(item) is dict and self._added_quickly(item)):
+            self.add_any_shape(item)
+
+    def _added_quickly(self, item: Json) -> bool:
+        """Plain text in OpenAI's form, as most messages are. A log repeats each of them in every later request."""
+        role, text = item.get("role"), item.get("content")
+        if type(text) is not str or not text:
+            return False
+        if role == "tool":
+            call_id = item.get("tool_call_id")
+            is_plain = call_id and item.keys() <= PLAIN_RESULT_FIELDS and RESULT_ENVELOPE not in text[:40]
+            if is_plain:
+                self._add_results([Message("tool", text, call_id=call_id, name=item.get("name"))])
+            return bool(is_plain)
+        if role in ("user", "assistant", "system") and len(item) == 2 and not text.startswith("[{"):
+            self.messages.append(Message(role, text))
+            return True
+        return False
+
+    def add_any_shape(self, item: Any) -> None:
         if isinstance(item, list):  # LangChain's shorthand.
             role, content = item
             item = {"role": role, "content": content}
@@ -171,6 +201,9 @@ class _Reader:
             raise ValueError("a user's message has no content")
         content = _content_of(item)
         if isinstance(content, str):
+            if listed_calls and role == "assistant":
+                self._add_step(content, listed_calls)
+                return
             parts = [Part(Kind.TEXT, content)]
         else:
             parts = [read_part(part) for part in content]

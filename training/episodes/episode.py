@@ -1,10 +1,13 @@
 """An episode: one run of an agent, in the one shape that every reader produces."""
 
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any, Literal
 
+ID_TYPES, NAME_TYPES = (str, int, NoneType), (str, NoneType)
 
-@dataclass(frozen=True)
+
+@dataclass(slots=True)
 class ToolCall:
     id: str | None
     name: str
@@ -14,10 +17,10 @@ class ToolCall:
     span_result: "Message | None" = None  # What the tool's own span says of it, in a trace that has one.
 
     def __post_init__(self) -> None:
-        check_text(self.name, self.id)
+        check_text(self.name, self.id, self.namespace)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Message:
     role: Literal["system", "user", "assistant", "tool"]
     text: str = ""
@@ -29,8 +32,7 @@ class Message:
     skip_reason: str | None = None
 
     def __post_init__(self) -> None:
-        check_text(self.text, self.call_id)
-        check_text(self.name or "", None)
+        check_text(self.text, self.call_id, self.name)
 
 
 @dataclass
@@ -66,7 +68,7 @@ class ModelCall:
         return self.messages[self.reply_start :]
 
 
-def check_text(text: object, id_: object) -> None:
+def check_text(text: object, id_: object, name: object) -> None:
     """A field of the wrong kind must show in the reader, which knows the record's place."""
-    if not isinstance(text, str) or not isinstance(id_, str | int | None):
+    if not isinstance(text, str) or not isinstance(id_, ID_TYPES) or not isinstance(name, NAME_TYPES):
         raise TypeError("a name, text or id is of the wrong kind")

@@ -57,6 +57,7 @@ WRAPPING_FIELDS = (
     "functionCall function_call functionResponse function_response toolUse toolResult reasoningContent cachePoint "
     "codeExecutionResult code_execution_result inlineData inline_data fileData file_data image document"
 ).split()
+RESULT_ENVELOPE = '"function_result"'  # Near the start of a text that is a result in an envelope, as JSON.
 BUILT_IN_ARGUMENT_FIELDS = ("action", "actions", "queries", "code", "operation", "arguments", "revised_prompt")
 
 
@@ -131,7 +132,7 @@ def tool_call(item: Json, hosted: bool = False) -> ToolCall:
 
 def tool_result(item: Json) -> Message:
     call_id, content, failed, name = read_result(item)
-    if isinstance(content, str) and '"function_result"' in content[:40]:
+    if isinstance(content, str) and RESULT_ENVELOPE in content[:40]:
         content = decoded(content)
     if not isinstance(content, str):
         content, shows_failure = _unwrapped_output(content)

@@ -52,7 +52,10 @@ def first(record: Mapping[str, Any], names: Iterable[str]) -> Any:
 
 def first_filled(record: Mapping[str, Any], names: Iterable[str]) -> Any:
     """As `first`, where an empty text, list or object counts as absent too."""
-    return next(filter(None, map(record.get, names)), None)
+    for name in names:
+        if value := record.get(name):
+            return value
+    return None
 
 
 def object_in(value: Any) -> Json:
@@ -86,7 +89,9 @@ def as_json(value: Any) -> Any:
 
 def _value_of(node: ast.expr | None) -> Any:
     match node:
-        case ast.Constant(str() | int() | float() | None as value):
+        case ast.Constant(str() as text):
+            return text.encode(errors="replace").decode()  # An escape may spell half of a surrogate pair.
+        case ast.Constant(int() | float() | None as value):
             return value
         case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
             return -number

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from turnout.heads.case_files import CaseEncoder
-from turnout.heads.cases import Case, ImportSettings
+from turnout.heads.cases import ImportSettings
 from turnout.heads.errors import TurnoutError
 from turnout.heads.outputs import only_writer_of, whole_or_not_at_all
 from turnout.heads.recording import is_sqlite
-from turnout.training.cases.masking import masked
+from turnout.training.importing.masking import masked_case
 from turnout.training.importing.readers import jev_harness, recording, table
 from turnout.training.importing.recognising import trace_reader_of
 from turnout.training.importing.steps import Asking
@@ -76,18 +76,19 @@ class Import:
 
     def cases(self) -> Iterator[dict[str, Any]]:
         yield from self._tables.cases()
-        yield from self._with_settings(self._cases_as_read(), ImportSettings(mask_secrets=self.state.mask_secrets))
-        yield from self._with_settings(self._traces.cases(), self.state.as_stored())
+        yield from self._logged_cases()
+        yield from self._traces.cases()
 
-    def _with_settings(self, cases: Iterator[dict[str, Any]], used: ImportSettings) -> Iterator[dict[str, Any]]:
+    def _logged_cases(self) -> Iterator[dict[str, Any]]:
+        used = ImportSettings(mask_secrets=self.state.mask_secrets)
         settings = {"imported_with": used.model_dump(exclude_none=True)}
-        for case in cases:
+        for case in self._cases_as_read():
             if "imported_with" in case:  # From a recording, which the server has masked already.
                 if not self.state.mask_secrets:
                     self._summary.note("--no-mask cannot bring back the secrets that the server masked as it recorded.")
                 yield case
             elif self.state.mask_secrets:
-                yield _masked(case) | settings
+                yield masked_case(case) | settings
             else:
                 yield case | settings
 
@@ -140,9 +141,3 @@ def _files_in(paths: Sequence[Path]) -> list[Path]:
         else:
             files.append(path)
     return list({file.resolve(): file for file in files}.values())
-
-
-def _masked(fields: dict[str, Any]) -> dict[str, Any]:
-    case = Case.model_validate(fields)
-    without_secrets = masked(case)
-    return fields if without_secrets is case else without_secrets.model_dump(include=set(fields), exclude_unset=True)

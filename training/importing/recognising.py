@@ -33,9 +33,11 @@ def trace_reader_of(path: Path, has_columns: HasColumns, columns_were_named: boo
         if is_table:
             return None
         first_fields = first_fields or list(record)
+    if not first_fields:
+        raise TurnoutError(f"{path} holds no JSON object. A table needs a name ending in .csv or .tsv.")
     raise TurnoutError(
         f"{path} is not in a format that Turnout imports: no list of messages, no request to a model and no span "
-        f"was found in it. Its first record has the fields: {', '.join(first_fields[:12]) or 'none'}.\n"
+        f"was found in it. Its first record has the fields: {', '.join(first_fields[:12])}.\n"
         "If it is a table of texts and labels, name those two fields with --text-column and --label-column.\n"
         f"An agent's traces must be one of: {'; '.join(reader.NAME for reader in TRACE_READERS)}."
     )

@@ -11,6 +11,7 @@ from turnout.training.episodes.definitions import Tools, tools
 from turnout.training.episodes.episode import Episode
 from turnout.training.episodes.values import Json
 from turnout.training.importing.assembling.episodes import whole_episodes
+from turnout.training.importing.masking import masked_steps
 from turnout.training.importing.preview import episode_lines
 from turnout.training.importing.readers import TraceReader
 from turnout.training.importing.readers.json_records import read_records, skip_if_malformed
@@ -34,6 +35,7 @@ class TraceImport:
 
     def cases(self) -> Iterator[Json]:
         summary = self.summary
+        settings = {"imported_with": self.state.as_stored().model_dump(exclude_none=True)}
         some_call_a_tool = False
         for number, episode in enumerate(self.episodes(summary.skips), 1):
             episode.tools = self._tools_of(episode)
@@ -44,7 +46,7 @@ class TraceImport:
             else:
                 summary.episodes += 1
                 some_call_a_tool = some_call_a_tool or any(message.calls for message in episode.messages)
-                yield from self._cases_of(episode, number)
+                yield from (case | settings for case in self._cases_of(episode, number))
                 continue
             self._show(episode, number, [])
         if summary.episodes and summary.cases and not some_call_a_tool:
@@ -59,6 +61,8 @@ class TraceImport:
 
     def _cases_of(self, episode: Episode, number: int) -> Iterator[Json]:
         cases = step_cases(episode, f"episode{number}", self.group_by, self.state, self.summary.skips, self.asking)
+        if self.state.mask_secrets:
+            cases = masked_steps(cases, episode)
         if number > self.episodes_to_show:
             return cases
         shown = list(cases)

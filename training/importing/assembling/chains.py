@@ -15,6 +15,7 @@ from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
 
+from turnout.training.episodes import bodies
 from turnout.training.episodes.chat import joined_steps
 from turnout.training.episodes.episode import Episode, Message, ModelCall, ToolCall
 from turnout.training.importing.summary import Skips
@@ -30,12 +31,15 @@ MESSAGES_TO_LOOK_BACK = 32
 MIN_UNIQUE_ID_CHARS = 16
 
 SCHEMA = """
-CREATE TABLE calls (number INTEGER PRIMARY KEY, identity BLOB UNIQUE, wants BLOB, call BLOB);
+CREATE TABLE calls (number INTEGER PRIMARY KEY, identity BLOB UNIQUE);
+CREATE TABLE waiting (number INTEGER PRIMARY KEY, call BLOB);
 CREATE TABLE offers (key BLOB, number INTEGER, PRIMARY KEY (key, number)) WITHOUT ROWID;
 CREATE TABLE links (number INTEGER PRIMARY KEY, parent INTEGER, has_reply INTEGER, call BLOB);
 CREATE INDEX links_by_parent ON links (parent);
 CREATE TABLE used (number INTEGER PRIMARY KEY);
 """
+LATEST_EARLIER_OFFER = "SELECT max(number) FROM offers WHERE key = ? AND number < ?"
+FIRST_LATER_OFFER = "SELECT min(number) FROM offers WHERE key = ? AND number > ?"
 # A call with no reply ends a run only if nothing else continues it, as a second try would.
 LAST_CALLS = """
 SELECT number FROM links AS call
@@ -64,18 +68,23 @@ class Chains:
         """The calls of one trace must come in the order in which they were made."""
         self._some_list_tools |= bool(call.tools)
         keys = _Keys(call)
-        row = (keys.identity(), pickle.dumps(list(map(tuple, keys.wanted()))), pickle.dumps(call))
-        added = self._database.execute("INSERT OR IGNORE INTO calls VALUES (NULL, ?, ?, ?)", row)
-        if not added.rowcount:
+        added = self._database.execute("INSERT OR IGNORE INTO calls VALUES (NULL, ?)", (keys.identity(),))
+        number = added.lastrowid
+        if not added.rowcount or number is None:
             self._skips.add(REPEATED_CALL, call.place)
-        elif not call.replied:
-            self._skips.add(NO_REPLY, call.place)
-        else:
-            offers = [(key, added.lastrowid) for key in keys.offered()]
+            return
+        if call.replied:
+            offers = [(key, number) for key in keys.offered()]
             self._database.executemany("INSERT OR IGNORE INTO offers VALUES (?, ?)", offers)
+        else:
+            self._skips.add(NO_REPLY, call.place)
+        if not self._link(number, call, keys, all_are_added=False):
+            self._database.execute("INSERT INTO waiting VALUES (?, ?)", (number, pickle.dumps(call)))
 
     def episodes(self) -> Iterator[Episode]:
-        self._link()
+        for number, stored in self._database.execute("SELECT number, call FROM waiting"):
+            call = pickle.loads(stored)
+            self._link(number, call, _Keys(call), all_are_added=True)
         for (last,) in self._database.execute(LAST_CALLS):
             if episode := self._episode(self._path_to(last)):
                 yield episode
@@ -83,26 +92,22 @@ class Chains:
         for (stored,) in self._database.execute(in_circles):
             self._skips.add(NO_START, pickle.loads(stored).place)
 
-    def _link(self) -> None:
-        """Each call is stored again with only what it adds to the call before it."""
-        for number, wants, stored in self._database.execute("SELECT number, wants, call FROM calls"):
-            parent = None
-            call = pickle.loads(stored)
-            for want in map(_Want._make, pickle.loads(wants)):
-                if parent := self._offerer(want, number):
-                    call.messages = call.messages[want.first_new_message :]
-                    call.reply_start -= want.first_new_message
-                    stored = pickle.dumps(call)
-                    break
-            row = (number, parent, bool(call.replied), stored)
-            self._database.execute("INSERT INTO links VALUES (?, ?, ?, ?)", row)
-
-    def _offerer(self, want: _Want, number: int) -> int | None:
-        run = self._database.execute
-        (found,) = run("SELECT max(number) FROM offers WHERE key = ? AND number < ?", (want.key, number)).fetchone()
-        if found is None and want.may_come_later:
-            (found,) = run("SELECT min(number) FROM offers WHERE key = ? AND number > ?", (want.key, number)).fetchone()
-        return found
+    def _link(self, number: int, call: ModelCall, keys: "_Keys", all_are_added: bool) -> bool:
+        """Stores the call with only what it adds to the one before it. False if that one may be yet to come."""
+        parent = None
+        for want in keys.wanted():
+            (parent,) = self._database.execute(LATEST_EARLIER_OFFER, (want.key, number)).fetchone()
+            if parent is None and want.may_come_later:
+                if not all_are_added:
+                    return False
+                (parent,) = self._database.execute(FIRST_LATER_OFFER, (want.key, number)).fetchone()
+            if parent is not None:
+                known = want.first_new_message
+                call = replace(call, messages=call.messages[known:], reply_start=call.reply_start - known)
+                break
+        row = (number, parent, bool(call.replied), pickle.dumps(call))
+        self._database.execute("INSERT INTO links VALUES (?, ?, ?, ?)", row)
+        return True
 
     def _path_to(self, last: int) -> list[ModelCall]:
         path: dict[int, ModelCall] = {}
@@ -119,7 +124,7 @@ class Chains:
 
     def _episode(self, path: list[ModelCall]) -> Episode | None:
         opening = path[0]
-        if not any(message.role == "assistant" for call in path for message in call.messages):
+        if not any(call.replied for call in path) and not any(message.role == "assistant" for message in opening.asked):
             return None  # Counted as a call with no reply.
         if not _has_a_task(opening) and not opening.asked:
             self._skips.add(NO_REQUEST, opening.place, len(path))
@@ -151,15 +156,17 @@ class _Keys:
         self._call = call
         self._history: list[bytes] = []  # For each message, a digest of it and of all before it.
         self._heard: list[bytes] = []  # The same without the model's own steps, which some frameworks rewrite.
-        history = heard = b""
+        history, heard = blake2b(digest_size=16), blake2b(digest_size=16)
         for message in call.messages:
             if message.role == "assistant":
-                history = _digest(history, step_signature(message))
+                history.update(f"\0assistant\0{step_signature(message)}".encode(errors="replace"))
             elif message.role != "system":  # Some agents rewrite theirs on every call.
-                text = _digest(message.role, message.text)
-                history, heard = _digest(history, text), _digest(heard, text)
-            self._history.append(history)
-            self._heard.append(heard)
+                text = f"\0{message.role}\0{message.text}".encode(errors="replace")
+                history.update(text)
+                if call.trace:
+                    heard.update(text)
+            self._history.append(history.digest())
+            self._heard.append(heard.digest() if call.trace else b"")
 
     def identity(self) -> bytes:
         call = self._call
@@ -171,7 +178,7 @@ class _Keys:
         yield from (key for key, _ in self._keys_of_step(_last_step(call.messages)))
         for step in call.replied:
             yield from (_digest("call", made.id) for made in step.calls if is_unique_id(made))
-            yield from _keys_of_calls(step)
+            yield from self._keys_of_calls(step)
         if call.response_id:
             yield _digest("response", call.response_id)
         if call.conversation_id:
@@ -192,7 +199,7 @@ class _Keys:
         for index in steps[: -STEPS_TO_LOOK_BACK - 1 : -1]:
             for key, may_come_later in self._keys_of_step(index):
                 yield _Want(key, index + 1, may_come_later)
-            for key in _keys_of_calls(asked[index]):
+            for key in self._keys_of_calls(asked[index]):
                 yield _Want(key, index + 1, True)
         if call.previous_response_id:
             yield _Want(_digest("response", call.previous_response_id), 0, True)
@@ -208,6 +215,12 @@ class _Keys:
                 yield _Want(_digest("call", call_id), 0, True)
             if call.trace and not _has_a_task(call):
                 yield _Want(_digest("trace", call.trace), 0, False)
+
+    def _keys_of_calls(self, step: Message) -> Iterator[bytes]:
+        """Even a long id may recur in another run, so it counts only with the same arguments or the same task."""
+        for made in filter(is_unique_id, step.calls):
+            yield _digest("call", made.id, made.name, made.arguments)
+            yield _digest("call", made.id, bodies.opening(self._call.messages))
 
     def _keys_of_step(self, index: int) -> Iterator[tuple[bytes, bool]]:
         """Each with whether it is sure enough to be looked for later in the log too."""
@@ -225,16 +238,12 @@ def step_signature(step: Message) -> str:
     """Logs keep the text beside a call only sometimes, and join a text's pieces in different ways."""
     if step.calls:
         return "\0".join(f"{call.name}\0{call.arguments}" for call in step.calls)
-    return "".join(step.text.split())
+    return step.text.replace(" ", "").replace("\n", "")
 
 
 def is_unique_id(call: ToolCall) -> bool:
     """Some servers number calls from 0 in every run, or name them after the tool."""
     return isinstance(call.id, str) and len(call.id) >= MIN_UNIQUE_ID_CHARS and call.name not in call.id
-
-
-def _keys_of_calls(step: Message) -> list[bytes]:
-    return [_digest("call", call.id, call.name, call.arguments) for call in step.calls if is_unique_id(call)]
 
 
 def _digest(*values: object) -> bytes:

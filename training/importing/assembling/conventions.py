@@ -71,7 +71,7 @@ CHOICE_EVENT = "gen_ai.choice"
 
 @dataclass(frozen=True)
 class ToolRun:
-    started: float
+    span: Span
     arguments: str
     result: Message
 
@@ -110,7 +110,7 @@ class SpanContent:
             failed=True if span.error is not None else result.failed,
             name=name,
         )
-        return ToolRun(span.started, arguments_text(given), result)
+        return ToolRun(span, arguments_text(given), result)
 
     def _work(self) -> Work:
         for kind in (*map(self._attributes.get, KIND), self.span.kind):

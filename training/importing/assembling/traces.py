@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 
 from turnout.training.episodes.episode import Message, ModelCall, ToolCall
+from turnout.training.episodes.values import Json
 from turnout.training.importing.assembling.chains import NO_TOOLS, is_unique_id, step_signature
 from turnout.training.importing.assembling.conventions import SpanContent, ToolRun, Work
 from turnout.training.importing.readers.json_records import MALFORMED, skip_if_malformed
@@ -24,6 +25,8 @@ UNMATCHED_RUN = "tool spans that match no call in a model's reply"
 CONTRADICTED = "steps that read as a reply to the user, where the spans show that a tool ran next"
 MAX_SIDE_CALLS = 16
 MAX_ANCESTORS = 200  # Also ends a walk through spans that are each other's parents.
+
+Spans = dict[str | None, Span]  # By id.
 
 
 @dataclass
@@ -59,7 +62,7 @@ def model_calls(pieces: Iterable[Span], skips: Skips) -> list[ModelCall]:
         with skip_if_malformed(span.place, skips):
             contents.append(SpanContent(span))
     runs = _tool_runs(contents, spans, skips)
-    logged = _logged_once(_model_calls_in(contents, runs, skips), spans)
+    logged = _logged_once(_model_calls_in(contents, runs, spans, skips), spans)
     unmatched_runs = _attach_runs(logged, runs)
     if logged and unmatched_runs:
         skips.add(UNMATCHED_RUN, logged[0].span.place, len(unmatched_runs))
@@ -75,7 +78,7 @@ def model_calls(pieces: Iterable[Span], skips: Skips) -> list[ModelCall]:
     return calls
 
 
-def _merged_fields(of_trace: dict, of_call: dict) -> dict:
+def _merged_fields(of_trace: Json, of_call: Json) -> Json:
     """A task's id or a run's outcome is usually on the trace's first span alone."""
     short = {name: value for name, value in of_trace.items() if not isinstance(value, str | list) or len(value) <= 200}
     merged = short | of_call
@@ -84,9 +87,9 @@ def _merged_fields(of_trace: dict, of_call: dict) -> dict:
     return merged
 
 
-def _whole_spans(pieces: Iterable[Span]) -> dict[str | None, Span]:
+def _whole_spans(pieces: Iterable[Span]) -> Spans:
     """By id. One span may be logged twice, as when it starts and when it ends."""
-    spans: dict[str | None, Span] = {}
+    spans: Spans = {}
     for number, piece in enumerate(pieces):
         piece.id = piece.id or f"unnamed {number}"
         span = spans.setdefault(piece.id, piece)
@@ -102,7 +105,7 @@ def _whole_spans(pieces: Iterable[Span]) -> dict[str | None, Span]:
     return spans
 
 
-def _nearest_ancestor(span: Span, spans: dict[str | None, Span], is_wanted: Callable[[Span], bool]) -> Span | None:
+def _nearest_ancestor(span: Span, spans: Spans, is_wanted: Callable[[Span], bool]) -> Span | None:
     for _ in range(MAX_ANCESTORS):
         if span.parent not in spans or span.parent == span.id:
             break
@@ -112,7 +115,7 @@ def _nearest_ancestor(span: Span, spans: dict[str | None, Span], is_wanted: Call
     return None
 
 
-def _model_calls_in(contents: list[SpanContent], runs: list[ToolRun], skips: Skips) -> list[_Logged]:
+def _model_calls_in(contents: list[SpanContent], runs: list[ToolRun], spans: Spans, skips: Skips) -> list[_Logged]:
     of_models = [content for content in contents if content.work == Work.MODEL]
     logged, empty = [], []
     for content in of_models:
@@ -122,7 +125,7 @@ def _model_calls_in(contents: list[SpanContent], runs: list[ToolRun], skips: Ski
                 logged.append(_Logged(content.span, call))
             else:
                 empty.append(content.span)
-    if not any(entry.call.asked for entry in logged) and (whole_run := _whole_run_in(contents, runs)):
+    if not any(entry.call.asked for entry in logged) and (whole_run := _whole_run_in(contents, runs, spans)):
         return [whole_run]
     if not logged:
         for span in empty:
@@ -132,7 +135,7 @@ def _model_calls_in(contents: list[SpanContent], runs: list[ToolRun], skips: Ski
     return logged
 
 
-def _whole_run_in(contents: list[SpanContent], runs: list[ToolRun]) -> _Logged | None:
+def _whole_run_in(contents: list[SpanContent], runs: list[ToolRun], spans: Spans) -> _Logged | None:
     """For a trace whose model calls show nothing. An agent's own span may hold its conversation, or only its task."""
     with_calls, with_a_task = [], []
     for content in contents:
@@ -148,13 +151,26 @@ def _whole_run_in(contents: list[SpanContent], runs: list[ToolRun]) -> _Logged |
     if not runs or len(with_a_task) != 1:  # Of several agents, nothing says which ran each tool.
         return None
     (agent,) = with_a_task
-    made = [ToolCall(run.result.call_id, run.result.name or "", run.arguments) for run in runs]
-    steps = [Message("assistant", calls=(call,)) for call in made]
+    ids_of_runs = {run.span.id for run in runs}
+    # A tool under another tool was called by a subagent.
+    steps = _steps_of(run for run in runs if not _nearest_ancestor(run.span, spans, lambda s: s.id in ids_of_runs))
     agent.call.messages = agent.call.asked + steps + agent.call.replied
     return agent
 
 
-def _logged_once(logged: list[_Logged], spans: dict[str | None, Span]) -> list[_Logged]:
+def _steps_of(runs: Iterable[ToolRun]) -> list[Message]:
+    """Runs that overlap in time were asked for together."""
+    steps: list[list[ToolCall]] = []
+    busy_until = 0.0
+    for run in runs:
+        if not steps or run.span.started >= busy_until:
+            steps.append([])
+        steps[-1].append(ToolCall(run.result.call_id, run.result.name or "", run.arguments))
+        busy_until = max(busy_until, run.span.ended)
+    return [Message("assistant", calls=tuple(calls)) for calls in steps]
+
+
+def _logged_once(logged: list[_Logged], spans: Spans) -> list[_Logged]:
     """A framework and the client under it may each log a call. A span around several calls is not itself one."""
     by_id = {entry.span.id: entry for entry in logged}
     inner_calls: dict[str | None, list[_Logged]] = defaultdict(list)
@@ -199,7 +215,7 @@ def _identity(call: ModelCall) -> Hashable:
     return heard, _last_request(call), call.previous_response_id, ids, tuple(map(step_signature, steps))
 
 
-def _tool_runs(contents: list[SpanContent], spans: dict[str | None, Span], skips: Skips) -> list[ToolRun]:
+def _tool_runs(contents: list[SpanContent], spans: Spans, skips: Skips) -> list[ToolRun]:
     """In order. Of two spans for one run, one inside the other, the outer is kept."""
     runs: dict[str | None, ToolRun] = {}
     for content in contents:
@@ -211,7 +227,7 @@ def _tool_runs(contents: list[SpanContent], spans: dict[str | None, Span], skips
         parent = runs.get(spans[span_id].parent)
         if not parent or parent.result.name != run.result.name:
             outermost.append(run)
-    return sorted(outermost, key=lambda run: run.started)
+    return sorted(outermost, key=lambda run: run.span.started)
 
 
 def _made_calls(logged: list[_Logged]) -> list[_MadeCall]:
@@ -254,7 +270,7 @@ def _attach_by_key(
         queue = waiting[key]
         # With more calls than runs, some never ran: those that the model had moved on from before this run began.
         while len(queue) > runs_to_come[key] and queue[0].logged.span.started < queue[1].logged.span.started:
-            if queue[1].logged.span.started > run.started:
+            if queue[1].logged.span.started > run.span.started:
                 break
             queue.popleft()
         runs_to_come[key] -= 1
@@ -269,7 +285,7 @@ def _doubt_replies_before(runs: list[ToolRun], logged: list[_Logged]) -> None:
     """The model asked for such a tool in a way that we did not understand, or else the application ran it."""
     starts = [entry.span.started for entry in logged]
     for run in runs:
-        if earlier := bisect_right(starts, run.started):
+        if earlier := bisect_right(starts, run.span.started):
             call = logged[earlier - 1].call
             if call.replied and not any(message.calls for message in call.replied):
                 call.messages[-1] = replace(call.messages[-1], skip_reason=CONTRADICTED)

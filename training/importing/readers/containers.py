@@ -32,27 +32,31 @@ def find_all(records: Iterable[Record], is_wanted: Callable[[Json], bool], what:
         yield from found
 
 
-def find(place: str, value: Any, is_wanted: Callable[[Json], bool], outer: Json, depth: int = 0) -> Iterator[Found]:
+def find(place: str, value: Any, is_wanted: Callable[[Json], bool], outer: Json) -> Iterator[Found]:
     """It does not look inside an object that is wanted."""
+    return _find(place, value, is_wanted, (outer,), MAX_DEPTH)
+
+
+def _find(
+    place: str, value: Any, is_wanted: Callable[[Json], bool], outer: tuple[Json, ...], depth_left: int
+) -> Iterator[Found]:
     value = decoded(value)
-    if depth > MAX_DEPTH:
-        return
     if isinstance(value, list):
         for index, item in enumerate(value):
             if isinstance(item, list) and chat.is_conversation(item):
                 item = {"messages": item}
             if isinstance(item, dict | list):
-                yield from find(f"{place}[{index}]", item, is_wanted, outer, depth)
-    elif isinstance(value, dict):
-        if is_wanted(value):
-            yield Found(place, value, outer)
-            return
-        shared = {"tools": tools} if (tools := value.get("tools") or outer.get("tools")) else {}
-        fields = outer | describing_fields(value) | shared
+                yield from _find(f"{place}[{index}]", item, is_wanted, outer, depth_left)
+    elif isinstance(value, dict) and is_wanted(value):
+        yield Found(place, value, {name: field for fields in outer for name, field in fields.items()})
+    elif isinstance(value, dict) and depth_left:
+        tools = value.get("tools") or outer[-1].get("tools")  # Those of a container are shared by all that it holds.
+        shared = {"tools": tools} if tools else {}
+        described = (*outer, describing_fields(value) | shared)
         for name, inner in value.items():
             if inner and isinstance(inner, dict | list | str):
                 is_about_inner = not isinstance(inner, list) or name in LISTS_OF_ONE_RUN
-                yield from find(place, inner, is_wanted, fields if is_about_inner else shared, depth + 1)
+                yield from _find(place, inner, is_wanted, described if is_about_inner else (shared,), depth_left - 1)
 
 
 def describing_fields(record: Json) -> Json:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from turnout.training.episodes import bodies, chat
+from turnout.training.episodes.definitions import Tools, is_definition, tools
 from turnout.training.episodes.episode import Episode, ModelCall
 from turnout.training.episodes.values import Json, decoded, first, first_filled
 from turnout.training.importing.readers.containers import Found, describing_fields, find, find_all
@@ -15,6 +16,7 @@ NAME = "conversations or model calls"
 REQUEST_FIELDS = ("request", "request_body", "requestBody", "req", "body", "input", "inputs", "kwargs")
 RESPONSE_FIELDS = ("response", "response_body", "responseBody", "response_obj", "res", "completion")
 OUTPUT_FIELDS = ("output", "outputs", "result")  # These may as well hold a verdict on a whole conversation.
+ONE_SIDED = "replies of a model whose request was not found"
 SNAPSHOT = "conversations that the next one repeats and continues"
 SESSION_FIELDS = ("session_id", "sessionId", "conversation_id", "thread_id", "run_id", "trace_id")
 
@@ -29,7 +31,9 @@ def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode | ModelCal
         item = None
         with skip_if_malformed(found.place, skips):
             item = _logged_call(found) or _conversation(found)
-        if isinstance(item, Episode):
+        if isinstance(item, Episode) and all(message.role == "assistant" for message in item.messages):
+            skips.add(ONE_SIDED, item.place)
+        elif isinstance(item, Episode):
             if held and _extends(item, held):
                 skips.add(SNAPSHOT, held.place)
             elif held:
@@ -89,6 +93,7 @@ def _conversation(found: Found) -> Episode | ModelCall:
     if field in (*RESPONSE_FIELDS, *OUTPUT_FIELDS) and (body := bodies.request_body(record)):
         return bodies.model_call(place, bodies.read_request(body), bodies.read_reply(record[field]), _fields(found))
     request = bodies.read_request(outer | record | {"messages": record[field]})
+    request.tools = request.tools or _tools_under_any_name(record, field)
     messages = request.messages
     if messages and messages[-1].role != "assistant":
         if (response := _response_beside(record, field)) is not None:
@@ -97,6 +102,14 @@ def _conversation(found: Found) -> Episode | ModelCall:
             steps = [index for index, message in enumerate(messages) if message.role == "assistant"]
             return ModelCall(place, messages, max(steps, default=len(messages)), request.tools, _fields(found))
     return Episode(place, messages, request.tools, outer | record)
+
+
+def _tools_under_any_name(record: Json, messages_field: str) -> Tools:
+    for name, value in record.items():
+        listed = None if name == messages_field else decoded(value)
+        if listed and isinstance(listed, list) and all(map(is_definition, listed)):
+            return tools(listed)
+    return {}
 
 
 def _response_beside(record: Json, messages_field: str) -> Any:

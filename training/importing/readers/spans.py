@@ -25,6 +25,7 @@ PARENT_FIELDS = (
     "parent_run_id span_parents references parent parentSpanContext"
 ).split()
 START_FIELDS = "startTimeUnixNano start_time_unix_nano startTime start_time started_at startedAt start_ns".split()
+END_FIELDS = [name.replace("start", "end") for name in START_FIELDS]
 NAME_FIELDS = ("name", "operationName", "span_name", "SpanName", "op_name")
 KIND_FIELDS = ("run_type", "span_type", "span_kind", "spanType", "type", "kind")
 ATTRIBUTES_FIELDS = ("attributes", "span_attributes", "SpanAttributes", "tags")
@@ -43,6 +44,7 @@ class Span:
     name: str
     kind: str  # The system's own word for it, such as GENERATION or llm.
     started: float  # Only its order among the spans of one trace means anything. 0 if unknown.
+    ended: float
     input: Any
     output: Any
     error: str | None  # None unless it failed.
@@ -78,7 +80,7 @@ def _is_span(record: Json) -> bool:
     if isinstance(record.get("context"), dict):
         record = record | record["context"]
     if first(record, SPAN_ID_FIELDS) is not None or record.get("run_type"):
-        return any(name in record for name in (*CONTENT_FIELDS, *NAME_FIELDS))
+        return any(name in record for name in (*CONTENT_FIELDS, *START_FIELDS))
     if first(record, TRACE_FIELDS) is None:
         return False
     is_timed = first(record, START_FIELDS) is not None
@@ -115,6 +117,7 @@ def _span(found: Found, parent: Span | None) -> Span:
         name=str(first(record, NAME_FIELDS) or attributes.get("name") or ""),
         kind=str(first(record, KIND_FIELDS) or attributes.get("type") or ""),
         started=_time(first(record, (*START_FIELDS, "timestamp", "Timestamp", "created"))),
+        ended=_time(first(record, END_FIELDS)),
         input=_unless_null(first(record, INPUT_FIELDS)),
         output=_unless_null(first(record, OUTPUT_FIELDS)),
         error=_error(record, attributes),
