@@ -16,14 +16,15 @@ import processes
 from workloads import text
 
 Json = dict[str, Any]
+Messages = list[Json]
 
 
-def made_runs() -> list[Json]:
+def made_runs() -> list[Messages]:
     """With about the lengths of tau-bench's: a long policy, 12 steps, and results that are JSON."""
     rng, runs = random.Random(0), []
     policy = {"role": "system", "content": text(rng, 1000)}
     for _ in range(200):
-        messages: list[Json] = [policy, {"role": "user", "content": text(rng, 20)}]
+        messages: Messages = [policy, {"role": "user", "content": text(rng, 20)}]
         for step in range(6):
             function = {"name": f"tool_{rng.randrange(14)}", "arguments": json.dumps({"id": rng.getrandbits(40)})}
             rows = [{"id": rng.getrandbits(40), "note": text(rng, 12)} for _ in range(rng.randrange(1, 12))]
@@ -33,30 +34,28 @@ def made_runs() -> list[Json]:
                 {"role": "assistant", "content": text(rng, 50)},
                 {"role": "user", "content": text(rng, 20)},
             ]
-        runs.append({"messages": messages})
+        runs.append(messages)
     return runs
 
 
-def tau_bench_runs(path: Path) -> list[Json]:
+def tau_bench_runs(path: Path) -> list[Messages]:
     data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-    return [{"messages": run.pop("traj")} | run for run in json.loads(data)]
+    return [run["traj"] for run in json.loads(data)]
 
 
-def conversations(run: Json, number: int) -> Iterator[Json]:
-    yield run | {"task_id": number}
+def conversations(messages: Messages, number: int) -> Iterator[Json]:
+    yield {"task_id": number, "messages": messages}
 
 
-def model_calls(run: Json, number: int) -> Iterator[Json]:
-    messages = run["messages"]
+def model_calls(messages: Messages, number: int) -> Iterator[Json]:
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
             response = {"id": f"{number}-{index}", "choices": [{"message": message}]}
             yield {"request": {"messages": messages[:index]}, "response": response}
 
 
-def spans(run: Json, number: int) -> Iterator[Json]:
+def spans(messages: Messages, number: int) -> Iterator[Json]:
     """OTLP, one span a line."""
-    messages = run["messages"]
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
             attributes = {"gen_ai.input.messages": messages[:index], "gen_ai.output.messages": [message]}
@@ -75,14 +74,15 @@ def spans(run: Json, number: int) -> Iterator[Json]:
 LAYOUTS = {layout.__name__: layout for layout in (conversations, model_calls, spans)}
 
 
-def write_traces(path: Path, runs: list[Json], layout: Callable[[Json, int], Iterator[Json]], size: float) -> None:
+def write_traces(
+    path: Path, runs: list[Messages], layout: Callable[[Messages, int], Iterator[Json]], size: float
+) -> None:
     """Each copy of a run gets a task of its own, so that none is dropped as a repeat."""
     with path.open("w") as stream:
         for number in count():
-            run = runs[number % len(runs)]
-            system, task, *rest = run["messages"]
+            system, task, *rest = runs[number % len(runs)]
             messages = [system, task | {"content": f"{task['content']} (ticket {number})"}, *rest]
-            stream.writelines(json.dumps(record) + "\n" for record in layout(run | {"messages": messages}, number))
+            stream.writelines(json.dumps(record) + "\n" for record in layout(messages, number))
             if stream.tell() >= size:
                 return
 
@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, help="One of tau-bench's result files, to copy in place of made runs.")
     args = parser.parse_args()
     runs = tau_bench_runs(args.runs) if args.runs else made_runs()
-    messages = (message for run in runs for message in run["messages"])
+    messages = (message for run in runs for message in run)
     called = {call["function"]["name"] for message in messages for call in message.get("tool_calls") or ()}
     with tempfile.TemporaryDirectory() as folder:
         traces, tools = Path(folder, "traces.jsonl"), Path(folder, "tools.json")

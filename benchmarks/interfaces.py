@@ -1,7 +1,6 @@
 """Each interface on a small input and on a large one. The model is a tiny one where its time is beside the point."""
 
 import argparse
-import gzip
 import json
 import random
 import subprocess
@@ -95,24 +94,6 @@ def dialects(args: argparse.Namespace, folder: Path) -> None:
             )
 
 
-def importing(args: argparse.Namespace, folder: Path) -> None:
-    """tau-bench's airline runs, repeated with a new first message each time."""
-    runs = [
-        run
-        for path in sorted(args.data.glob("trajectories/tau-bench/*airline*.json.gz"))
-        for run in json.loads(gzip.decompress(path.read_bytes()))
-    ]
-    lines = [json.dumps({"task_id": "NUMBER", "messages": run["traj"]}) + "\n" for run in runs]
-    for megabytes in args.megabytes:
-        with (folder / "traces.jsonl").open("w") as stream:
-            while stream.tell() < megabytes * 1e6:
-                stream.write(random.choice(lines).replace("NUMBER", str(stream.tell()), 1))
-        seconds = command(
-            f"import, {megabytes} MB", "import", folder / "traces.jsonl", "-o", folder / "out.jsonl", "--overwrite"
-        )
-        print(f"  {megabytes / seconds:.1f} MB/s in, and {(folder / 'out.jsonl').stat().st_size / 1e6:.0f} MB out")
-
-
 def write_cases(path: Path, count: int) -> None:
     rng = random.Random(0)
     rows = (
@@ -157,11 +138,9 @@ def apart_from_the_model(path: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (start_up, dialects, importing, training, cases)}
+    parts = {part.__name__: part for part in (start_up, dialects, training, cases)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=list(parts))
-    parser.add_argument("--data", type=Path)
-    parser.add_argument("--megabytes", type=int, nargs="+", default=[20, 1000])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tiny_model(Path(folder) / "model")

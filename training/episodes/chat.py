@@ -43,6 +43,8 @@ ROLE_FIELDS = ("role", "from", "speaker", "sender")
 CLASS_FIELDS = ("type", "_type", "message_type")
 CONTENT_FIELDS = ("content", "parts", "contents", "blocks", "items", "value", "text", "message")
 CALLS_FIELDS = ("tool_calls", "toolCalls", "function_calls", "function_call", "functionCall", "invalid_tool_calls")
+BODY_FIELDS = {*CONTENT_FIELDS, *CALLS_FIELDS}
+PLAIN_CALL_FIELDS = {"role", "content", "tool_calls"}
 PLAIN_RESULT_FIELDS = {"role", "content", "tool_call_id", "name"}
 WRAPPING_FIELDS = ("kwargs", "data", "message", "content", "payload")
 AUTHOR_FIELDS = ("info", "author")  # An object beside the content, which has the role.
@@ -98,7 +100,7 @@ def is_message(item: Any) -> bool:
         return False
     item = _unwrapped(item)
     if _role_of(item):
-        return any(field in item for field in (*CONTENT_FIELDS, *CALLS_FIELDS))
+        return not BODY_FIELDS.isdisjoint(item)
     return _has_prompt_parts(item) or (first(item, CALL_ID_FIELDS) is not None and classify(item)[0] != Kind.UNKNOWN)
 
 
@@ -115,7 +117,7 @@ def is_conversation(value: Any) -> bool:
     """Whether this is a list of messages. Some of its items may be thoughts, or of types that only a vendor knows."""
     if not isinstance(value, list) or not any(map(is_message, value[:5])):
         return False
-    return all(isinstance(item, dict) for item in value)
+    return set(map(type, value)) == {dict}
 
 
 class _Reader:
@@ -130,8 +132,14 @@ class _Reader:
             self.add_any_shape(item)
 
     def _added_quickly(self, item: Json) -> bool:
-        """Plain text in OpenAI's form, as most messages are. A log repeats each of them in every later request."""
+        """OpenAI's plainest form, which most messages have. A log repeats each of them in every later request."""
         role, text = item.get("role"), item.get("content")
+        if role == "assistant" and item.get("tool_calls") and item.keys() <= PLAIN_CALL_FIELDS:
+            is_plain = text is None or (type(text) is str and not text.startswith("[{"))
+            calls = _listed_calls(item) if is_plain else []
+            if calls:
+                self._add_step(text or "", calls)
+            return bool(calls)
         if type(text) is not str or not text:
             return False
         if role == "tool":
@@ -201,9 +209,6 @@ class _Reader:
             raise ValueError("a user's message has no content")
         content = _content_of(item)
         if isinstance(content, str):
-            if listed_calls and role == "assistant":
-                self._add_step(content, listed_calls)
-                return
             parts = [Part(Kind.TEXT, content)]
         else:
             parts = [read_part(part) for part in content]
@@ -236,7 +241,7 @@ class _Reader:
 
     def _add_step(self, text: str, calls: list[ToolCall], doubtful: bool = False) -> None:
         if calls:
-            self.called.update(call.name for call in calls)
+            self.called.update([call.name for call in calls])
         if text or calls:
             skip_reason = NOT_UNDERSTOOD if doubtful and not calls else None
             self.messages.append(Message("assistant", text, tuple(calls), skip_reason=skip_reason))

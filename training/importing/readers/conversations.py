@@ -30,7 +30,8 @@ def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode | ModelCal
     for found in find_all(_with_messages_gathered(records), _holds_messages, "messages", skips):
         item = None
         with skip_if_malformed(found.place, skips):
-            item = _logged_call(found) or _conversation(found)
+            field = _conversation_field(found.record)
+            item = _logged_call(found) if field is None else _conversation(found, field)
         if isinstance(item, Episode) and all(message.role == "assistant" for message in item.messages):
             skips.add(ONE_SIDED, item.place)
         elif isinstance(item, Episode):
@@ -75,21 +76,18 @@ def _request_in(record: Json) -> Json | None:
     return None
 
 
-def _logged_call(found: Found) -> ModelCall | None:
+def _logged_call(found: Found) -> ModelCall:
     record = found.record
-    body = None if _conversation_field(record) else _request_in(record)
-    if body is None:
-        return None
+    body = _request_in(record) or {}
     response = None if bodies.is_http_error(record) else first(record, (*RESPONSE_FIELDS, *OUTPUT_FIELDS))
     reply = bodies.read_reply(response)
     fields = found.outer_fields | describing_fields(record) | describing_fields(body)
     return bodies.model_call(found.place, bodies.read_request(body), reply, fields)
 
 
-def _conversation(found: Found) -> Episode | ModelCall:
+def _conversation(found: Found, field: str) -> Episode | ModelCall:
     """It is a model call after all if a reply lies beside its messages, or if it is a request with none."""
     place, record, outer = found
-    field = _conversation_field(record) or ""
     if field in (*RESPONSE_FIELDS, *OUTPUT_FIELDS) and (body := bodies.request_body(record)):
         return bodies.model_call(place, bodies.read_request(body), bodies.read_reply(record[field]), _fields(found))
     request = bodies.read_request(outer | record | {"messages": record[field]})
