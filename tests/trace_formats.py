@@ -281,6 +281,7 @@ HERMES = written(
 )
 REACT = written(lambda name, args: f"Thought: hm\nAction: {name}\nAction Input: {json.dumps(args)}", "Observation: %s")
 PRINTED = written(lambda name, args: f"FunctionToolCall(arguments={json.dumps(args)!r}, name={name!r})", "%s")
+FUNCTION_TAGS = written(lambda name, args: f"<function={name}>{json.dumps(args)}</function>", "%s")
 LANGGRAPH_JS = history(
     USER,
     lambda id_, name, args: {
@@ -342,6 +343,12 @@ def gemini_stream(message):
     parts = message["parts"] if len(message["parts"]) > 1 else [{"text": piece} for piece in halves(REPLY)]
     chunks = [{"candidates": [{"content": {"role": "model", "parts": [part]}}]} for part in parts]
     return [*chunks, {"candidates": [{"finishReason": "STOP"}]}]
+
+
+def ollama_stream(message):
+    pieces = [{"content": piece} for piece in halves(message["content"] or "")]
+    pieces.append({"tool_calls": message.get("tool_calls")})
+    return "\n".join(json.dumps({"message": piece, "done": "tool_calls" in piece}) for piece in pieces)
 
 
 def responses_stream(item):
@@ -408,6 +415,23 @@ def span_with_events(n, attributes, failed):
     return console_span(n, {}, failed) | {"events": listed}
 
 
+def zipkin_span(n, attributes, failed):
+    tags = attributes | ({"otel.status_code": "ERROR"} if failed else {})
+    return {"traceId": "t", "id": str(n), "timestamp": n, "tags": tags}
+
+
+def spans_and_log_records():
+    """The messages are in log records, which name their spans."""
+    spans = plain_spans(zipkin_span, [{"gen_ai.operation.name": "chat"}] * 3)
+    records = []
+    for span, (asked, replied) in zip(spans, views(OPENAI), strict=False):
+        logged = [(f"gen_ai.{message['role']}.message", message) for message in asked]
+        for name, body in [*logged, ("gen_ai.choice", {"message": replied})]:
+            value = {"stringValue": json.dumps(body)}
+            records.append({"traceId": "t", "spanId": span["id"], "eventName": name, "body": value})
+    return [{"resourceLogs": [{"scopeLogs": [{"logRecords": records}]}]}, *spans]
+
+
 def vercel_attributes(asked, replied):
     made = replied["content"] != REPLY
     reply = {"ai.response.toolCalls": json.dumps(replied["content"])} if made else {"ai.response.text": REPLY}
@@ -440,6 +464,8 @@ FLAGGED |= {
     "console exporter": plain_spans(console_span),
     "spans under a key": [{"spans": plain_spans(console_span)}],
     "jaeger": [{"data": [{"traceID": "t", "spans": plain_spans(jaeger_span)}], "total": 0}],
+    "zipkin": plain_spans(zipkin_span),
+    "log records": spans_and_log_records(),
     "table of spans": plain_spans(table_span),
     "span events": plain_spans(span_with_events, [{"asked": a, "replied": r} for a, r in views(OPENAI)]),
     "vercel spans": plain_spans(console_span, [vercel_attributes(*view) for view in views(VERCEL)]),
@@ -465,6 +491,8 @@ UNFLAGGED |= {
     "gemini": pairs(GEMINI, lambda replied: {"candidates": [{"content": replied}]}, "contents"),
     "gemini streamed": pairs(GEMINI, gemini_stream, "contents"),
     "chat streamed": pairs(OPENAI, lambda replied: events(chat_stream(replied))),
+    "ollama streamed": pairs(OPENAI, ollama_stream),
+    "function tags": [{"conversations": FUNCTION_TAGS}],
     "chat chunks": pairs(OPENAI, chat_stream),
     "responses streamed": pairs(RESPONSES, lambda replied: events(responses_stream(replied)), "input"),
     "responses chained": CHAINED,

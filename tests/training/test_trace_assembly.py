@@ -91,6 +91,13 @@ def test_a_hosted_tool_is_a_step_of_its_own(tmp_path, tool, output, name, works)
     assert cases[0].state["steps"] == [] and cases[1].state["last_call"] == name
 
 
+def test_tools_may_be_defined_among_the_messages_or_under_any_name(tmp_path):
+    as_messages = [{"role": "tool", "content": tool} for tool in formats.WRAPPED]
+    for record in (exchange([USER, *as_messages], OPENAI[1], None), {"log": OPENAI[:2], "specs": formats.WRAPPED}):
+        (case,), _ = import_records(tmp_path, [record])
+        assert case.state["steps"] == [] and case.questions["next_tool"].criteria["track"] == "Track a parcel"
+
+
 def test_a_namespace_offers_its_tools(tmp_path):
     tools = [
         {"type": "namespace", "name": "orders", "tools": TOOLS},
@@ -289,6 +296,12 @@ def test_a_simulated_users_own_tools_are_not_the_agents(tmp_path):
 def test_a_file_with_no_case_names_the_cause(tmp_path, records, cause):
     with pytest.raises(TurnoutError, match=cause):
         import_records(tmp_path, records)
+
+
+def test_a_reason_for_every_line_does_not_flood_the_summary(tmp_path):
+    odd = [[USER, {"role": f"guest {n}", "content": "Hi"}] for n in range(200)]
+    _, summary = import_records(tmp_path, [OPENAI, *odd])
+    assert "others, for further reasons: 150," in summary
 
 
 def test_documents_printed_among_other_output(tmp_path):

@@ -43,8 +43,5 @@ def _entries(message: Message, options: StateOptions) -> list[tuple[str, str]]:
 
 
 def _labels(case: Json) -> list[str]:
-    shared = case.get("soft_labels", {})
-    return [
-        f"{question}: {' and '.join(shared[question]) if question in shared else label}"
-        for question, label in case["labels"].items()
-    ]
+    shared = {question: " and ".join(shares) for question, shares in case.get("soft_labels", {}).items()}
+    return [f"{question}: {label}" for question, label in (case.get("labels", {}) | shared).items()]

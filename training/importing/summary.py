@@ -7,6 +7,7 @@ from typing import Any
 from turnout.training.cases.truth import OPINION, POST_ERROR
 
 MAX_PLACES = 5
+MAX_REASONS = 50  # A reason may quote a record, so a file could have one for each of its lines.
 MEANING_OF_TAGS = {
     POST_ERROR: "right after a tool call that failed",
     OPINION: "labelled with the upstream's answers, not with true outcomes",
@@ -21,6 +22,8 @@ class Skips:
         self._places: dict[str, list[str]] = defaultdict(list)
 
     def add(self, reason: str, place: str, count: int = 1) -> None:
+        if reason not in self.counts and len(self.counts) >= MAX_REASONS:
+            reason = "others, for further reasons"
         self.counts[reason] += count
         places = self._places[reason]
         if len(places) <= MAX_PLACES and place not in places:  # One more than is shown, to know that there are more.
