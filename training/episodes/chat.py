@@ -144,10 +144,10 @@ class _Reader:
             return False
         if role == "tool":
             call_id = item.get("tool_call_id")
-            is_plain = call_id and item.keys() <= PLAIN_RESULT_FIELDS and RESULT_ENVELOPE not in text[:40]
+            is_plain = bool(call_id) and item.keys() <= PLAIN_RESULT_FIELDS and RESULT_ENVELOPE not in text[:40]
             if is_plain:
                 self._add_results([Message("tool", text, call_id=call_id, name=item.get("name"))])
-            return bool(is_plain)
+            return is_plain
         if role in ("user", "assistant", "system") and len(item) == 2 and not text.startswith("[{"):
             self.messages.append(Message(role, text))
             return True
