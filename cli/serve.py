@@ -62,6 +62,14 @@ def serve(
             "AUDIT", "In fallback mode: the share of local answers that are checked against the upstream.", min=0, max=1
         ),
     ] = 0.02,
+    answer_when_down: Annotated[
+        bool,
+        _option(
+            "ANSWER_WHEN_DOWN",
+            "In fallback mode: if the upstream fails, give this model's answers with x_accept false, and no error.",
+            "--answer-when-down",
+        ),
+    ] = False,
     record: Annotated[
         Path | None, _option("RECORD", "Record requests and answers in this SQLite file, for `turnout import`.")
     ] = None,
@@ -88,6 +96,7 @@ def serve(
         upstream_model=upstream_model,
         upstream_timeout_s=upstream_timeout,
         audit_share=audit,
+        answer_when_down=answer_when_down,
         record=record,
         record_gib=record_gib,
         drain_timeout_s=drain_timeout,

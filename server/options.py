@@ -18,6 +18,7 @@ class ServerOptions:
     upstream_model: str | None = None
     upstream_timeout_s: float = 8.0  # TypeSafe's SDKs give up after 10, and should get our reply first.
     audit_share: float = 0.02
+    answer_when_down: bool = False  # If the upstream fails, the deferred questions get our answers, unaccepted.
     record: Path | None = None
     record_gib: float = 2.0
     read_timeout_s: float = 20.0  # For a request's headers, and for a pause in its body.
@@ -27,6 +28,8 @@ class ServerOptions:
     def __post_init__(self) -> None:
         if self.upstream_mode not in ("shadow", "fallback"):
             raise TurnoutError(f"--upstream-mode is {self.upstream_mode!r}. Choose shadow or fallback.")
+        if self.answer_when_down and self.upstream_mode != "fallback":
+            raise TurnoutError("--answer-when-down needs --upstream-mode fallback.")
         if self.upstream is None:
             if self.upstream_mode == "fallback":
                 raise TurnoutError("--upstream-mode fallback needs a server to fall back on. Give --upstream URL.")

@@ -31,6 +31,9 @@ class Reason(StrEnum):
     TOO_FEW_LABELS = "too_few_labels"
     BELOW_THRESHOLD = "below_threshold"
     POSSIBLE_MISS = "possible_miss"
+    # Only in fallback mode:
+    NOT_CALIBRATED = "not_calibrated"
+    NO_LOCAL_ANSWER = "no_local_answer"
 
 
 # These come from how a program words its requests, so they will come again, and the log says so once.

@@ -55,8 +55,8 @@ class LocalModel:
             await _without_stalling(exchange, exchange.parse)
         return list(exchange.call.request.questions) if exchange.call else []
 
-    async def try_to_decide(self, exchange: Exchange, *, in_background: bool = False) -> None:
-        """Answer those of the questions that the decider knows. The request must have been read."""
+    async def try_to_decide(self, exchange: Exchange, *, in_background: bool = False) -> bool:
+        """Answer those of the questions that the decider knows. The request must have been read. False if it failed."""
         call = exchange.parse()
         submit = partial(self._submit_known_questions, call)
         with self._failures_counted(exchange):
@@ -68,6 +68,8 @@ class LocalModel:
                 exchange.decision = await asyncio.wrap_future(pending)
             if not exchange.decision or len(exchange.decision.answers) < len(call.request.questions):
                 self._metrics.count_local_failure("unknown_question")
+            return True
+        return False
 
     def reply(self, exchange: Exchange, added_to_answers: Json | None = None) -> Reply:
         """The reply to a request whose every question was answered here."""

@@ -32,8 +32,9 @@ class SystemOneRequest(Request):
 # The replies are built as plain dicts. These models describe them, and the tests hold the two together.
 class Answer(BaseModel):
     x_accept: bool = Field(False, description="Only from a calibrated decider: whether this clears its threshold.")
-    x_reason: str = Field("", description="Only when `x_accept` is false: why, as a code such as `below_threshold`.")
+    x_reason: str = Field("", description="Why we did not accept or did not answer, as a code like `below_threshold`.")
     x_source: Literal["local", "upstream"] = Field("local", description="Only in fallback mode: who answered.")
+    x_upstream_failed: bool = Field(False, description="Only with --answer-when-down: this stands in for the upstream.")
 
 
 class NoulAnswer(Answer):

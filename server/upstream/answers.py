@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from turnout.heads.calibration.calibrator import Reason
 from turnout.heads.questions import Choice, MalformedAnswer, Noul
 from turnout.server.dialects.call import ApiCall, Json
 from turnout.server.exchange import Reply
@@ -54,6 +55,11 @@ def read_answers(call: ApiCall, reply: Reply, names: Collection[str]) -> Upstrea
     return read
 
 
+def as_deferred(answer: Json, reason: str) -> Json:
+    """The upstream's answer, with why it was asked. If it is another Turnout, its own verdict on its answer stands."""
+    return answer | {"x_source": "upstream"} | ({} if "x_accept" in answer else {"x_reason": reason})
+
+
 def relay_unread(reply: Reply) -> Reply:
     """The reply to a request that we could not read, such as one with images, with each answer's source marked."""
     envelope = _read_json(reply)
@@ -61,7 +67,7 @@ def relay_unread(reply: Reply) -> Reply:
         answers = envelope["answers"]
         for answer in answers.values() if isinstance(answers, dict) else answers:
             _check_against_itself(answer)
-            answer["x_source"] = "upstream"
+            answer |= as_deferred(answer, Reason.NO_LOCAL_ANSWER)
     return Reply(to_json(envelope))
 
 

@@ -130,6 +130,7 @@ def test_questions_that_were_never_learned_go_upstream_and_the_others_stay(knows
     assert [answers(reply)["sure"]["noul"] for reply in replies] == [0.75, 0.75]
     if mode == "fallback":
         assert [answer["x_source"] for answer in answers(replies[0]).values()] == ["upstream", "local"]
+        assert [answers(reply)["sure"]["x_reason"] for reply in replies] == ["unknown_question"] * 2
         assert [json.loads(sent) for _, sent in seen] == [alone, alone]
     with closing(sqlite3.connect(tmp_path / "db")) as database:
         ours = [list(json.loads(given or "{}")) for (given,) in database.execute("SELECT answers FROM requests")]
