@@ -26,6 +26,7 @@ app.command()(decide)
 app.command("import")(import_)
 app.command()(training.train)
 app.command()(training.calibrate)
+app.command()(judging.review)
 app.command("eval")(judging.eval_)
 
 

@@ -14,12 +14,13 @@ from turnout.heads.errors import TurnoutError
 from turnout.training.calibrating.findings import Finding
 from turnout.training.calibrating.fits import fit
 from turnout.training.calibrating.guards import Guards
+from turnout.training.cases.corrections import with_corrections
 from turnout.training.cases.masking import masked, were_masked
 from turnout.training.cases.seen import read_seen, unseen
 from turnout.training.cases.state_settings import commonest_settings, describe_change, describe_mixture
 from turnout.training.cases.table_settings import with_table_settings
 from turnout.training.cases.titles import Titles
-from turnout.training.cases.truth import MADE
+from turnout.training.cases.truth import stands_for_traffic
 from turnout.training.fitting.learned import repertoire_of
 from turnout.training.judging.bounds import check_max_error
 from turnout.training.judging.predictions import Local, Prediction, predict
@@ -37,7 +38,12 @@ def calibrate(
     with Decider(model, calibrated=False, **settings) as decider:
         found = decider.default.checkpoint
         masks_secrets = were_masked(cases) or bool(found.manifest and found.manifest.masks_secrets)
-        real = [masked(case) if masks_secrets else case for case in cases if MADE not in case.tags]
+        cases = with_corrections([masked(case) if masks_secrets else case for case in cases])
+        real = list(filter(stands_for_traffic, cases))
+        if not real:
+            raise TurnoutError(
+                "These cases were all made up, or picked by `turnout review`, so they are no fair sample."
+            )
         usable = unseen(real, read_seen(found))
         if not usable:
             raise TurnoutError(
@@ -46,7 +52,9 @@ def calibrate(
             )
         lines = []
         if left_out := len(cases) - len(usable):
-            lines.append(f"Left out {left_out:,} cases that it was trained on, or that were made up for training.")
+            lines.append(
+                f"Left out {left_out:,} cases that it was trained on, or that were made up or picked for training."
+            )
         earlier_agent_state = found.manifest.agent_state if found.manifest else None
         # The new thresholds hold for states like these cases', so their settings come before the decider's own.
         agent_state = commonest_settings(usable) or earlier_agent_state

@@ -9,23 +9,18 @@ from shutil import copyfile
 import numpy as np
 from peft import PeftModel
 
-from turnout.engine.models import weights
-from turnout.engine.models.room import token_limit
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
 from turnout.heads.errors import LoadError, TurnoutError
-from turnout.heads.formats.encoder_texts import EncoderTexts
-from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.matching.head import write_head
 from turnout.training.cases.truth import group_key, state_key
-from turnout.training.fitting.encoder import load_encoder_model
 from turnout.training.fitting.new_options import NewOptions
 from turnout.training.fitting.splits import check_groups, split
 from turnout.training.fitting.stages import TrainingRun, tune_encoder
 from turnout.training.matching.baseline import NGramBaseline
 from turnout.training.matching.bases import encoders_to_try
-from turnout.training.matching.encoding import Encoder
+from turnout.training.matching.encoding import Encoder, load_encoder
 from turnout.training.matching.question_fit import QuestionFit, WordsFit, fit_question, fit_words, is_gain
 from turnout.training.matching.rows import deal_folds, rows_by_key, rows_of
 from turnout.training.matching.tuning_format import TuningFormat
@@ -190,11 +185,8 @@ def _fit(
 
 
 def _load(base: BaseCheckpoint, run: Run, adapter: Path | None = None) -> Encoder:
-    assert base.encoder is not None
     run.work_on(base)
-    model = load_encoder_model(base, run.device, run.dtype, adapter)
-    vocabulary = Vocabulary(weights.load_tokenizer(base), token_limit(base, model.max_positions))
-    return Encoder(model, EncoderTexts(vocabulary, base.encoder))
+    return load_encoder(base, run.device, run.dtype, adapter)
 
 
 def _describe_folds(cases: Sequence[Case], folds: Mapping[str, int], test: Sequence[Case] | None) -> list[str]:

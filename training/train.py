@@ -20,12 +20,13 @@ from turnout.training.calibrate import write_calibration
 from turnout.training.calibrating.cross_fitted import as_served, cross_fitted_predictions
 from turnout.training.calibrating.findings import Finding
 from turnout.training.calibrating.guards import Guards
+from turnout.training.cases.corrections import with_corrections
 from turnout.training.cases.masking import masked, were_masked
 from turnout.training.cases.seen import read_seen
 from turnout.training.cases.state_settings import commonest_settings, describe_mixture
 from turnout.training.cases.table_settings import with_table_settings
 from turnout.training.cases.titles import Titles
-from turnout.training.cases.truth import MADE, seen_keys
+from turnout.training.cases.truth import seen_keys, stands_for_traffic
 from turnout.training.fitting.learned import repertoire_of
 from turnout.training.fitting.recipe import Recipe, choose_head
 from turnout.training.going_on import Earlier, Sources, with_earlier_cases
@@ -63,6 +64,7 @@ def train(
     masks_secrets = were_masked(cases)
     if masks_secrets:  # Live requests will be masked, so cases from other sources must be too.
         cases, test = list(map(masked, cases)), test and list(map(masked, test))
+    cases = with_corrections(cases)
     lines += describe_mixture(cases)
     if lines:
         log.info("\n".join(lines))
@@ -158,7 +160,7 @@ def _calibrate_and_test(fitted: Fitted, run: Run, seen: set[str]) -> tuple[list[
     log.info("Calibrating the probabilities on %s held-out cases, then testing.", f"{len(fitted.calibration):,}")
     directory, recipe = run.work.staged, run.recipe
     in_order = {id(case): case for case in (*fitted.calibration, *fitted.chosen_by, *fitted.learned_from)}
-    traffic = [case for case in in_order.values() if MADE not in case.tags]
+    traffic = [case for case in in_order.values() if stands_for_traffic(case)]
     titles = Titles(traffic)
     guards = Guards(traffic, titles)
     settings: dict[str, Any] = {"engine": "torch", "device": str(run.device), "dtype": recipe.dtype}

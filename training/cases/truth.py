@@ -14,6 +14,7 @@ from turnout.heads.questions import Question, as_text
 
 POST_ERROR = "post_error"
 MADE = "made"  # Tags a case that was made for training, and never happened.
+PICKED = "picked"  # Tags a case that was labelled because a decider was torn over it.
 OPINION = "opinion"  # Tags a case whose labels are another model's answers, and not what happened.
 
 
@@ -68,6 +69,11 @@ def read_labelled(paths: Iterable[Path]) -> list[Case]:
     if not cases:
         raise TurnoutError("There are no cases in these files.")
     return cases
+
+
+def stands_for_traffic(case: Case) -> bool:
+    """Only such cases may set thresholds and figures. The others are only learned from."""
+    return MADE not in case.tags and PICKED not in case.tags
 
 
 def is_post_error(case: Case) -> bool:

@@ -8,10 +8,11 @@ from turnout.engine.answer_file import Contents, answer_cases
 from turnout.engine.decider import Decider
 from turnout.heads.errors import TurnoutError
 from turnout.heads.outputs import only_writer_of
-from turnout.heads.questions import Answer, Noul, Question, Score, as_text
+from turnout.heads.questions import Answer, Question, Score
 from turnout.heads.textfiles import json_lines
 from turnout.training.deciding.asking import UnansweredTable
 from turnout.training.deciding.spreadsheets import check_fits, write_table
+from turnout.training.importing.readers.review import in_words
 from turnout.training.importing.readers.table import TableRow
 from turnout.training.importing.tables.cells import cell_text, plain
 
@@ -75,7 +76,7 @@ class AnsweredTable:
             answer = answers[name]
             outcome = question.top_in(answer)
             cells = {
-                "answer": _in_words(question, outcome),
+                "answer": in_words(question, outcome),
                 "probability": round(question.shares_in(answer)[outcome], DECIMALS),
                 "score": round(answer.get("score", 0), DECIMALS),
                 "accept": answer.get("x_accept"),
@@ -88,13 +89,6 @@ def _parts(question: Question, calibrated: bool) -> list[str]:
     """How the names of a question's columns end."""
     score = ["score"] if isinstance(question, Score) else []
     return ["answer", "probability", *score, *(["accept", "reason"] if calibrated else [])]
-
-
-def _in_words(question: Question, outcome: str) -> str:
-    """As a label column would have it, so that corrected answers can be imported."""
-    if isinstance(question, Noul):
-        return "yes" if question.label_of(outcome) else "no"
-    return as_text(question.described_outcomes()[outcome]) if isinstance(question, Score) else outcome
 
 
 def _cells_beyond(row: TableRow, width: int) -> list[Any]:

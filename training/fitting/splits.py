@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
-from turnout.training.cases.truth import MADE, group_key, state_key, truths
+from turnout.training.cases.truth import PICKED, group_key, stands_for_traffic, state_key, truths
 
 MIN_GROUPS = 8
 IN_EVERY_SPLIT = 10  # A label with this many groups is in each split, however small that split's share is.
@@ -27,7 +27,7 @@ class Splits:
     validation: list[Case]
     calibration: list[Case]
     test: list[Case]
-    made_left_out: int  # Made cases whose group was held out.
+    made_left_out: int  # Made and picked cases whose group was held out.
 
     def describe(self) -> list[str]:
         parts = {name: getattr(self, name) for name in ("training", *reversed(HELD_OUT))}
@@ -40,16 +40,20 @@ class Splits:
             if copies := sum(state_key(case) in trained for case in parts[name]):
                 lines.append(f"{copies:,} {name} cases have a state that is also in the training split")
         if self.made_left_out:
-            lines.append(f"{self.made_left_out:,} made-up cases are not used, since their groups are held out")
+            lines.append(
+                f"{self.made_left_out:,} made-up or picked cases are not used, since their groups are held out"
+            )
         return lines
 
 
 def check_groups(cases: Sequence[Case], test: Sequence[Case] | None) -> None:
     groups = set(map(group_key, cases))
-    if len(groups) < MIN_GROUPS:
+    unpicked = {group_key(case) for case in cases if PICKED not in case.tags}
+    if len(unpicked) < MIN_GROUPS:
+        besides = "" if unpicked == groups else " besides those that `turnout review` picked"
         raise TurnoutError(
-            f"These cases form {len(groups)} groups, and training needs at least {MIN_GROUPS}: whole groups are held "
-            "out to measure the result. Add more tasks, or import with a finer --group-by."
+            f"These cases form {len(unpicked)} groups{besides}, and training needs at least {MIN_GROUPS}: "
+            "whole groups are held out to measure the result. Add more tasks, or import with a finer --group-by."
         )
     if shared := [case.group for case in test or () if case.group is not None and group_key(case) in groups]:
         raise TurnoutError(f"The group {shared[0]!r} is in both the test file and the training files.")
@@ -70,7 +74,8 @@ def split(
     `trained_on` has the keys of groups that the starting weights have seen, which can only be trained on again.
     """
     check_groups(cases, test)
-    groups = {key: some for key, some in by_group(cases).items() if key not in trained_on}
+    can_judge = {group_key(case) for case in cases if PICKED not in case.tags} - set(trained_on)
+    groups = {key: some for key, some in by_group(cases).items() if key in can_judge}
     if len(groups) < MIN_GROUPS:
         raise TurnoutError(
             f"Only {len(groups)} groups of these cases are new to the decider, and at least {MIN_GROUPS} are needed to "
@@ -84,9 +89,9 @@ def split(
     parts, made = {"test": list(test or ())}, 0
     for name, keys in _deal(by_rarest_label(groups, random.Random(seed)), shares).items():
         chosen = [case for key in keys for case in groups[key]]
-        parts[name] = [case for case in chosen if name == "training" or MADE not in case.tags]
+        parts[name] = [case for case in chosen if name == "training" or stands_for_traffic(case)]
         made += len(chosen) - len(parts[name])
-    parts["training"] += [case for case in cases if trained_on and group_key(case) in trained_on]
+    parts["training"] += [case for case in cases if group_key(case) not in can_judge]
     return Splits(**parts, made_left_out=made)
 
 

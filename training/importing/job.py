@@ -13,7 +13,7 @@ from turnout.heads.errors import TurnoutError
 from turnout.heads.outputs import only_writer_of, whole_or_not_at_all
 from turnout.heads.recording import is_sqlite
 from turnout.training.importing.masking import masked_case
-from turnout.training.importing.readers import jev_harness, recording, table
+from turnout.training.importing.readers import jev_harness, recording, review, table
 from turnout.training.importing.recognising import trace_reader_of
 from turnout.training.importing.steps import Asking
 from turnout.training.importing.summary import Summary
@@ -44,6 +44,7 @@ class Import:
         self._tables = TableImport(self.tables, self.group_by, self.state.mask_secrets, self._summary)
         self._recordings: list[Path] = []
         self._harness_logs: list[Path] = []
+        self._reviews: list[Path] = []
         self._traces = TraceImport(
             state=self.state,
             asking=self.asking,
@@ -76,6 +77,8 @@ class Import:
 
     def cases(self) -> Iterator[dict[str, Any]]:
         yield from self._tables.cases()
+        for path in self._reviews:
+            yield from review.cases(path, self.tables.files, self._summary)
         yield from self._logged_cases()
         yield from self._traces.cases()
 
@@ -100,6 +103,9 @@ class Import:
         if jev_harness.is_log(path):
             self._harness_logs.append(path)
             return jev_harness.NAME
+        if review.is_review(path, self.tables.files):
+            self._reviews.append(path)
+            return review.NAME
         if reader := trace_reader_of(path, self._tables.has_its_columns, self.tables.name_columns):
             self._traces.readers[path] = reader
             return reader.NAME

@@ -4,13 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from turnout.training.cases.truth import OPINION, POST_ERROR
+from turnout.training.cases.corrections import CORRECTION
+from turnout.training.cases.truth import OPINION, PICKED, POST_ERROR
 
 MAX_PLACES = 5
 MAX_REASONS = 50  # A reason may quote a record, so a file could have one for each of its lines.
 MEANING_OF_TAGS = {
     POST_ERROR: "right after a tool call that failed",
     OPINION: "labelled with the upstream's answers, not with true outcomes",
+    CORRECTION: "whose labels will replace the old ones",
+    PICKED: "to learn from, which will set no threshold",
 }
 
 
@@ -74,7 +77,7 @@ class Summary:
         for question, count in self._labels_by_question.items():
             lines.append(f"  {count:,} with an answer to the question {question!r}")
         for tag, count in self._cases_by_tag.items():
-            lines.append(f"  {count:,} {MEANING_OF_TAGS[tag]} (tagged {tag})")
+            lines.append(f"  {count:,} {MEANING_OF_TAGS.get(tag, 'with a tag of their own')} (tagged {tag})")
         if self.outcomes_compared:
             lines.append(
                 f"The upstream was right on {self.outcomes_upstream_got_right:,} of the "

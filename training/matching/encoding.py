@@ -3,21 +3,27 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from turnout.engine.models import weights
+from turnout.engine.models.room import token_limit
 from turnout.engine.results import ResultCache, result_key
+from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.errors import TurnoutError
 from turnout.heads.formats.encoder_texts import EncoderTexts
 from turnout.heads.formats.match import MatchOptions, MatchReader, encode_options
+from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.matching.comparing import FieldVectors
 from turnout.heads.matching.head import Layout
 from turnout.heads.matching.scorers import Vector
 from turnout.heads.matching.words import Words
 from turnout.heads.segments import Segment
+from turnout.training.fitting.encoder import load_encoder_model
 from turnout.training.fitting.trainable import TrainableModel, mixed_precision
 from turnout.training.matching.lessons import Lessons
 from turnout.training.matching.ngram_fit import REMEMBERED_TEXTS
@@ -111,3 +117,12 @@ class Encoder:
                 found[key] = reads.to("cpu", copy=True)  # A copy, so that it does not keep its whole pass alive.
                 self._cache.put(key, found[key])
         return {segment: found[key] for segment, key in keys.items()}
+
+
+def load_encoder(
+    base: BaseCheckpoint, device: torch.device, dtype: torch.dtype, adapter: Path | None = None
+) -> Encoder:
+    assert base.encoder is not None
+    model = load_encoder_model(base, device, dtype, adapter)
+    vocabulary = Vocabulary(weights.load_tokenizer(base), token_limit(base, model.max_positions))
+    return Encoder(model, EncoderTexts(vocabulary, base.encoder))

@@ -10,7 +10,7 @@ from turnout.heads.cases import Case
 from turnout.heads.matching.head import question_keys
 from turnout.heads.questions import Question
 from turnout.training.cases.titles import RECURRING_GROUPS
-from turnout.training.cases.truth import MADE, Truth, group_key, truths
+from turnout.training.cases.truth import Truth, group_key, stands_for_traffic, truths
 from turnout.training.fitting.splits import by_group, by_rarest_label
 
 NO_FOLD = -1  # Of a row that every fold learns from.
@@ -36,7 +36,7 @@ class Row:
 
     @property
     def is_real(self) -> bool:
-        return MADE not in self.case.tags
+        return stands_for_traffic(self.case)
 
 
 def deal_folds(cases: Sequence[Case], seed: int) -> dict[str, int]:

@@ -1,0 +1,1 @@
+"""`turnout review`: a decider's mistakes, doubtful labels and the cases to label next, as a table to fill in."""

@@ -1,0 +1,57 @@
+"""Answers to the cases that a decider learned from. It would only repeat their labels, the wrong ones too."""
+
+import logging
+from collections.abc import Sequence
+
+from turnout.engine.models import weights
+from turnout.heads.bases.base import BaseCheckpoint
+from turnout.heads.cases import Case
+from turnout.heads.errors import TurnoutError
+from turnout.training.calibrating.cross_fitted import cross_fitted_predictions
+from turnout.training.cases.titles import Titles
+from turnout.training.cases.truth import group_key
+from turnout.training.fitting.splits import MIN_GROUPS
+from turnout.training.judging.predictions import Prediction
+from turnout.training.matching.bases import encoders_to_try
+from turnout.training.matching.encoding import load_encoder
+from turnout.training.matching.question_fit import fit_question, fit_words
+from turnout.training.matching.rows import deal_folds, rows_by_key, rows_of
+from turnout.training.run import whole_model
+
+log = logging.getLogger(__name__)
+
+SEED = 0
+
+
+def out_of_fold(
+    cases: Sequence[Case], base: BaseCheckpoint | None, device_name: str, dtype_name: str
+) -> tuple[list[Prediction], str]:
+    """Each case's answers from a match head that lacked its fold, and the name of the encoder under those heads.
+
+    `base` is that encoder, or None for one that suits the texts. It runs without any adapter, which would have seen
+    these labels.
+    """
+    if (groups := len(set(map(group_key, cases)))) < MIN_GROUPS:
+        raise TurnoutError(
+            f"The decider learned from these cases, so each must be judged by the others, and {groups} groups are too "
+            "few for that. Pass all the files that it was trained on."
+        )
+    # Training neither judges a picked case nor learns from one of weight 0, but here every label is in question.
+    plain = [case.model_copy(update={"tags": [], "weight": case.weight or 1.0}) for case in cases]
+    by_key = rows_by_key(rows_of(plain, deal_folds(plain, SEED)))
+    words = [fit_words(key, rows, SEED) for key, rows in by_key.items()]
+    device = weights.choose_device(device_name)
+    if base is None:
+        texts = {text for fit in words for text in fit.encoded_texts}
+        base = whole_model(encoders_to_try(texts, device.type, quickly=True)[0])
+    if base.encoder is None:
+        raise TurnoutError(f"--encoder must be a sentence encoder, and {base.source.name} is not one.")
+    log.info("Judging each of %s cases by the others, on %s.", f"{len(cases):,}", base.source.name)
+    encoder = load_encoder(base, device, weights.choose_dtype(dtype_name, device))
+    original = {id(copy): case for copy, case in zip(plain, cases, strict=True)}
+    outcomes = {}
+    for fit in words:
+        for number, outcome in fit_question(fit, encoder, SEED).outcomes.items():
+            row = fit.lessons.rows[number]
+            outcomes[id(original[id(row.case)]), row.name] = outcome
+    return cross_fitted_predictions(cases, outcomes, Titles(cases)), base.source.short_name
