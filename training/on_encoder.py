@@ -29,6 +29,8 @@ from turnout.training.run import Fitted, Run, free_memory, whole_model, write_ad
 log = logging.getLogger(__name__)
 
 LEAST_ERROR_WORTH_WORK = 0.02  # A head that errs less gets no larger encoder, and no tuning.
+LEAST_GAIN_OVER_WORDS = 0.03  # Where one encoder adds less accuracy than this, another is not tried.
+LEAST_GAIN = 0.01  # The share of the loss that a dearer encoder must save, beyond what chance explains.
 # Tuning needs cases of its own to be judged on. With fewer groups, holding those out costs more than tuning gains.
 MIN_GROUPS_FOR_TUNING = 2000
 ADAPTER_FILES = (folder.ADAPTER, folder.ADAPTER_CONFIG)
@@ -47,13 +49,23 @@ class _Trial:
         rights = [right for fit in self.fits.values() for right in fit.rights.values()]
         return float(np.mean(rights)) if rights else 1.0
 
+    @property
+    def gain_over_words(self) -> float:
+        """How much of its accuracy it owes to the encoder."""
+        by_words = [
+            fit.words.tops[number] == fit.words.lessons.rows[number].truth.label
+            for fit in self.fits.values()
+            for number in fit.rights
+        ]
+        return self.accuracy - float(np.mean(by_words)) if by_words else 0.0
+
     def beats(self, other: "_Trial") -> bool:
-        """By the log loss of the held-out answers that both have."""
+        """By the log loss of the held-out answers that both have, and by enough to pay for a dearer encoder."""
         gains, groups = [], []
         for key, fit in self.fits.items():
             theirs, rows = other.fits[key].losses, fit.words.lessons.rows
             for number, loss in fit.losses.items():
-                gains.append(theirs[number] - loss)
+                gains.append((1 - LEAST_GAIN) * theirs[number] - loss)
                 groups.append(rows[number].group)
         return is_gain(gains, groups)
 
@@ -127,7 +139,7 @@ def _best_of_default_encoders(words: Mapping[str, WordsFit], run: Run) -> _Trial
     base = whole_model(first)
     best = _fit(words, base, _load(base, run), run)
     for name in others:
-        if 1 - best.accuracy < LEAST_ERROR_WORTH_WORK:
+        if 1 - best.accuracy < LEAST_ERROR_WORTH_WORK or best.gain_over_words < LEAST_GAIN_OVER_WORDS:
             break
         try:
             base = whole_model(name)
@@ -137,8 +149,7 @@ def _best_of_default_encoders(words: Mapping[str, WordsFit], run: Run) -> _Trial
         free_memory()
         trial = _fit(words, base, _load(base, run), run)
         best = trial if trial.beats(best) else best
-    if others:
-        log.info("Using %s. Pass --base to choose another encoder.", best.base.source.name)
+    log.info("Using %s. To choose another encoder, pass --base.", best.base.source.name)
     return best
 
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from turnout.heads.matching.words import Words
+from turnout.heads.matching.words import Words, crossed
 
 Vector = NDArray[np.float32]
 Keys = NDArray[np.int64]  # An n-gram's block in the upper half, and its hash in the lower.
-BLOCK_SHIFT = 32
+BLOCK_SHIFT, BLOCKS_PER_TEXT = 32, 3
 OVERLAP_STEPS = (0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
 
 
@@ -23,8 +23,12 @@ OVERLAP_STEPS = (0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
 class NGrams:
     """One request's n-grams, in blocks. Each block is scaled to one length, and then by a weight that is learned.
 
-    With `n` texts, the blocks are each text's words and pairs (0 to n - 1), each text's runs of letters (n to 2n - 1),
-    and how far the first text repeats each of the others (2n), as a proposed call may repeat one that just failed.
+    With `n` texts, there are 3n + 1 blocks:
+    - Each text's words and pairs of words.
+    - Each text's runs of letters.
+    - Each text's words, crossed with the first word of the first text. That word is often a kind, such as the tool
+      of a proposed call, and what the other words mean depends on it.
+    - How far the first text repeats each of the others, as a proposed call may repeat one that has just failed.
     """
 
     keys: Keys  # Ascending, and distinct.
@@ -35,7 +39,10 @@ class NGrams:
         blocks = {number: text.words_and_pairs for number, text in enumerate(texts) if text.text}
         if with_letters:
             blocks |= {len(texts) + number: texts[number].letter_runs for number in blocks}
-        blocks[2 * len(texts)] = _overlaps(texts)
+        if len(texts[0].words):
+            others = [number for number in range(1, len(texts)) if texts[number].text]
+            blocks |= {2 * len(texts) + number: crossed(texts[0].words[0], texts[number].words) for number in others}
+        blocks[BLOCKS_PER_TEXT * len(texts)] = _overlaps(texts)
         keys = [hashes.astype(np.int64) | (block << BLOCK_SHIFT) for block, hashes in blocks.items()]
         return cls(*np.unique(np.concatenate(keys), return_counts=True))
 

@@ -16,6 +16,7 @@ from turnout.heads.calibration.guard import ONE_CHARACTER_WORDS, Hashes
 # Each mark of punctuation is a word, since it matters in code. So is each character of a script without spaces.
 _WORD = re.compile(f"[{ONE_CHARACTER_WORDS}]|[^\\W_{ONE_CHARACTER_WORDS}]+|\\S")
 _LONG_NUMBER = re.compile(r"\d{4,}")  # An id or a time never comes again. A status code or an amount may.
+_AMOUNT = re.compile(r"(?<![\w.])[1-9]\d\d?\b")
 _NUMBER = re.compile(r"-?\d{1,30}(\.\d+)?")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _JOINERS = re.compile(r"(?<=\w)[_.\-]+(?=\w)")
@@ -36,13 +37,15 @@ class Words:
         return _LONG_NUMBER.sub("0000", self.text.casefold())
 
     @cached_property
-    def _hashed_words(self) -> Hashes:
-        return _hashed(_WORD.findall(self._folded))
+    def words(self) -> Hashes:
+        """In order, and then the size of each number, so that 120 and 135 have something in common."""
+        sizes = [f"{digits[0]} of {len(digits)} digits" for digits in _AMOUNT.findall(self._folded)]
+        return _hashed(_WORD.findall(self._folded) + sizes)
 
     @cached_property
     def words_and_pairs(self) -> Hashes:
         """With repeats. A text that is one number also gets the bands that it falls in, so near numbers are alike."""
-        words = self._hashed_words
+        words = self.words
         parts = [words, words[:-1] * _MIXER + words[1:]]
         if _NUMBER.fullmatch(self.text):
             number = float(self.text)
@@ -64,13 +67,18 @@ class Words:
 
     @cached_property
     def distinct_words(self) -> frozenset[int]:
-        return frozenset(self._hashed_words.tolist())
+        return frozenset(self.words.tolist())
 
     @cached_property
     def stems(self) -> frozenset[str]:
         """For comparing a text with an option. Punctuation is left out."""
         words = _WORD.findall(_CAMEL_CASE.sub(" ", self.text).casefold())
         return frozenset(word[:STEM_LETTERS] for word in words if word.isalnum())
+
+
+def crossed(word: np.uint32, others: Hashes) -> Hashes:
+    """A hash for each of `others` together with `word`."""
+    return others * _MIXER + word
 
 
 def spelt_out(name: str) -> str:

@@ -8,7 +8,7 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from turnout.heads.matching.scorers import BLOCK_SHIFT, NGrams, NGramScorer, Vector
+from turnout.heads.matching.scorers import BLOCK_SHIFT, BLOCKS_PER_TEXT, NGrams, NGramScorer, Vector
 from turnout.heads.matching.words import Words
 from turnout.training.matching import ridge
 from turnout.training.matching.lessons import Indices, Lessons
@@ -65,8 +65,8 @@ def fit_ngrams(lessons: Lessons, seed: int) -> NGramFit:
         rarities=rarities[np.append(kept, -1)],
         table=np.pad(by_key @ votes[-1], ((0, 1), (0, 0))).astype(np.float16),
     )
-    words, letters = block_weights[:-1].reshape(2, -1)
-    return NGramFit(scorer, (words + letters)[:-1], held_out)
+    text_weights = block_weights[:-1].reshape(BLOCKS_PER_TEXT, -1).sum(0)
+    return NGramFit(scorer, text_weights[:-1], held_out)
 
 
 def held_out_tops(lessons: Lessons, fit: NGramFit) -> list[str | None]:
@@ -104,7 +104,7 @@ def _tune_blocks(lessons: Lessons, matrix: csr_array, blocks: Indices, seed: int
     sample = ridge.tuning_sample(lessons, seed)
     sampled = matrix[sample].tocsc()
     present = np.unique(blocks[np.diff(sampled.indptr) > 0])
-    weights = np.zeros(2 * len(lessons.texts[0]) + 1, np.float32)
+    weights = np.zeros(BLOCKS_PER_TEXT * len(lessons.texts[0]) + 1, np.float32)
     if not len(present):  # Every state is empty.
         return weights, USUAL_PENALTY
     grams = torch.stack([_gram(sampled[:, np.flatnonzero(blocks == block)]) for block in present])

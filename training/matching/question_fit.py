@@ -23,6 +23,7 @@ from turnout.training.matching.rows import Row
 
 MAX_ENCODED_FIELDS = 3
 LEAST_FIELD_SHARE = 0.2  # Of the best field's weight. Each field that the encoder reads costs a request time.
+MOST_CATEGORIES = 100  # A field with fewer values, each of which recurs, is a category, which n-grams learn as well.
 LEAST_PROBABILITY = 1e-4  # In a comparison, so that one wrong label cannot decide it.
 
 
@@ -79,7 +80,10 @@ def _fields_to_encode(lessons: Lessons, weights: Vector) -> list[str]:
     """The prose whose words matter most. An array as a whole is left to the n-grams, as it is long and never cached."""
     fields = lessons.layout.fields
     presence = np.mean([[bool(text) for text in texts[:-1]] for texts in lessons.texts], axis=0)
-    is_prose = (lessons.characters >= PROSE_CHARACTERS) & np.array([f"{name}[-1]" not in fields for name in fields])
+    distinct = np.array([len({texts[place] for texts in lessons.texts}) for place in range(len(fields))])
+    is_category = distinct < min(MOST_CATEGORIES, len(lessons.texts) / 4)
+    is_array = np.array([f"{name}[-1]" in fields for name in fields])
+    is_prose = (lessons.characters >= PROSE_CHARACTERS) & ~is_category & ~is_array
     worths = weights * presence * (is_prose if is_prose.any() else 1)
     best_first = np.argsort(-worths, kind="stable")[:MAX_ENCODED_FIELDS]
     return [fields[place] for place in best_first if worths[place] >= LEAST_FIELD_SHARE * worths.max()]
