@@ -151,11 +151,12 @@ def main() -> None:
     logging.getLogger("turnout").setLevel(logging.INFO)
     args.output.mkdir(parents=True, exist_ok=True)
 
-    rounds = []
+    rounds: list[list[dict[str, Any]]] = []
     for cases, test in TASKS[args.task](args):
         started = time.perf_counter()
         ours = train(cases, args.output / "decider", Recipe(frozen=args.frozen), test, overwrite=True)
-        results = [ours | {"seconds": time.perf_counter() - started, "thresholds": list(map(str, ours["thresholds"]))}]
+        ours |= {"seconds": time.perf_counter() - started, "thresholds": list(map(str, ours["thresholds"]))}
+        results = [ours]
         for name in args.peer:
             started = time.perf_counter()
             results.append(evaluate(peer(name)(cases), test) | {"seconds": time.perf_counter() - started})
@@ -163,10 +164,10 @@ def main() -> None:
         print(*(f"{result['model']}: {result['seconds']:.0f} s to train and test" for result in results), sep="\n")
         rounds.append(results)
     (args.output / "results.json").write_text(json.dumps(rounds, indent=1))
-    for results in zip(*rounds, strict=True):
-        figures = [result["slices"]["all"] for result in results]
+    for one_model in zip(*rounds, strict=True):
+        figures = [result["slices"]["all"] for result in one_model]
         accuracy = np.average([each["accuracy"] for each in figures], weights=[each["labels"] for each in figures])
-        print(f"{results[0]['model']}: accuracy {accuracy:.4f} over {len(figures)} division(s)")
+        print(f"{one_model[0]['model']}: accuracy {accuracy:.4f} over {len(figures)} division(s)")
 
 
 if __name__ == "__main__":

@@ -132,10 +132,9 @@ class MatchFormat(Format):
             part = self._part_for(name, question)
             layout, asked = part.layout, asked_text(question, part.layout.key)
             self.vocabulary.refuse_if_huge(asked)
-            texts = [words_of(text) for text in arrange(state, asked, layout.fields)]
-            windows = [
-                segments_of(texts[layout.fields.index(field)].text, layout.by_token) for field in layout.encoded_fields
-            ]
+            arranged = arrange(state, asked, layout.fields)
+            texts = [words_of(text) for text in arranged]
+            windows = [segments_of(text, layout.by_token) for text in layout.texts_to_encode(arranged)]
             yield MatchReadout(
                 question,
                 [segment for segments in windows for segment in segments],

@@ -49,6 +49,13 @@ class Layout(Schema):
     def _column_of(self) -> dict[str, int]:
         return {outcome: column for column, outcome in enumerate(self.columns)}
 
+    def texts_to_encode(self, texts: Sequence[str]) -> list[str]:
+        """Of those that `arrange` gives. A state with none of the encoded fields has its likeliest other one read."""
+        chosen = [texts[self.fields.index(name)] for name in self.encoded_fields]
+        if not any(chosen):
+            chosen[0] = next(filter(None, texts), "")
+        return chosen
+
     def columns_of(self, outcomes: Sequence[str]) -> NDArray[np.int64]:
         """-1 for an outcome that has none."""
         return np.array([self._column_of.get(digest(outcome), -1) for outcome in outcomes])

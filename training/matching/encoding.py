@@ -85,13 +85,12 @@ class Encoder:
 
     def _batches(self, lessons: Lessons, layout: Layout) -> Iterator[list[_Reading]]:
         segments_of = lru_cache(REMEMBERED_TEXTS)(self._reader.field_segments)
-        places = [layout.fields.index(name) for name in layout.encoded_fields]
         batch: list[_Reading] = []
         tokens, lists = 0, set()
         for lesson, texts in enumerate(lessons.texts):
             row = lessons.rows[lesson] if lesson < len(lessons.rows) else None
             try:
-                fields = [segments_of(texts[place], layout.by_token) for place in places]
+                fields = [segments_of(text, layout.by_token) for text in layout.texts_to_encode(texts)]
                 options = self._reader.options(row.question, layout) if row else None
             except TurnoutError as error:
                 raise TurnoutError(f"Case {row.case.id!r}: {error}" if row else str(error)) from None

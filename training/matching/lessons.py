@@ -67,7 +67,7 @@ def lessons_of(key: str, rows: Sequence[Row]) -> Lessons:
     asked = [asked_text(row.question, key) for row in rows]
     groups = np.unique([row.group for row in rows], return_inverse=True)[1]
     lengths = _lengths_by_field(rows, states, asked)
-    fields = sorted(lengths, key=lambda name: _likely_importance(name, lengths[name]), reverse=True)
+    fields = sorted(lengths, key=lambda name: _likely_importance(name, lengths[name], len(rows)), reverse=True)
     texts = [arrange(state, own, fields) for state, own in zip(states, asked, strict=True)]
 
     folds = np.array([row.fold for row in rows])
@@ -93,7 +93,7 @@ def lessons_of(key: str, rows: Sequence[Row]) -> Lessons:
     return Lessons(
         rows=rows,
         layout=layout,
-        characters=np.array([lengths[name] for name in fields], np.float32),
+        characters=np.array([np.mean(lengths[name]) for name in fields], np.float32),
         texts=texts + [[text, ""] for text in examples],
         targets=np.concatenate([targets, np.eye(len(examples), len(outcomes) + 1, dtype=np.float32)]),
         weights=np.array([row.weight for row in rows] + [1.0] * len(examples), np.float32),
@@ -104,8 +104,10 @@ def lessons_of(key: str, rows: Sequence[Row]) -> Lessons:
     )
 
 
-def _lengths_by_field(rows: Sequence[Row], states: Sequence[dict[str, str]], asked: Sequence[str]) -> dict[str, float]:
-    """The mean length of each field that is common enough to be read apart."""
+def _lengths_by_field(
+    rows: Sequence[Row], states: Sequence[dict[str, str]], asked: Sequence[str]
+) -> dict[str, list[int]]:
+    """For each field that is common enough to be read apart, its length in each row that has it."""
     groups: dict[str, set[str]] = defaultdict(set)
     lengths: dict[str, list[int]] = defaultdict(list)
     for row, state, own in zip(rows, states, asked, strict=True):
@@ -116,12 +118,14 @@ def _lengths_by_field(rows: Sequence[Row], states: Sequence[dict[str, str]], ask
     common = [name for name in groups if len(groups[name]) >= least]
     # The most text first, so that in a table of many columns, the prose is never among the rest.
     common.sort(key=lambda name: -sum(lengths[name]))
-    return {name: float(np.mean(lengths[name])) for name in common[:MAX_FIELDS]} or {STATE: PROSE_CHARACTERS}
+    return {name: lengths[name] for name in common[:MAX_FIELDS]} or {STATE: [PROSE_CHARACTERS]}
 
 
-def _likely_importance(name: str, characters: float) -> tuple[bool, bool, float]:
-    """What the question itself shows, then the newest of a list of texts, and then the longer before the shorter."""
-    return name == QUESTION, name.endswith("[-1]") and characters >= 2 * PROSE_CHARACTERS, characters
+def _likely_importance(name: str, lengths: Sequence[int], rows: int) -> tuple[bool, bool, bool, float]:
+    """What the question shows, then what most rows have. Of those, the newest of a list of texts, then the longest."""
+    characters = float(np.mean(lengths))
+    is_newest_text = name.endswith("[-1]") and characters >= 2 * PROSE_CHARACTERS
+    return name == QUESTION, 3 * len(lengths) >= rows, is_newest_text, characters
 
 
 def _columns(

@@ -38,8 +38,7 @@ class WordsFit:
 
     @property
     def encoded_texts(self) -> set[str]:
-        places = [self.layout.fields.index(name) for name in self.layout.encoded_fields]
-        return {texts[place] for texts in self.lessons.texts for place in places}
+        return {text for texts in self.lessons.texts for text in self.layout.texts_to_encode(texts)}
 
 
 @dataclass(frozen=True)

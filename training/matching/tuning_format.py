@@ -26,7 +26,7 @@ class TuningFormat(Format):
         for question in request.questions.values():
             layout = next(self._layouts[key] for key in question_keys(question) if key in self._layouts)
             texts = arrange(state, asked_text(question, layout.key), layout.fields)
-            encoded = [texts[layout.fields.index(name)] for name in layout.encoded_fields]
+            encoded = layout.texts_to_encode(texts)
             segments = [segment for text in encoded for segment in self._encoder.segments(text, "query")]
             listed = question.criteria if question.lists_outcomes else None
             yield Readout(question, segments, self._lists.get(listed, self._outcomes(question)))
