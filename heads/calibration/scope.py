@@ -5,12 +5,14 @@ threshold that was fitted on one list says nothing about a part of that list.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from pydantic import Field
 
 from turnout.heads.calibration.keys import Keys, digest, list_key, listed_texts
-from turnout.heads.questions import Question, Schema
+from turnout.heads.questions import Choice, Question, Schema
+
+REMEMBERED_LISTS, MAX_REMEMBERED_CHARACTERS = 128, 1 << 16
 
 
 class OptionList:
@@ -22,6 +24,9 @@ class OptionList:
 
     @classmethod
     def of(cls, question: Question) -> "OptionList":
+        """Most callers send the same list every time, so the digests of recent lists are remembered."""
+        if isinstance(question, Choice) and _is_short_text(question):
+            return _remembered_list(tuple(question.criteria), tuple(question.criteria.values()))
         return cls(listed_texts(question))
 
     def __len__(self) -> int:
@@ -30,6 +35,19 @@ class OptionList:
     @cached_property
     def option_keys(self) -> frozenset[str]:
         return frozenset(map(digest, self.texts))
+
+
+def _is_short_text(question: Choice) -> bool:
+    descriptions = [description for description in question.criteria.values() if description is not None]
+    if not {str}.issuperset(map(type, descriptions)):
+        return False
+    return sum(map(len, question.criteria)) + sum(map(len, descriptions)) <= MAX_REMEMBERED_CHARACTERS
+
+
+@lru_cache(REMEMBERED_LISTS)
+def _remembered_list(names: tuple[str, ...], descriptions: tuple[str | None, ...]) -> OptionList:
+    criteria = dict(zip(names, descriptions, strict=True))
+    return OptionList(listed_texts(Choice.model_construct(type="choice", criteria=criteria)))
 
 
 class Scope(Schema):

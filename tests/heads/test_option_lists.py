@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
-from simulated import accepts, calibrator, message, predicted, reason, served
+from simulated import accepts, calibrator, message, predicted, question_of, reason, served
 
+from turnout.heads.calibration.keys import listed_texts
+from turnout.heads.calibration.scope import OptionList
 from turnout.training.calibrating.fits import fit
 from turnout.training.cases.titles import Titles
 
@@ -89,3 +91,11 @@ def test_two_tables_with_one_name_stay_apart():
     ]
     fitted = calibrator(retitled)
     assert accepts(fitted, choice(TEAMS)) and reason(fitted, choice(["calm", "cross"])) == "too_few_labels"
+
+
+def test_a_remembered_list_is_the_list_itself():
+    lists = [{"b": None, "a": "x"}, {"a": "x", "b": None}, {"a": None, "b": "x"}, {"a": {"x": 1}}, {"a": "x" * 70_000}]
+    for criteria in 2 * lists:
+        question = question_of({"type": "choice", "criteria": criteria})
+        remembered, plain = OptionList.of(question), OptionList(listed_texts(question))
+        assert (remembered.texts, remembered.key, remembered.option_keys) == (plain.texts, plain.key, plain.option_keys)

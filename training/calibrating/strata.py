@@ -39,8 +39,9 @@ def strata_of(predictions: Sequence[Prediction]) -> list[Stratum]:
             strata.append(Stratum(alike, alike, scope, _describe_list(alike[0], by_list.values())))
         else:
             rest += alike
-    options = _OptionCounts(predictions)
-    strata += [_pool(band, options) for band in _bands(rest)]
+    if rest:
+        options = _OptionCounts(predictions)
+        strata += [_pool(band, options) for band in _bands(rest)]
     return strata if len(strata) > 1 else [replace(strata[0], description="")]
 
 
