@@ -7,7 +7,22 @@ from typer import Argument, BadParameter, Option
 
 from turnout.cli.options import SERVER_ONLY, Device, Dtype, Overwrite, engine_options
 
-MaxError = Annotated[float, Option(help="The share of accepted answers that may be wrong.")]
+MaxError = Annotated[
+    list[str] | None,
+    Option(
+        metavar="[QUESTION=]RATE",
+        help="The share of accepted answers that may be wrong, for all questions or for one. Repeatable. "
+        "The default is 0.05, or what the decider had before.",
+    ),
+]
+MaxMiss = Annotated[
+    list[str] | None,
+    Option(
+        metavar="QUESTION:OUTCOME=RATE",
+        help="Of the cases whose truth is this outcome, the share that may be accepted with another answer, "
+        "as in refund:true=0.02. Repeatable.",
+    ),
+]
 Folder = Annotated[Path, Option("--output", "-o", help="The folder to write the decider to.")]
 
 
@@ -30,7 +45,8 @@ def train(
     frozen: Annotated[
         bool, Option("--frozen", help="Leave the base as it is, and train only a small head. Much quicker.")
     ] = False,
-    max_error: MaxError = 0.05,
+    max_error: MaxError = None,
+    max_miss: MaxMiss = None,
     test: Annotated[Path | None, Option(help="Report on these cases, in place of held-out ones.")] = None,
     epochs: Annotated[
         float | None,
@@ -45,8 +61,10 @@ def train(
     dtype: Dtype = "auto",
 ) -> None:
     """Train, calibrate and test a decider. After an interruption, run it again and it goes on."""
+    from turnout.training.calibrating.asked_limits import AskedLimits
     from turnout.training.cases.truth import read_labelled
 
+    limits = AskedLimits.parse(max_error or (), max_miss or ())
     if not cases and not start_from:
         raise BadParameter("Give at least one file of cases.", param_hint="CASES")
     labelled, held_out = read_labelled(cases) if cases else [], read_labelled([test]) if test else None
@@ -63,7 +81,9 @@ def train(
         frozen=frozen,
         epochs=epochs,
         made_errors=made_errors,
-        max_error=max_error,
+        max_error=limits.max_error,
+        max_error_by_question=limits.max_error_by_question,
+        max_miss=limits.max_miss,
         seed=seed,
         device=device,
         dtype=dtype,
@@ -79,16 +99,19 @@ def calibrate(
     model: Annotated[str, Argument(help="A Hub id or a folder.")],
     cases: Annotated[Path, Argument(help="Labelled cases that it was not trained on.")],
     output: Folder,
-    max_error: MaxError = 0.05,
+    max_error: MaxError = None,
+    max_miss: MaxMiss = None,
     overwrite: Overwrite = False,
     **engine_settings: Any,
 ) -> None:
     """Use labelled cases to correct a model's probabilities, and to settle which answers get x_accept."""
+    from turnout.training.calibrating.asked_limits import AskedLimits
     from turnout.training.cases.truth import read_labelled
 
+    limits = AskedLimits.parse(max_error or (), max_miss or ())
     labelled = read_labelled([cases])
 
     from turnout.training import calibrate as calibrator
 
-    lines = calibrator.calibrate(model, labelled, output, max_error, overwrite, **engine_settings)
+    lines = calibrator.calibrate(model, labelled, output, limits, overwrite, **engine_settings)
     print(*lines, "", f"Wrote {output}.", f"Next: turnout serve {output}", sep="\n")

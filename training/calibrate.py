@@ -7,10 +7,12 @@ from typing import Any
 
 from turnout.engine import Decider
 from turnout.heads.calibration.calibrator import Calibration
+from turnout.heads.calibration.limits import Limits
 from turnout.heads.calibration.repertoire import Repertoire
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
 from turnout.heads.errors import TurnoutError
+from turnout.training.calibrating.asked_limits import AskedLimits
 from turnout.training.calibrating.findings import Finding
 from turnout.training.calibrating.fits import fit
 from turnout.training.calibrating.guards import Guards
@@ -22,21 +24,26 @@ from turnout.training.cases.table_settings import with_table_settings
 from turnout.training.cases.titles import Titles
 from turnout.training.cases.truth import stands_for_traffic
 from turnout.training.fitting.learned import repertoire_of
-from turnout.training.judging.bounds import check_max_error
 from turnout.training.judging.predictions import Local, Prediction, predict
 from turnout.training.output.card import write_card
 from turnout.training.output.workspace import Workspace, building, check_output
 
 
 def calibrate(
-    model: str, cases: Sequence[Case], output: Path, max_error: float, overwrite: bool, **settings: Any
+    model: str, cases: Sequence[Case], output: Path, asked: AskedLimits | float, overwrite: bool, **settings: Any
 ) -> list[str]:
-    """Write `output`: the decider with a new calibration. Returns the lines of the report."""
-    check_max_error(max_error)
+    """Write `output`: the decider with a new calibration. Returns the lines of the report.
+
+    A number for `asked` is one `max_error`.
+    """
+    asked = asked if isinstance(asked, AskedLimits) else AskedLimits(asked)
     check_output(output, overwrite)
     work = Workspace(output.resolve(), "calibrate")
     with Decider(model, calibrated=False, **settings) as decider:
         found = decider.default.checkpoint
+        earlier, repertoire = (
+            folder.read_calibration(found.source.path, found.manifest) if found.manifest else (None, None)
+        )
         masks_secrets = were_masked(cases) or bool(found.manifest and found.manifest.masks_secrets)
         cases = with_corrections([masked(case) if masks_secrets else case for case in cases])
         real = list(filter(stands_for_traffic, cases))
@@ -44,13 +51,13 @@ def calibrate(
             raise TurnoutError(
                 "These cases were all made up, or picked by `turnout review`, so they are no fair sample."
             )
+        limits, lines = asked.on(real, earlier.limits if earlier else None)
         usable = unseen(real, read_seen(found))
         if not usable:
             raise TurnoutError(
                 f"{model} was trained on all of these cases. A threshold fitted to them would not hold. "
                 f"For another error rate on the same cases, run: turnout train --from {model} --max-error RATE -o DIR"
             )
-        lines = []
         if left_out := len(cases) - len(usable):
             lines.append(
                 f"Left out {left_out:,} cases that it was trained on, or that were made up or picked for training."
@@ -59,9 +66,6 @@ def calibrate(
         # The new thresholds hold for states like these cases', so their settings come before the decider's own.
         agent_state = commonest_settings(usable) or earlier_agent_state
         lines += describe_mixture(usable) + describe_change(earlier_agent_state, agent_state)
-        earlier, repertoire = (
-            folder.read_calibration(found.source.path, found.manifest) if found.manifest else (None, None)
-        )
         with building(work, overwrite):
             for name in [*found.files, folder.SEEN, folder.SOURCES] if found.files else []:
                 if (found.source.path / name).exists():
@@ -69,7 +73,7 @@ def calibrate(
             titles = Titles(real)
             predictions, refusals = predict(Local(decider), usable, titles)
             calibration, findings = write_calibration(
-                decider, predictions, refusals, Guards(real, titles), max_error, work.staged, earlier
+                decider, predictions, refusals, Guards(real, titles), limits, work.staged, earlier
             )
             lines += map(str, findings)
             manifest = folder.Manifest.on(
@@ -95,7 +99,7 @@ def write_calibration(
     predictions: Sequence[Prediction],
     refusals: Sequence[str],
     guards: Guards,
-    max_error: float,
+    limits: Limits,
     directory: Path,
     earlier: Calibration | None = None,
 ) -> tuple[Calibration, list[Finding]]:
@@ -103,7 +107,7 @@ def write_calibration(
     served = decider.default
     calibration, findings = fit(
         predictions,
-        max_error,
+        limits,
         served.checkpoint.digest,
         quantisation=served.quantisation,
         guards=guards,

@@ -12,6 +12,7 @@ from typing import Literal
 from pydantic import Field
 
 from turnout.engine import Decider
+from turnout.heads.calibration.limits import Limits
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
 from turnout.heads.checkpoint.recognise import Checkpoint, recognise
@@ -61,6 +62,11 @@ class Earlier:
         checkpoint.check_base()
         path = checkpoint.source.path / folder.SOURCES
         return cls(checkpoint, folder.read_json(path, Sources) if path.exists() else Sources())
+
+    def limits(self) -> Limits:
+        assert self.checkpoint.manifest is not None
+        calibration, _ = folder.read_calibration(self.checkpoint.source.path, self.checkpoint.manifest)
+        return calibration.limits
 
 
 def with_earlier_cases(

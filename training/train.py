@@ -13,6 +13,7 @@ from accelerate import Accelerator
 
 from turnout.engine import Decider
 from turnout.engine.models import weights
+from turnout.heads.calibration.limits import Limits
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
 from turnout.heads.errors import TurnoutError
@@ -65,7 +66,8 @@ def train(
     if masks_secrets:  # Live requests will be masked, so cases from other sources must be too.
         cases, test = list(map(masked, cases)), test and list(map(masked, test))
     cases = with_corrections(cases)
-    lines += describe_mixture(cases)
+    limits, kept_limits = recipe.asked_limits().on(cases, earlier.limits() if earlier else None)
+    lines += describe_mixture(cases) + kept_limits
     if lines:
         log.info("\n".join(lines))
 
@@ -78,7 +80,7 @@ def train(
         directory = run.work.staged
         manifest = _write_manifest(fitted, masks_secrets, directory)
         seen = _write_history(fitted, sources, earlier, directory)
-        thresholds, evaluation = _calibrate_and_test(fitted, run, seen)
+        thresholds, evaluation = _calibrate_and_test(fitted, run, limits, seen)
         (directory / "report.html").write_text(as_html([evaluation]), encoding="utf-8")
         (directory / "report.json").write_text(json.dumps([evaluation], indent=1), encoding="utf-8")
         sections = {"Data": lines + fitted.lines, "Calibration": map(str, thresholds), "Test": as_lines([evaluation])}
@@ -155,7 +157,9 @@ def _write_history(fitted: Fitted, sources: Sources, earlier: Earlier | None, di
     return seen
 
 
-def _calibrate_and_test(fitted: Fitted, run: Run, seen: set[str]) -> tuple[list[Finding], dict[str, Any]]:
+def _calibrate_and_test(
+    fitted: Fitted, run: Run, limits: Limits, seen: set[str]
+) -> tuple[list[Finding], dict[str, Any]]:
     """The folder is loaded as a server would load it, so what it is asked is answered as it will be served."""
     log.info("Calibrating the probabilities on %s held-out cases, then testing.", f"{len(fitted.calibration):,}")
     directory, recipe = run.work.staged, run.recipe
@@ -170,7 +174,7 @@ def _calibrate_and_test(fitted: Fitted, run: Run, seen: set[str]) -> tuple[list[
             predictions = cross_fitted_predictions(fitted.calibration, fitted.cross_fitted, titles)
         else:
             predictions, refusals = predict(Local(decider), fitted.calibration, titles)
-        _, findings = write_calibration(decider, predictions, refusals, guards, recipe.max_error, directory)
+        _, findings = write_calibration(decider, predictions, refusals, guards, limits, directory)
     del decider
     free_memory()
     with Decider(directory, **settings) as decider:

@@ -53,6 +53,14 @@ def _is_absent(value: Any) -> bool:
     return value in (None, [], {})
 
 
+def probability_if_missed(outcome: str, question: Question, probabilities: Floats) -> float | None:
+    """The outcome's probability. None if the answer cannot miss it, since it is the answer or is not listed."""
+    if question.outcome_of(outcome) != outcome:
+        return None
+    place = question.outcomes.index(outcome)
+    return None if place == probabilities.argmax() else float(probabilities[place])
+
+
 class MissCutoff(Schema):
     """What keeps a limit on misses. An answer that is the outcome itself cannot miss it, and always passes."""
 
@@ -63,15 +71,8 @@ class MissCutoff(Schema):
     labels: int  # Those that are this outcome.
     judged_by: Judge = "outcomes"
 
-    def probability_if_missed(self, question: Question, probabilities: Floats) -> float | None:
-        """The outcome's probability. None if the answer could not miss it, since it is the answer or is not listed."""
-        if question.outcome_of(self.outcome) != self.outcome:
-            return None
-        place = question.outcomes.index(self.outcome)
-        return None if place == probabilities.argmax() else float(probabilities[place])
-
     def objection(self, question: Question, probabilities: Floats) -> Reason | None:
-        probability = self.probability_if_missed(question, probabilities)
+        probability = probability_if_missed(self.outcome, question, probabilities)
         if probability is None:
             return None
         if self.cutoff is None:

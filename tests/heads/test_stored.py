@@ -1,16 +1,18 @@
 """What a released Turnout wrote still opens, and gives the answers that it gave then.
 
 stored/v1 was written by 0.1.0 and stored/v2 by 0.2.0. Each `answers.json` has that release's own answers to the
-cases beside it.
+cases beside it. stored/calibration-v2.json is a calibration alone, written by 0.3.0.
 """
 
 import json
 
 import pytest
 from releases import STORED
+from simulated import served, simulate
 from tickets import QUESTIONS, ask, make_cases
 
 from turnout.engine import Decider
+from turnout.heads.calibration.calibrator import Calibration, Calibrator
 from turnout.heads.case_files import read_cases
 from turnout.heads.checkpoint.recognise import recognise
 from turnout.heads.errors import BadRequest
@@ -40,6 +42,13 @@ def test_the_deciders_of_0_2_0(stored, name):
     answers = json.loads((stored / "v2/answers.json").read_text())[name]
     with Decider(stored / "v2" / name, **ON_CPU) as decider:
         assert_same_answers(decider, name, stored / "v2/cases.jsonl", answers)
+
+
+def test_a_calibration_of_0_3_0_keeps_its_answers_and_the_text_that_fingerprints_are_made_of():
+    text = (STORED / "calibration-v2.json").read_text()
+    calibration = Calibration.model_validate_json(text)
+    assert calibration.model_dump_json() == text and calibration.limits.of("q").max_error == 0.05
+    assert served(Calibrator(calibration, "w"), simulate(200, seed=9))[0] == 0.77
 
 
 def test_an_old_decider_says_that_it_keeps_a_low_temperature(stored, caplog):

@@ -16,7 +16,7 @@ class Outlook:
     """A guess at what more labels would buy, if the decider stays as good as it is."""
 
     more_labels: int
-    coverage: float
+    coverage: float | None  # What it would then accept. None if the labels are too few for a guess.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Finding(NamedTuple):
     title: str  # Of the question. Empty for a finding about the cases as a whole.
     text: str  # Whole sentences.
     where: str = ""  # Which of the question's cases it is about, such as "after an error". Empty for all.
-    advice: str = ""  # What would make it accept something. Empty if it does.
+    advice: str = ""  # What would make it accept something, or more than one outcome. Empty if it does.
     facts: ThresholdFacts | None = None  # Only on a finding that says what a threshold accepts.
 
     def __str__(self) -> str:

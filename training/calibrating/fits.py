@@ -1,14 +1,18 @@
 """From a decider's answers on labelled cases to its calibration."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from turnout.heads.calibration.calibrator import Calibration, Calibrator, QuestionFit, StateFacts, ThresholdFit
 from turnout.heads.calibration.guard import Guard
 from turnout.heads.calibration.keys import question_key
+from turnout.heads.calibration.limits import Limits, QuestionLimits
+from turnout.training.calibrating.answers import LabelledAnswers
+from turnout.training.calibrating.explanation import Explanation
 from turnout.training.calibrating.findings import Finding
 from turnout.training.calibrating.guards import FittedGuard, Guards
-from turnout.training.calibrating.promises import Promise, labels_of
+from turnout.training.calibrating.misses import MissLimit
+from turnout.training.calibrating.promises import Promises
 from turnout.training.calibrating.strata import Stratum, narrowed, strata_of
 from turnout.training.calibrating.temperatures import temperature
 from turnout.training.cases.titles import Titles
@@ -30,7 +34,7 @@ class _Fitted:
 
 def fit(
     predictions: Sequence[Prediction],
-    max_error: float,
+    limits: Limits | float,
     weights: str,
     *,
     quantisation: str = "none",
@@ -39,8 +43,9 @@ def fit(
 ) -> tuple[Calibration, list[Finding]]:
     """The calibration, and what was found on the way. `earlier` is the one that the decider has now, if any.
 
-    Without `guards`, they are fitted on the predictions' own states.
+    Without `guards`, they are fitted on the predictions' own states. A number for `limits` is one `max_error`.
     """
+    limits = limits if isinstance(limits, Limits) else Limits(limits)
     if guards is None:
         cases = list({id(p.case): p.case for p in predictions}.values())
         guards = Guards(cases, Titles(cases))
@@ -48,29 +53,49 @@ def fit(
         kind: temperature(alike) for kind, alike in grouped(predictions, lambda p: p.question.type).items()
     }
     blank = Calibration(
-        weights=weights, quantisation=quantisation, max_error=max_error, temperatures=by_type, questions=[]
+        weights=weights,
+        quantisation=quantisation,
+        max_error=limits.max_error,
+        max_error_by_question=dict(limits.max_error_by_question),
+        max_miss={name: dict(rates) for name, rates in limits.max_miss.items()},
+        temperatures=by_type,
+        questions=[],
     )
     fitted: list[_Fitted] = []
-    notes = []
+    notes = _idle_limits(predictions, limits)
     for title, titled in grouped(predictions, lambda p: p.title).items():
+        own_limits = limits.of(titled[0].name)
         wordings = grouped(titled, lambda p: question_key(p.question)).values()
         common = [alike for alike in wordings if len(alike) >= MIN_LABELS or len(wordings) == 1]
         for alike in common:
             fallback = temperature(alike) if len(alike) >= MIN_LABELS else by_type[alike[0].question.type]
-            fitted += [_fit_stratum(stratum, guards.of(title), fallback, max_error) for stratum in strata_of(alike)]
+            fitted += [_fit_stratum(stratum, guards.of(title), fallback, own_limits) for stratum in strata_of(alike)]
         if rare := len(wordings) - len(common):
             text = f"{rare:,} of its wordings have under {MIN_LABELS} labels, and accept nothing."
             advice = (
-                f"A threshold belongs to one wording, and takes at least {labels_needed(max_error)} labels. "
+                f"A threshold belongs to one wording, and takes at least {labels_needed(own_limits.max_error)} labels. "
                 "Keep the instructions the same, and put what varies in the state."
             )
             notes.append(Finding(title, text, advice=advice))
-    if earlier and _can_stand_in(earlier, blank) and _is_from_fallback(predictions, earlier):
+    if earlier and _is_same_decider(earlier, blank) and _is_from_fallback(predictions, earlier):
         fitted = _keeping_earlier(fitted, earlier, blank, predictions, guards)
     return _assembled(blank, fitted), [finding for each in fitted for finding in each.findings] + notes
 
 
-def _fit_stratum(stratum: Stratum, guard: FittedGuard | None, fallback: float, max_error: float) -> _Fitted:
+def _idle_limits(predictions: Sequence[Prediction], limits: Limits) -> list[Finding]:
+    """A limit that came with an earlier decider may name a question or an outcome that has been renamed since."""
+    by_name = grouped(predictions, lambda p: p.name)
+    idle = [f"--max-error {name}" for name in limits.max_error_by_question if name not in by_name]
+    idle += [
+        f"--max-miss {name}:{outcome}"
+        for name, rates in limits.max_miss.items()
+        for outcome in rates
+        if not any(p.question.outcome_of(outcome) == outcome for p in by_name.get(name, ()))
+    ]
+    return [Finding("", f"The limit {limit} has no effect, since no case to calibrate on has it.") for limit in idle]
+
+
+def _fit_stratum(stratum: Stratum, guard: FittedGuard | None, fallback: float, limits: QuestionLimits) -> _Fitted:
     first = stratum.predictions[0]
     # The promise is tested on just those answers that could be accepted.
     eligible = {id(p) for p in stratum.covered if guard and state_key(p.case) in guard.familiar}
@@ -80,18 +105,21 @@ def _fit_stratum(stratum: Stratum, guard: FittedGuard | None, fallback: float, m
     for post_error in sorted({False, *kinds}):
         some = kinds.get(post_error, [])
         fitted = temperature(some) if len(some) >= MIN_LABELS else fallback
-        promise = Promise(some, [p for p in some if id(p) in eligible], fitted, max_error)
-        parts[post_error] = promise.part
+        answers = LabelledAnswers.of(some, eligible, fitted)
+        promises = Promises(answers, [MissLimit.on(answers, *limit) for limit in limits.max_miss.items()])
+        promise = promises.at(limits.max_error)
+        parts[post_error] = promise.stored()
         if some:
             moment = MOMENTS[post_error] if True in kinds else ""
             where = ", ".join(filter(None, [stratum.description, moment]))
-            findings.append(Finding(first.title, promise.describe(), where, promise.advice()))
+            findings.append(Explanation(first.name, promise, promises).finding(first.title, where))
 
     def goes_wrong(some: list[Prediction]) -> bool:
         for post_error, alike in grouped(some, lambda p: is_post_error(p.case)).items():
             part = parts[post_error]
-            labels = labels_of([p for p in alike if id(p) in eligible], part.temperature, part.judged_by)
-            if part.threshold is not None and contradicts(labels.above(part.threshold), max_error):
+            accepted = {id(p) for p in alike if id(p) in eligible and not part.objection(p.question, p.outcome)}
+            answers = LabelledAnswers.of(alike, accepted, part.temperature)
+            if accepted and contradicts(answers.labels(part.judged_by, answers.is_eligible).errors, limits.max_error):
                 return True
         return False
 
@@ -125,9 +153,8 @@ def _has_threshold(found: QuestionFit) -> bool:
     return any(part and part.threshold is not None for part in (found.ordinary, found.post_error))
 
 
-def _can_stand_in(earlier: Calibration, new: Calibration) -> bool:
-    same_decider = (earlier.weights, earlier.quantisation) == (new.weights, new.quantisation)
-    return same_decider and earlier.max_error <= new.max_error
+def _is_same_decider(earlier: Calibration, new: Calibration) -> bool:
+    return (earlier.weights, earlier.quantisation) == (new.weights, new.quantisation)
 
 
 def _is_from_fallback(predictions: Sequence[Prediction], earlier: Calibration) -> bool:
@@ -152,13 +179,19 @@ def _keeping_earlier(
     by_key = grouped(predictions, lambda p: question_key(p.question))
     for key in dict.fromkeys(old.key for old in earlier.questions if _has_threshold(old)):
         old_fits, alike = [old for old in earlier.questions if old.key == key], by_key.get(key, [])
+        names = {old.name for old in old_fits} | {p.name for p in alike}
+        limits = [blank.limits.of(name) for name in names]
+        if not all(earlier.limits.of(old.name).are_as_strict_as(new) for old in old_fits for new in limits):
+            continue
         accepted = _accepted(before, alike)
         errors = sample_of(accepted, (p.top != p.truth.label for p in accepted))
         title = alike[0].title if alike else old_fits[0].name
         audit = f"Of the answers that it accepts, {errors.events.sum():,} of {len(errors):,} were wrong"
-        if contradicts(errors, blank.max_error):
+        refutations = [audit for new in limits if contradicts(errors, new.max_error)]
+        refutations += [text for new in limits for text in _too_many_misses(alike, accepted, new)]
+        if refutations:
             first_new = next(each for each in fitted if each.fit.key == key)
-            first_new.findings.insert(0, Finding(title, f"The earlier threshold is withdrawn. {audit}."))
+            first_new.findings.insert(0, Finding(title, f"The earlier threshold is withdrawn. {refutations[0]}."))
         elif not (now := _accepted(after, alike)) or sum(p.weight for p in now) < errors.weights.sum():
             refitted = guards.of(title)
             new_guard = refitted.guard if refitted else None  # For a calibration of format 1, which had none.
@@ -167,6 +200,20 @@ def _keeping_earlier(
             kept[0].findings.append(Finding(title, text))
             fitted = [each for each in fitted if each.fit.key != key] + kept
     return fitted
+
+
+def _too_many_misses(
+    predictions: Sequence[Prediction], accepted: Sequence[Prediction], limits: QuestionLimits
+) -> list[str]:
+    """A sentence for each limit on misses that accepting these answers breaks."""
+    missed, sentences = {id(p) for p in accepted if p.top != p.truth.label}, []
+    heaviest = max((p.weight for p in accepted), default=0.0)
+    for outcome, max_miss in limits.max_miss.items():
+        labelled = [p for p in predictions if p.truth.label == outcome]
+        misses = replace(sample_of(labelled, (id(p) in missed for p in labelled)), unseen_weight=heaviest)
+        if contradicts(misses, max_miss):
+            sentences.append(f"It accepts {misses.rate:.0%} of the cases labelled {outcome!r} with another answer")
+    return sentences
 
 
 def _accepted(calibrator: Calibrator, predictions: Sequence[Prediction]) -> list[Prediction]:

@@ -1,162 +1,126 @@
-"""One threshold and its promise, from true outcomes, the upstream's opinions, or both.
+"""One threshold and its promises, from true outcomes, the upstream's opinions, or both.
 
 An opinion is no truth, so the two never add up to one error rate. A threshold promises one of two things: few answers
 that are wrong, or few that differ from the upstream's. The first is given wherever it accepts as much, and wherever the
 outcomes show that the second is not good enough.
+
+Limits on misses add a cutoff each. Deferring some answers changes the error rate of the rest, so the cutoffs come
+first, and the threshold is tested on what they let through.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from turnout.heads.calibration.calibrator import Judge, ThresholdFit
-from turnout.training.judging.bounds import labels_needed, labels_needed_with_errors
-from turnout.training.judging.predictions import Prediction, sample_of
-from turnout.training.judging.thresholds import AssistedLabels, Evidence, Labels, ThresholdSearch
+from turnout.heads.calibration.calibrator import Judge, MissCutoff, ThresholdFit
+from turnout.training.calibrating.answers import MIN_OUTCOMES, LabelledAnswers, Mask
+from turnout.training.calibrating.misses import MissLimit
+from turnout.training.judging.bounds import RISK
+from turnout.training.judging.thresholds import ThresholdSearch
 
-MIN_OUTCOMES = 20  # Fewer may all be complaints, so they never overturn the opinions.
 ROUNDING = 1e-12  # A threshold is stored this much lower, so that the answer that set it still clears it.
 
 
-def labels_of(predictions: Sequence[Prediction], temperature: float, judge: Judge) -> Labels:
-    if judge == "outcomes":
-        judged = [p for p in predictions if not p.is_opinion]
-        errors = sample_of(judged, (p.top != p.truth.label for p in judged))
-    else:
-        judged = [p for p in predictions if p.is_opinion or p.opinion is not None]
-        errors = sample_of(judged, (p.top != p.opinion for p in judged))
-        errors = replace(errors, weights=np.array([p.opinion_weight for p in judged]))
-    return Labels(np.array([p.outcome.certainty(temperature) for p in judged]), errors)
-
-
 @dataclass(frozen=True)
-class _Attempt:
-    judge: Judge
-    search: ThresholdSearch
-    threshold: float | None
-
-
 class Promise:
-    """`eligible` are those of `predictions` that the guard and the scope would let through."""
+    """Which answers are accepted, and what is promised of them."""
 
-    def __init__(
-        self, predictions: Sequence[Prediction], eligible: Sequence[Prediction], temperature: float, max_error: float
-    ) -> None:
-        self._predictions, self._eligible = predictions, eligible
-        self._temperature, self._max_error = temperature, max_error
-        self._outcomes, self._opinions = (labels_of(eligible, temperature, judge) for judge in ("outcomes", "opinions"))
-        self._opinion_count = sum(p.is_opinion for p in predictions)
-        self._overturned: float | None = None  # A threshold that the opinions allowed and the outcomes did not.
-        self._chosen = self._choose()
+    max_error: float
+    judge: Judge
+    threshold: float | None
+    cutoffs: list[MissCutoff]
+    candidates: Mask  # The answers that all but the threshold would accept.
+    search: ThresholdSearch
+    answers: LabelledAnswers
+    overturned: float | None = None  # A threshold that the opinions allowed and the outcomes did not.
+
+    def accepted_at(self, threshold: float | None) -> Mask:
+        return self.candidates & (self.answers.certainty >= (np.inf if threshold is None else threshold))
 
     @property
-    def part(self) -> ThresholdFit:
-        threshold = self._chosen.threshold
+    def accepted(self) -> Mask:
+        return self.accepted_at(self.threshold)
+
+    @property
+    def coverage(self) -> float:
+        return self.answers.share(self.accepted)
+
+    def stored(self) -> ThresholdFit:
         return ThresholdFit(
-            temperature=self._temperature,
-            threshold=None if threshold is None else threshold - ROUNDING,
-            labels=len(self._predictions),
-            judged_by=self._chosen.judge,
-            max_error=self._max_error,
-            coverage=0.0 if threshold is None else self._coverage(threshold),
+            temperature=self.answers.temperature,
+            threshold=None if self.threshold is None else self.threshold - ROUNDING,
+            labels=len(self.answers),
+            judged_by=self.judge,
+            max_error=self.max_error,
+            coverage=self.coverage,
+            misses=self.cutoffs,
         )
 
-    def _choose(self) -> _Attempt:
-        assisted = self._assisted_outcomes()
-        by_outcomes = self._attempt("outcomes", assisted.for_proof() if assisted else self._outcomes)
-        if not self._opinion_count:
+
+class Promises:
+    """What these answers can promise, for any limit on errors and these limits on misses."""
+
+    def __init__(self, answers: LabelledAnswers, miss_limits: Sequence[MissLimit] = ()) -> None:
+        self.answers, self.miss_limits = answers, miss_limits
+        # Each promise gets an equal part of the risk, so that they all hold together.
+        self.risk = RISK / (1 + sum(limit.is_listed for limit in miss_limits))
+
+    def at(self, max_error: float) -> Promise:
+        """The promise that accepts the most."""
+        cutoffs_first = self._after_cutoffs.at(max_error)
+        plain_threshold = self._without_cutoffs.at(max_error).threshold if self.miss_limits else None
+        if plain_threshold is None:
+            return cutoffs_first
+        # An unsure answer is deferred anyway, and so is no miss. Allowing for that can loosen the cutoffs.
+        sure = self.answers.is_eligible & (self.answers.certainty >= plain_threshold)
+        return max(cutoffs_first, self._with_cutoffs(sure).at(max_error), key=lambda promise: promise.coverage)
+
+    @cached_property
+    def _after_cutoffs(self) -> "_Thresholds":
+        return self._with_cutoffs(self.answers.is_eligible)
+
+    @cached_property
+    def _without_cutoffs(self) -> "_Thresholds":
+        return _Thresholds(self.answers, self.answers.is_eligible, [], self.risk)
+
+    def _with_cutoffs(self, may_be_accepted: Mask) -> "_Thresholds":
+        cutoffs, candidates = [], may_be_accepted
+        for limit in self.miss_limits:
+            cutoffs.append(limit.fit(self.answers, may_be_accepted, self.risk))
+            candidates = candidates & limit.passes(cutoffs[-1].cutoff)
+        return _Thresholds(self.answers, candidates, cutoffs, self.risk)
+
+
+class _Thresholds:
+    """The search for a threshold among some of the answers, by either judge."""
+
+    def __init__(self, answers: LabelledAnswers, candidates: Mask, cutoffs: list[MissCutoff], risk: float) -> None:
+        self._answers, self._candidates, self._cutoffs = answers, candidates, cutoffs
+        self._outcomes = answers.labels("outcomes", candidates)
+        self._assisted = answers.assisted_outcomes(candidates)
+        self._searches = {
+            "outcomes": ThresholdSearch(self._assisted.for_proof() if self._assisted else self._outcomes, risk),
+            "opinions": ThresholdSearch(answers.labels("opinions", candidates), risk),
+        }
+
+    def at(self, max_error: float) -> Promise:
+        by_outcomes = self._judged_by("outcomes", max_error)
+        if not self._answers.opinion_count:
             return by_outcomes
-        by_opinions = self._attempt("opinions", self._opinions)
+        by_opinions = self._judged_by("opinions", max_error)
         if by_opinions.threshold is None:
             has_more = by_opinions.search.worth > by_outcomes.search.worth
             return by_opinions if by_outcomes.threshold is None and has_more else by_outcomes
         if by_outcomes.threshold is not None and by_outcomes.threshold <= by_opinions.threshold:
             return by_outcomes
-        checked, truth = self._outcomes.above(by_opinions.threshold), assisted or self._outcomes
-        if len(checked) >= MIN_OUTCOMES and truth.refutes(by_opinions.threshold, self._max_error):
-            self._overturned = by_opinions.threshold
-            return by_outcomes
+        checked, truth = self._outcomes.above(by_opinions.threshold), self._assisted or self._outcomes
+        if len(checked) >= MIN_OUTCOMES and truth.refutes(by_opinions.threshold, max_error):
+            return replace(by_outcomes, overturned=by_opinions.threshold)
         return by_opinions
 
-    def _attempt(self, judge: Judge, evidence: Evidence) -> _Attempt:
-        search = ThresholdSearch(evidence)
-        return _Attempt(judge, search, search.threshold_for(self._max_error))
-
-    def _assisted_outcomes(self) -> AssistedLabels | None:
-        """Opinions can correct the outcomes only if nearly every outcome has one to compare with."""
-        outcomes = [p for p in self._eligible if not p.is_opinion]
-        paired = [p for p in outcomes if p.opinion is not None]
-        if not paired or len(paired) < 0.95 * len(outcomes) or not self._opinion_count:
-            return None
-        # An outcome with no opinion counts as an agreement, where its error weighs the most.
-        disagreed = np.array([p.opinion not in (None, p.top) for p in outcomes])
-        return AssistedLabels(self._opinions, self._outcomes, disagreed)
-
-    def _coverage(self, threshold: float) -> float:
-        judge: Judge = "opinions" if 2 * self._opinion_count > len(self._predictions) else "outcomes"
-        accepted = (self._opinions if judge == "opinions" else self._outcomes).above(threshold)
-        return float(accepted.weights.sum() / labels_of(self._predictions, 1.0, judge).errors.weights.sum())
-
-    def describe(self) -> str:
-        threshold = self._chosen.threshold
-        sentences = [self._why_nothing()] if threshold is None else self._what_is_promised(threshold)
-        if self._overturned is not None:
-            checked = self._outcomes.above(self._overturned)
-            sentences.append(
-                f"Agreeing with the upstream would accept {self._coverage(self._overturned):.0%}, but true outcomes "
-                f"show {checked.events.sum():,} of {len(checked):,} such answers to be wrong."
-            )
-        return " ".join(sentences)
-
-    def advice(self) -> str:
-        """How to get a threshold. Empty if there is one."""
-        if self._chosen.threshold is not None:
-            return ""
-        if audits := sum(p.weight > 1 for p in self._predictions):
-            more = f"Record for longer or raise --audit, since only {audits:,} locally answered requests were audited."
-        elif (wanted := labels_needed_with_errors(self._max_error)) > self._chosen.search.worth:
-            more = f"Add labelled cases. About {wanted:,} independent ones to calibrate on usually do."
-        else:
-            more = "Add labelled cases, or train a better decider."
-        if least := self._chosen.search.least_promise():
-            error, threshold = least
-            return f"{more} Or allow more errors: --max-error {error:g} would accept {self._coverage(threshold):.0%}."
-        return more
-
-    @property
-    def _labels(self) -> str:
-        count, opinions = len(self._predictions), self._opinion_count
-        if opinions:
-            return f"{count - opinions:,} true outcomes and {opinions:,} answers of the upstream's"
-        return f"{count:,} labels"
-
-    @property
-    def _are_errors(self) -> str:
-        return "differ from the upstream's" if self._chosen.judge == "opinions" else "are wrong"
-
-    def _what_is_promised(self, threshold: float) -> list[str]:
-        sentences = [
-            f"It accepts {self._coverage(threshold):.0%}, and with 95% confidence at most {_percent(self._max_error)} "
-            f"of the accepted answers {self._are_errors} (threshold {threshold:.4f} and temperature "
-            f"{self._temperature:.2f}, from {self._labels})."
-        ]
-        if self._chosen.judge == "opinions" and len(checked := self._outcomes.above(threshold)):
-            sentences.append(
-                f"Of the accepted answers with a true outcome, {checked.events.sum():,} of {len(checked):,} were wrong."
-            )
-        return sentences
-
-    def _why_nothing(self) -> str:
-        worth, needed = self._chosen.search.worth, labels_needed(self._max_error)
-        text = (
-            f"It accepts nothing: {self._labels} cannot show that at most {_percent(self._max_error)} of its surest "
-            f"answers {self._are_errors}."
-        )
-        if worth < needed:
-            text += f" That takes at least {needed} independent labels, and these count as {worth:.0f}."
-        return text
-
-
-def _percent(share: float) -> str:
-    return f"{100 * share:.3g}%"
+    def _judged_by(self, judge: Judge, max_error: float) -> Promise:
+        search = self._searches[judge]
+        threshold = search.threshold_for(max_error)
+        return Promise(max_error, judge, threshold, self._cutoffs, self._candidates, search, self._answers)

@@ -1,7 +1,7 @@
 """What a training run is asked for, and the defaults that fill in the rest."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.calibration.keys import question_key
@@ -9,7 +9,7 @@ from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
 from turnout.heads.formats.rows import MAX_OPTIONS
 from turnout.heads.questions import Question
-from turnout.training.judging.bounds import check_max_error
+from turnout.training.calibrating.asked_limits import AskedLimits
 
 CPU_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAINING_ROOM = 2.0  # The memory that a default base must find, in multiples of its weights.
@@ -35,13 +35,18 @@ class Recipe:
     frozen: bool = False
     epochs: float | None = None
     made_errors: bool = True
-    max_error: float = 0.05
+    max_error: float | None = None  # None is 0.05, or that of `start_from`.
+    max_error_by_question: Mapping[str, float] = field(default_factory=dict)
+    max_miss: Mapping[str, float] = field(default_factory=dict)  # By "QUESTION:OUTCOME".
     seed: int = 0
     device: str = "auto"
     dtype: str = "auto"
 
+    def asked_limits(self) -> AskedLimits:
+        return AskedLimits(self.max_error, self.max_error_by_question, self.max_miss)
+
     def __post_init__(self) -> None:
-        check_max_error(self.max_error)
+        self.asked_limits()  # It checks the rates.
         if self.head not in (None, "match", "labels", "set"):
             raise TurnoutError(f"--head is {self.head!r}; it must be match, labels or set.")
         if self.start_from and (self.base or self.head):

@@ -1,14 +1,13 @@
 """Confidence bounds on a rate when the cases come in groups, whose members tend to be right or wrong together."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betaincinv
 
-from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import Floats
 
 RISK = 0.05  # One less the confidence.
@@ -21,12 +20,14 @@ class Sample:
     events: NDArray[np.bool_]
     groups: NDArray[np.int64]
     weights: Floats  # How many requests each stands for: one over its chance of being labelled.
+    unseen_weight: float = 0.0  # What an event could weigh, if heavier ones than these labels may have been missed.
+    multiple: float = 1.0  # Only for guesses: the bounds are those that so many times as many labels might give.
 
     def __len__(self) -> int:
         return len(self.events)
 
     def where(self, chosen: NDArray[np.bool_]) -> "Sample":
-        return Sample(self.events[chosen], self.groups[chosen], self.weights[chosen])
+        return replace(self, events=self.events[chosen], groups=self.groups[chosen], weights=self.weights[chosen])
 
     @cached_property
     def _by_group(self) -> tuple[Floats, Floats]:
@@ -43,13 +44,13 @@ class Sample:
     @property
     def worth(self) -> float:
         """As a number of independent labels, if each group is wholly right or wholly wrong."""
-        return float(self.weights.sum() / self._lump) if len(self) else 0.0
+        return float(self.multiple * self.weights.sum() / self._lump) if len(self) else 0.0
 
     @property
     def _lump(self) -> float:
         """The weight that goes wrong at once: that of a typical label's group (Kish), or of the heaviest label."""
         _, sizes = self._by_group
-        return float(max(sizes @ sizes / sizes.sum(), self.weights.max()))
+        return float(max(sizes @ sizes / sizes.sum(), self.weights.max(), self.unseen_weight))
 
     def upper_bound(self, risk: float = RISK) -> float:
         """Clopper and Pearson's bound, at the sample size that the spread between groups leaves (Korn and Graubard).
@@ -66,10 +67,12 @@ class Sample:
         if_ungrouped = self.weights @ self.weights / total
         weight_per_label = min(max(spread / ((total + lump) * rate * (1 - rate)), if_ungrouped), lump)
         seen, count = events.sum() / weight_per_label, total / weight_per_label
+        # Imagined labels go wrong a little more often than these did, or a lucky few would promise too much.
+        seen, count = seen + (self.multiple - 1) * min(seen + 0.5, count), self.multiple * count
         return float(betaincinv(seen + 1, count - seen, 1 - risk))
 
     def lower_bound(self, risk: float = RISK) -> float:
-        return 1 - Sample(~self.events, self.groups, self.weights).upper_bound(risk)
+        return 1 - replace(self, events=~self.events).upper_bound(risk)
 
     def interval(self) -> tuple[float, float]:
         return self.lower_bound(RISK / 2), self.upper_bound(RISK / 2)
@@ -102,8 +105,3 @@ def labels_needed_with_errors(max_error: float) -> int:
     """About how many can show `max_error`, if they are wrong half that often."""
     counts = (round(labels_needed(max_error) * 1.1**n) for n in range(200))
     return next(n for n in counts if betaincinv(n * max_error / 2 + 1, n - n * max_error / 2, 1 - RISK) <= max_error)
-
-
-def check_max_error(max_error: float) -> None:
-    if not 0 < max_error < 1:
-        raise TurnoutError(f"--max-error is {max_error}; it is a share between 0 and 1, such as 0.05.")

@@ -97,7 +97,8 @@ class ThresholdSearch:
     fallback procedure). The sequence and the starts depend on the certainties, never on the labels.
     """
 
-    def __init__(self, evidence: Evidence) -> None:
+    def __init__(self, evidence: Evidence, risk: float = RISK) -> None:
+        self._risk = risk
         certainty = evidence.certainty
         self._candidates: list[float] = falling_thresholds(certainty, CANDIDATES).tolist() if len(certainty) else []
         self._worths = np.array([evidence.worth(candidate) for candidate in self._candidates])
@@ -109,12 +110,13 @@ class ThresholdSearch:
         return float(self._worths[-1]) if self._candidates else 0.0
 
     def threshold_for(self, max_error: float) -> float | None:
-        enough = [np.flatnonzero(self._worths >= multiple * labels_needed(max_error)) for multiple in STARTS]
+        fewest = labels_needed(max_error, self._risk)
+        enough = [np.flatnonzero(self._worths >= multiple * fewest) for multiple in STARTS]
         starts = [int(indices[0]) if len(indices) else len(self._candidates) - 1 for indices in enough]
         threshold, thirds_of_risk = None, 0
         for index, candidate in enumerate(self._candidates):
             thirds_of_risk += starts.count(index)
-            if thirds_of_risk and self._upper_bound(candidate, RISK * thirds_of_risk / len(STARTS)) <= max_error:
+            if thirds_of_risk and self._upper_bound(candidate, self._risk * thirds_of_risk / len(STARTS)) <= max_error:
                 threshold = candidate
             else:
                 thirds_of_risk = 0
