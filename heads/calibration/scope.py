@@ -25,8 +25,12 @@ class OptionList:
     @classmethod
     def of(cls, question: Question) -> "OptionList":
         """Most callers send the same list every time, so the digests of recent lists are remembered."""
-        if isinstance(question, Choice) and _is_short_text(question):
-            return _remembered_list(tuple(question.criteria), tuple(question.criteria.values()))
+        if isinstance(question, Choice):
+            names = tuple(question.criteria)
+            descriptions = tuple(each for each in question.criteria.values() if each is None or isinstance(each, str))
+            characters = sum(map(len, names)) + sum(map(len, filter(None, descriptions)))
+            if len(descriptions) == len(names) and characters <= MAX_REMEMBERED_CHARACTERS:
+                return _remembered_list(names, descriptions)
         return cls(listed_texts(question))
 
     def __len__(self) -> int:
@@ -35,13 +39,6 @@ class OptionList:
     @cached_property
     def option_keys(self) -> frozenset[str]:
         return frozenset(map(digest, self.texts))
-
-
-def _is_short_text(question: Choice) -> bool:
-    descriptions = [description for description in question.criteria.values() if description is not None]
-    if not {str}.issuperset(map(type, descriptions)):
-        return False
-    return sum(map(len, question.criteria)) + sum(map(len, descriptions)) <= MAX_REMEMBERED_CHARACTERS
 
 
 @lru_cache(REMEMBERED_LISTS)
