@@ -25,10 +25,10 @@ MEASURED = [
         "ibm-granite/granite-3.3-2b-instruct",
         "9202d328d8368958aab7dad89a8e6aa35c250b3a2eedd2d8850ee0bcceca65f6",
         Untrained(
-            temperatures={"noul": 4.7, "choice": 2.8, "score": 6.0},
-            yes_bias=4.6,
-            weights_alone=ListWeights(reply=0.37, prior=0.199),
-            weights_with_encoder=ListWeights(reply=0.2, prior=0.167, similarity=10.7),
+            temperatures={"noul": 4.7, "choice": 2.8, "score": 9.8},
+            yes_bias=4.3,
+            weights_alone=ListWeights(reply=0.38, prior=0.191),
+            weights_with_encoder=ListWeights(reply=0.172, prior=0.124, similarity=11.4),
         ),
     ),
 ]

@@ -31,7 +31,7 @@ class Untrained(Schema):
     encoder: ListEncoderName | None = None
     ignored_cosine: float = 0.3
     trusted_cosine: float = 0.5
-    long_list_options: int = 27  # A choice with at least this many is a long list.
+    long_list_options: int = 16  # A choice with at least this many is a long list.
     # The model's whole reply, around a quoted name.
     option_reply: str = "The option that best fits the text is {name}."
     level_reply: str = "Answer: {name}"

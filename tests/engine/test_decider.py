@@ -121,7 +121,7 @@ def test_option_order_names_and_neighbours_do_not_matter(decider):
         assert tuple(answer["probabilities"]) == order
 
 
-@pytest.mark.parametrize("count", [1, 2, 26, 27, 255])
+@pytest.mark.parametrize("count", [1, 2, 15, 16, 255])
 def test_every_count_of_options_gives_a_distribution(decider, count):
     question = {"type": "choice", "criteria": dict.fromkeys(map(str, range(count)))}
     answer = decider.decide("x", {"q": question})["answers"]["q"]
