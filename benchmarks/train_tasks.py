@@ -93,7 +93,7 @@ def banking77(args: argparse.Namespace) -> Iterator[Division]:
 
 
 def bfcl(args: argparse.Namespace) -> Iterator[Division]:
-    """Cases that share a tool stay together, so no tool of a test case is listed in any training case."""
+    """Cases that share a tool stay together, so no tool of a test case is listed in training. Each side is tested."""
     cases = read_labelled([args.data / "bfcl-tool-choice/test.jsonl.gz"])
     listed = [(number, tool) for number, case in enumerate(cases) for tool in case.questions["tool"].outcomes]
     numbers, tools = zip(*listed, strict=True)
@@ -104,6 +104,7 @@ def bfcl(args: argparse.Namespace) -> Iterator[Division]:
         first_tools.setdefault(families[number], tool)
     is_tested = [crc32(first_tools[family].encode()) % 3 == 0 for family in families]
     yield _divided(cases, is_tested)
+    yield _divided(cases, [not tested for tested in is_tested])
 
 
 def next_tool(args: argparse.Namespace) -> Iterator[Division]:
@@ -162,6 +163,11 @@ def main() -> None:
             results.append(evaluate(peer(name)(cases), test) | {"seconds": time.perf_counter() - started})
         print(*results[0]["thresholds"], *as_lines(results), sep="\n")
         print(*(f"{result['model']}: {result['seconds']:.0f} s to train and test" for result in results), sep="\n")
+        if ours["slices"]["all"]["none_auroc"] is not None:
+            _, accuracies, counts = zip(*ours["slices"]["all"]["reliability"], strict=True)
+            print(
+                f"Where an option is right, it is chosen in {np.average(accuracies, weights=counts):.3f} of {sum(counts)}"
+            )
         rounds.append(results)
     (args.output / "results.json").write_text(json.dumps(rounds, indent=1))
     for one_model in zip(*rounds, strict=True):

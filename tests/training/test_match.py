@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from cross_fitting import one_run
 from tickets import QUESTIONS, TEAMS, ask, make_cases, recipe, write
 
 from turnout.engine import Decider
@@ -14,9 +15,11 @@ from turnout.heads.errors import BadRequest, TurnoutError
 from turnout.heads.questions import parse
 from turnout.training.fitting.recipe import Recipe
 from turnout.training.matching import bases, ridge
+from turnout.training.matching.encoding import load_encoder
 from turnout.training.matching.lessons import lessons_of
 from turnout.training.matching.ngram_fit import fit_ngrams
 from turnout.training.matching.rows import deal_folds, rows_by_key, rows_of
+from turnout.training.run import whole_model
 from turnout.training.train import train
 
 TEAM = {"team": QUESTIONS["team"]}
@@ -221,3 +224,18 @@ def test_a_tuned_encoder_is_judged_only_on_cases_that_it_never_saw(encoder, tmp_
     again = train([], tmp_path / "again", going_on(tmp_path / "tuned"), test)
     assert (tmp_path / "again/adapter_model.safetensors").exists() and again["slices"]["all"]["accuracy"] > 0.9
     assert json.loads((tmp_path / "again/sources.json").read_text())["tuned_on"] == tuned_on
+
+
+def test_a_cross_fitted_threshold_holds_for_the_head_that_learned_from_every_label(encoder):
+    def ticket(rng, number):
+        """The more often it names its team, the likelier its label is right: from 55% to 99%."""
+        team, mentions = rng.choice(TEAMS), rng.randint(1, 4)
+        words = [team] * mentions + rng.choices(["the", "order", "card", "please", "late"], k=6 - mentions)
+        label = team if rng.random() < (0.33, 0.7, 0.9, 0.99)[mentions - 1] else rng.choice(TEAMS)
+        return case(number, " ".join(rng.sample(words, 6)), TEAM["team"], label).model_copy(update={"group": number})
+
+    rng, loaded = random.Random(0), load_encoder(whole_model(str(encoder)), torch.device("cpu"), torch.float32)
+    others = [ticket(rng, number) for number in range(500)]
+    results = [one_run([ticket(rng, number) for number in range(200)], others, loaded, 0.15) for _ in range(8)]
+    assert sum(result.error > 0.15 for result in results) <= 1
+    assert 0.25 < np.mean([result.accepted for result in results]) < 0.8

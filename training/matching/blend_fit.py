@@ -14,6 +14,7 @@ BLEND_FOLDS = 5
 MAX_NUMBERS = 3_000_000  # Rows x outcomes x kinds of evidence. A few weights need no more than a sample.
 MAX_NONE_ROWS = 1500
 PRIOR_SPREAD = 0.5  # How far a weight is expected to be from its usual value.
+HALF_TRUST_ROWS = 10  # With so few labels, the scorers start at half of their usual weights.
 MATCH_SHARE_IF_KNOWN = 0.3  # Of its usual weight, since the scorers then say much of the same.
 # "No option is right" is also taught on lists with the right option taken out. They get this share of the weight,
 # or the second if so many real rows had no right option, since those show the true rate.
@@ -50,7 +51,8 @@ def fit_blends(
         if row.was_taught
     ]
     learned_kinds = rows[0].evidence.learned.shape[1]
-    start = np.concatenate([_padded(USUAL_LEARNED_WEIGHTS, learned_kinds), MATCH_SHARE_IF_KNOWN * usual])
+    trust = len(rows) / (len(rows) + HALF_TRUST_ROWS)
+    start = np.concatenate([trust * _padded(USUAL_LEARNED_WEIGHTS, learned_kinds), MATCH_SHARE_IF_KNOWN * usual])
     # A higher score must never count against an outcome. With few labels of each, held-out rows would suggest it.
     least = np.where(np.arange(len(start)) < len(USUAL_LEARNED_WEIGHTS), 0, -np.inf)
     most = np.full(len(start), np.inf)

@@ -22,6 +22,7 @@ from turnout.heads.matching.comparing import FieldVectors
 from turnout.heads.matching.head import Layout
 from turnout.heads.matching.scorers import Vector
 from turnout.heads.matching.words import Words
+from turnout.heads.questions import as_text
 from turnout.heads.segments import Segment
 from turnout.training.fitting.encoder import load_encoder_model
 from turnout.training.fitting.trainable import TrainableModel, mixed_precision
@@ -64,7 +65,7 @@ class Encoder:
             for batch in self._batches(lessons, layout):
                 lists = {each.options.key: each.options for each in batch if each.options}
                 segments = [segment for each in batch for windows in each.fields for segment in windows]
-                reads = self._read(segments + [segment for each in lists.values() for segment in each.segments])
+                reads = self.read(segments + [segment for each in lists.values() for segment in each.segments])
                 encodings = {
                     key: encode_options(torch.cat([reads[segment] for segment in options.segments]))
                     for key, options in lists.items()
@@ -90,6 +91,7 @@ class Encoder:
         for lesson, texts in enumerate(lessons.texts):
             row = lessons.rows[lesson] if lesson < len(lessons.rows) else None
             try:
+                self.texts.vocabulary.refuse_if_huge(as_text(row.case.state) if row else "")
                 fields = [segments_of(text, layout.by_token) for text in layout.texts_to_encode(texts)]
                 options = self._reader.options(row.question, layout) if row else None
             except TurnoutError as error:
@@ -105,7 +107,8 @@ class Encoder:
         if batch:
             yield batch
 
-    def _read(self, segments: Sequence[Segment]) -> dict[Segment, Tensor]:
+    def read(self, segments: Sequence[Segment]) -> dict[Segment, Tensor]:
+        """Each segment's [reads, width], on the CPU."""
         keys = {segment: result_key(None, segment) for segment in segments}
         found = {key: reads for key in set(keys.values()) if (reads := self._cache.get(key)) is not None}
         missing = {key: segment for segment, key in keys.items() if key not in found}

@@ -37,7 +37,7 @@ class Lessons:
     characters: Vector  # [fields]: the mean length of each, where it is not empty.
     texts: list[list[str]]  # [lessons], as `arrange` gives them.
     targets: Vector  # [lessons, columns]
-    weights: Vector  # [lessons]
+    weights: Vector  # [lessons], 1 on average among those that are learned from.
     folds: Indices  # [lessons]
     groups: Indices  # [lessons], numbered from 0.
     columns: list[Indices]  # [rows]: those of each row's outcomes, or -1.
@@ -90,13 +90,14 @@ def lessons_of(key: str, rows: Sequence[Row]) -> Lessons:
     )
     # An option's text is like a state only where a state is one text.
     examples = _options_as_examples(rows, outcomes) if has_options and fields == [STATE] else []
+    weights = np.array([row.weight for row in rows], np.float32)
     return Lessons(
         rows=rows,
         layout=layout,
         characters=np.array([np.mean(lengths[name]) for name in fields], np.float32),
         texts=texts + [[text, ""] for text in examples],
         targets=np.concatenate([targets, np.eye(len(examples), len(outcomes) + 1, dtype=np.float32)]),
-        weights=np.array([row.weight for row in rows] + [1.0] * len(examples), np.float32),
+        weights=np.append(weights / weights[weights > 0].mean(), np.ones(len(examples), np.float32)),
         folds=np.append(folds, np.full(len(examples), NO_FOLD)),
         groups=np.append(groups, groups.max() + 1 + np.arange(len(examples))),
         columns=columns,

@@ -104,7 +104,7 @@ def fit_question(words: WordsFit, encoder: Encoder, seed: int, tuned_on: frozens
             columns = lessons.known_columns(number)
             evidence = Evidence.of(row.question, encoded.matches[number], estimates, shares[row.fold], columns)
             was_taught = bool(taught[row.fold] @ lessons.targets[number] > 0)
-            answered[number] = Answered(evidence, _shares(row), row.weight, row.fold, was_taught)
+            answered[number] = Answered(evidence, _shares(row), float(lessons.weights[number]), row.fold, was_taught)
     scorers = Scorers(shares[-1], words.ngrams.scorer, examples.space, examples.scorer)
 
     def blended(ngrams_only: bool) -> QuestionFit:

@@ -20,7 +20,8 @@ Kernel = Callable[[Indices], Tensor]  # From some lessons to how alike each pair
 # A solution takes the cube of the lessons in time, and their square in memory: 1.5 GB here. More lessons are dealt
 # into shards whose solutions are averaged, so the cost then grows in a line.
 SHARD_LESSONS = 11_000
-PENALTY_RANGE = (0.03, 30.0)  # With less, float32 cannot factor a kernel that has many equal lessons.
+PENALTY_RANGE = (0.03, 30.0)
+LEAST_DIAGONAL = 0.01  # With less, float32 cannot factor a kernel that has many equal lessons.
 # A kernel's few settings are tuned on a sample, in so many folds and steps.
 TUNING_LESSONS, TUNING_FOLDS, TUNING_STEPS = 1200, 4, 12
 TUNING_REACH = 4.0  # The logarithm of a setting moves no further than this, and is pulled back as by a unit normal.
@@ -41,7 +42,7 @@ def votes_by_fold(lessons: Lessons, kernel: Kernel, penalty: float, used: Indice
         places = np.flatnonzero(shard_of == shard)
         members = used[places]
         gram = kernel(members)
-        gram.diagonal().add_(torch.from_numpy(penalty / lessons.weights[members]))
+        gram.diagonal().add_(torch.from_numpy(penalty / lessons.weights[members]).clamp(min=LEAST_DIAGONAL))
         for fold in range(lessons.fold_count + 1):
             kept = np.flatnonzero(lessons.folds[members] != fold)
             targets = torch.from_numpy(lessons.targets[members[kept]] - lessons.shares_without(fold))
@@ -77,7 +78,7 @@ def tune(
 
     def cost(logarithms: np.ndarray) -> tuple[float, np.ndarray]:
         point = torch.tensor(logarithms, dtype=torch.float32, requires_grad=True)
-        gram = kernel(point[:-1].exp()) + torch.diag(point[-1].exp() / weights)
+        gram = kernel(point[:-1].exp()) + torch.diag((point[-1].exp() / weights).clamp(min=LEAST_DIAGONAL))
         error, slope = _held_out_error(gram.detach(), targets, weights, splits)
         gram.backward(slope * evidence / error)
         assert point.grad is not None
