@@ -5,9 +5,11 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Exit, Option
 
 from turnout.cli.options import SERVER_ONLY, Encoding, Overwrite, QuestionsFile, Sheets, TextColumns, engine_options
+
+GATE_FAILED = 3  # An error exits with 1, and a wrong option with 2.
 
 
 @engine_options(without=[*SERVER_ONLY, "cache_gib"])
@@ -56,14 +58,30 @@ def eval_(
     models: Annotated[list[str], Argument(metavar="MODEL_OR_URL...", help="Hub ids, folders, or URL[#MODEL].")],
     cases: Annotated[Path, Option(help="Labelled cases.")],
     json_file: Annotated[Path | None, Option("--json", help="Also write the figures here.")] = None,
-    html: Annotated[Path | None, Option(help="Also write a page with plots here.")] = None,
+    html: Annotated[Path | None, Option(help="Also write a report here. It quotes some cases.")] = None,
+    changes: Annotated[
+        Path | None, Option(help="For two deciders: write the cases that changed to this .xlsx, .csv or .tsv file.")
+    ] = None,
+    max_loss: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            metavar="RATE",
+            help="For two deciders: exit with 3 unless the second is shown to lose at most this much accuracy on each "
+            "question, such as 0.02.",
+        ),
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the table of --changes if it exists.")] = False,
     key: Annotated[
         list[str] | None, Option(metavar="URL=VARIABLE", help="Send this URL the API key in that variable. Repeatable.")
     ] = None,
     **engine_settings: Any,
 ) -> None:
     """Measure deciders side by side, on this machine or behind any compatible URL."""
+    from turnout.training.cases.corrections import with_corrections
     from turnout.training.cases.truth import read_labelled
+    from turnout.training.reviewing.sheet import check_sheet, write_sheet
 
     keys = {url: os.environ.get(variable) for url, _, variable in (pair.rpartition("=") for pair in key or ())}
     if not all(url in models and value for url, value in keys.items()):
@@ -73,15 +91,31 @@ def eval_(
     for path in filter(None, (json_file, html)):
         if not path.parent.is_dir() or path.resolve() == cases.resolve():
             raise BadParameter(f"{path} is the file of cases, or its folder does not exist.")
-    labelled = read_labelled([cases])
+    if len(models) != 2 and (changes or max_loss is not None):
+        raise BadParameter("--max-loss and --changes take two deciders: the one in use, and then the new one.")
+    if changes:
+        check_sheet(changes, overwrite, inputs=[cases])
+    labelled = with_corrections(read_labelled([cases]))
 
-    from turnout.training.judging.evaluate import compare
-    from turnout.training.judging.report import as_html, as_lines
+    from turnout.training.judging.evaluate import evaluate_each
+    from turnout.training.judging.paired import Comparison
+    from turnout.training.judging.report import as_html, as_lines, verdict_lines
     from turnout.training.matching.baseline import NGramBaseline
+    from turnout.training.reviewing.changes import changed_entries
 
-    results = compare(models, labelled, keys, NGramBaseline.on(labelled), **engine_settings)
-    print(*as_lines(results), sep="\n")
+    first, *others = evaluate_each(models, labelled, keys, NGramBaseline.on(labelled), **engine_settings)
+    results, quoting = [first.result], [first.with_quotes()]
+    for other in others:
+        comparison = Comparison(first, other)
+        figures = comparison.figures(max_loss)
+        results.append(other.result | {"comparison": figures})
+        quoting.append(other.with_quotes() | {"comparison": figures | {"changes": comparison.quoted_changes()}})
+        if changes:
+            write_sheet(changed_entries(comparison), changes)
+    print(*as_lines(results), *verdict_lines(results), sep="\n")
     if json_file:
         json_file.write_text(json.dumps(results, indent=1), encoding="utf-8")
     if html:
-        html.write_text(as_html(results), encoding="utf-8")
+        html.write_text(as_html(quoting), encoding="utf-8")
+    if max_loss is not None and results[1]["comparison"]["gate"]["objections"]:
+        raise Exit(GATE_FAILED)

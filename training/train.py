@@ -21,6 +21,7 @@ from turnout.training.calibrate import write_calibration
 from turnout.training.calibrating.cross_fitted import as_served, cross_fitted_predictions
 from turnout.training.calibrating.findings import Finding
 from turnout.training.calibrating.guards import Guards
+from turnout.training.calibrating.reported import with_findings
 from turnout.training.cases.corrections import with_corrections
 from turnout.training.cases.masking import masked, were_masked
 from turnout.training.cases.seen import read_seen
@@ -182,4 +183,5 @@ def _calibrate_and_test(
         if fitted.cross_fitted and run.test is None:
             tested = set(map(id, fitted.test))
             answers = as_served([p for p in predictions if id(p.case) in tested], decider.default.calibrator, guards)
-        return findings, evaluate(Local(decider), fitted.test, seen, fitted.baseline, cross_fitted=answers)
+        evaluation = evaluate(Local(decider), fitted.test, seen, fitted.baseline, cross_fitted=answers)
+    return findings, with_findings(evaluation, findings)

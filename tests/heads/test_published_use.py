@@ -14,7 +14,7 @@ from turnout.engine import Decider
 from turnout.engine.models.room import gpu_default
 from turnout.heads.errors import TurnoutError
 from turnout.training.calibrate import calibrate
-from turnout.training.judging.evaluate import compare
+from turnout.training.judging.evaluate import evaluate_each
 from turnout.training.train import train
 
 
@@ -61,7 +61,10 @@ def test_calibrate_and_eval(tmp_path, kind):
     WRITERS[kind](tmp_path / "model")
     settings, [case] = {"dtype": "float32", "device": "cpu"}, make_cases(1, seed=2)
     calibrate(str(tmp_path / "model"), make_cases(30), tmp_path / "fitted", 0.05, False, **settings)
-    before, after = compare([str(tmp_path / "model"), str(tmp_path / "fitted")], make_cases(30), {}, **settings)
+    before, after = (
+        each.result
+        for each in evaluate_each([str(tmp_path / "model"), str(tmp_path / "fitted")], make_cases(30), {}, **settings)
+    )
     assert after["slices"]["all"]["log_loss"] < before["slices"]["all"]["log_loss"]
     assert after["slices"]["all"]["accuracy"] == before["slices"]["all"]["accuracy"]
     with Decider(tmp_path / "fitted", **settings) as decider:
@@ -77,7 +80,10 @@ def test_training_goes_on_from_a_published_decider_in_its_own_prompt(tmp_path, k
     cases = [case for case in make_cases(450) if case.labels["team"] == "billing"]
     cases[0].questions["team"].criteria.update({f"tool {n}": None for n in range(60)})  # Past AgentDecision's letters.
     train(cases, mine, recipe(base, epochs=3))
-    before, after = compare([str(base), str(mine)], cases, {}, dtype="float32", device="cpu", calibrated=False)
+    before, after = (
+        each.result
+        for each in evaluate_each([str(base), str(mine)], cases, {}, dtype="float32", device="cpu", calibrated=False)
+    )
     assert after["slices"]["all"]["log_loss"] < 0.95 * before["slices"]["all"]["log_loss"]
     assert json.loads((mine / "turnout.json").read_text())["format_version"] == 4
     with Decider(mine, dtype="float32") as merged, Decider(base, adapters={"mine": mine}, dtype="float32") as both:

@@ -22,7 +22,7 @@ from turnout.training.calibrate import calibrate
 from turnout.training.cases.truth import OPINION, read_labelled
 from turnout.training.importing.job import Import
 from turnout.training.importing.readers.audit_rates import infer_chances
-from turnout.training.judging.evaluate import compare
+from turnout.training.judging.evaluate import evaluate_each
 from turnout.training.state import StateOptions
 
 VERSION_1 = Path(__file__).parents[1] / "stored" / "recording-v1"
@@ -85,7 +85,7 @@ def test_outcomes_and_opinions_are_imported_apart(decider, folder_of, tmp_path):
 
 def test_opinions_never_count_as_truth(dense, tmp_path):
     opinions = [case.model_copy(update={"tags": [OPINION]}) for case in make_cases(40, seed=1)]
-    [mixed] = compare([str(dense)], make_cases(10) + opinions, {})
+    [mixed] = (each.result for each in evaluate_each([str(dense)], make_cases(10) + opinions, {}))
     assert [mixed["slices"][title]["labels"] for title in ("all", "agreement with the upstream")] == [30, 120]
     lines = calibrate(str(dense), make_cases(10) + opinions, tmp_path / "a", 0.05, False)
     assert "10 true outcomes and 40 answers of the upstream's" in lines[0]

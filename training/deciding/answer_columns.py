@@ -10,9 +10,9 @@ from turnout.heads.errors import TurnoutError
 from turnout.heads.outputs import only_writer_of
 from turnout.heads.questions import Answer, Question, Score
 from turnout.heads.textfiles import json_lines
+from turnout.training.cases.outcome_words import in_words
 from turnout.training.deciding.asking import UnansweredTable
 from turnout.training.deciding.spreadsheets import check_fits, write_table
-from turnout.training.importing.readers.review import in_words
 from turnout.training.importing.readers.table import TableRow
 from turnout.training.importing.tables.cells import cell_text, plain
 

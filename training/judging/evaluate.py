@@ -5,18 +5,24 @@ import random
 import time
 from bisect import bisect
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from turnout.engine import Decider
+from turnout.heads.calibration.calibrator import Calibration
 from turnout.heads.cases import Case
+from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import as_text
+from turnout.training.cases.corrections import was_corrected
 from turnout.training.cases.seen import read_seen, unseen
-from turnout.training.cases.truth import is_post_error, labelled_part
+from turnout.training.cases.truth import PICKED, is_post_error, labelled_part
+from turnout.training.judging.breakdown import breakdown
 from turnout.training.judging.flips import flip_rate
 from turnout.training.judging.metrics import Baseline, measure
 from turnout.training.judging.predictions import Answerer, Local, Prediction, grouped, predict
+from turnout.training.judging.promised import promises_of
 from turnout.training.judging.remote import Remote
 
 TIMED_CASES, REORDERED_CASES = 20, 200
@@ -24,25 +30,41 @@ MAX_QUESTION_SLICES = 30
 LENGTH_EDGES = (1_000, 4_000, 16_000, 64_000)  # Characters, since each model counts tokens its own way.
 
 
-def compare(
+@dataclass(frozen=True)
+class Evaluation:
+    result: dict[str, Any]  # The figures, as JSON values. They hold no text of any case.
+    predictions: list[Prediction]  # Those that the figures are about.
+    seen: set[str]  # The keys of what the decider was trained on, as far as that is known.
+
+    def with_quotes(self) -> dict[str, Any]:
+        """The result, with the states of its example mistakes."""
+        by_title = grouped(self.predictions, lambda p: p.title)
+        questions = {
+            title: figures | breakdown(by_title[title], quoting=True)
+            for title, figures in self.result["questions"].items()
+        }
+        return self.result | {"questions": questions}
+
+
+def evaluate_each(
     models: Sequence[str],
     cases: Sequence[Case],
     keys: Mapping[str, str | None],
     ngrams: Baseline | None = None,
     **settings: Any,
-) -> list[dict[str, Any]]:
+) -> list[Evaluation]:
     """Local models are loaded one at a time."""
-    results = []
+    evaluations = []
     for model in models:
         if model.lower().startswith(("http://", "https://")):
-            results.append(evaluate(Remote(model, keys.get(model)), cases, ngrams=ngrams))
+            evaluations.append(_evaluation(Remote(model, keys.get(model)), cases, ngrams=ngrams))
         else:
             with Decider(model, **settings) as decider:
-                seen = read_seen(decider.default.checkpoint)
-                results.append(evaluate(Local(decider), cases, seen, ngrams) | {"model": model})
+                found = _evaluation(Local(decider), cases, read_seen(decider.default.checkpoint), ngrams)
+            evaluations.append(replace(found, result=found.result | {"model": model}))
             del decider
             gc.collect()  # Its weights must be gone before the next one's arrive.
-    return results
+    return evaluations
 
 
 def evaluate(
@@ -56,6 +78,19 @@ def evaluate(
 
     `cross_fitted` has the answers to cases that it was trained on. It is then asked only to time it.
     """
+    return _evaluation(answerer, cases, seen, ngrams, cross_fitted).result
+
+
+def _evaluation(
+    answerer: Answerer,
+    all_cases: Sequence[Case],
+    seen: set[str] | None = None,
+    ngrams: Baseline | None = None,
+    cross_fitted: list[Prediction] | None = None,
+) -> Evaluation:
+    cases = [case for case in all_cases if PICKED not in case.tags]
+    if not cases:
+        raise TurnoutError("`turnout review` picked all of these cases for being hard, so they can measure nothing.")
     sample = random.Random(0).sample(cases, min(len(cases), REORDERED_CASES))
     latency_ms = _latency_ms(answerer, sample[: TIMED_CASES + 1])  # First, while no cache holds these cases.
     predictions, refusals = predict(answerer, cases) if cross_fitted is None else (cross_fitted, [])
@@ -68,7 +103,9 @@ def evaluate(
     slices = _slices(judged)
     if len(kinds) > 1:
         slices["agreement with the upstream"] = kinds[True]
-    return {
+    question_slices, by_title = _question_slices(judged, slices), grouped(judged, lambda p: p.title)
+    calibration = _calibration_of(answerer)
+    result = {
         "model": answerer.name,
         "cases": len(cases),
         "refused": len(refusals),
@@ -79,9 +116,20 @@ def evaluate(
         "flips": flip_rate(answerer, [p for p in sampled if p.question.type == "choice"]),
         "score_flips": flip_rate(answerer, [p for p in sampled if p.question.type == "score"]),
         "slices": {title: measure(some, ngrams) for title, some in slices.items()},
-        "question_slices": _question_slices(judged, slices),
+        "question_slices": question_slices,
+        "questions": {
+            title: promises_of(by_title[title], calibration) | breakdown(by_title[title]) for title in question_slices
+        },
         "opinions_only": False not in kinds,
+        "picked": len(all_cases) - len(cases),
+        "corrected": sum(map(was_corrected, cases)),
     }
+    return Evaluation(result, judged, seen or set())
+
+
+def _calibration_of(answerer: Answerer) -> Calibration | None:
+    calibrator = answerer.decider.default.calibrator if isinstance(answerer, Local) else None
+    return calibrator.calibration if calibrator and calibrator.applies else None
 
 
 def _slices(predictions: list[Prediction]) -> dict[str, list[Prediction]]:

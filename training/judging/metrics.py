@@ -24,8 +24,7 @@ Baseline = Callable[[Case, str], str | None]
 def measure(predictions: Sequence[Prediction], ngrams: Baseline | None = None) -> dict[str, Any]:
     """A figure that does not apply is None. A label counts for as many requests as it was sampled from."""
     has_nulls = {p.title for p in predictions if p.truth.label is None}
-    # Where "no option" is among the labels, an x_none above a half is taken as that answer.
-    said = [None if p.title in has_nulls and (p.none or 0) > 0.5 else p.top for p in predictions]
+    said = answers_given(predictions)
     right = sample_of(predictions, (answer == p.truth.label for answer, p in zip(said, predictions, strict=True)))
     commonest = _commonest(predictions)
     baseline = sample_of(predictions, (p.truth.label == commonest[p.title] for p in predictions))
@@ -38,17 +37,23 @@ def measure(predictions: Sequence[Prediction], ngrams: Baseline | None = None) -
         "accuracy_interval": right.interval(),
         "majority": baseline.rate,
         "beats_majority": _is_better(right, baseline),
-        "ngrams": ngrams and _mean(predictions, lambda p: ngrams(p.case, p.name) == p.truth.label),
-        "brier": _mean(answerable, lambda p: p.question.brier(p.probabilities, p.shares)),
-        "log_loss": _mean(answerable, lambda p: -p.shares @ np.log(p.probabilities.clip(FLOOR))),
+        "ngrams": ngrams and weighted_mean(predictions, lambda p: ngrams(p.case, p.name) == p.truth.label),
+        "brier": weighted_mean(answerable, lambda p: p.question.brier(p.probabilities, p.shares)),
+        "log_loss": weighted_mean(answerable, lambda p: -p.shares @ np.log(p.probabilities.clip(FLOOR))),
         "ece": ece,
         **_figures_by_type(predictions),
         "none_auroc": _none_auroc([p for p in predictions if p.title in has_nulls]),
-        "accepted": _mean([p for p in predictions if p.accept is not None], lambda p: p.accept),
-        "accepted_error": _mean([p for p in predictions if p.accept], lambda p: p.top != p.truth.label),
+        "accepted": weighted_mean([p for p in predictions if p.accept is not None], lambda p: p.accept),
+        "accepted_error": weighted_mean([p for p in predictions if p.accept], lambda p: p.top != p.truth.label),
         "reliability": reliability,
         "coverage": _coverage(predictions),
     }
+
+
+def answers_given(predictions: Sequence[Prediction]) -> list[str | None]:
+    """Where "no option" is among a question's labels, an x_none above a half is taken as that answer, which is None."""
+    has_nulls = {p.title for p in predictions if p.truth.label is None}
+    return [None if p.title in has_nulls and (p.none or 0) > 0.5 else p.top for p in predictions]
 
 
 def _commonest(predictions: Sequence[Prediction]) -> dict[str, str | None]:
@@ -105,7 +110,7 @@ def _none_auroc(predictions: Sequence[Prediction]) -> float | None:
     return auroc(scores, none.events, none.weights)
 
 
-def _mean(predictions: Sequence[Prediction], value: Callable[[Prediction], Any]) -> float | None:
+def weighted_mean(predictions: Sequence[Prediction], value: Callable[[Prediction], Any]) -> float | None:
     if not predictions:
         return None
     return float(np.average([value(p) for p in predictions], weights=[p.weight for p in predictions]))

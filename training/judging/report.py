@@ -11,6 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from turnout.training.judging.plots import error_plot, reliability_plot
+from turnout.training.judging.verdicts import comparison_lines, percent, verdict, warnings_of_misses
+
 Result = dict[str, Any]
 COLUMNS = {
     "majority": "Majority",
@@ -24,6 +27,25 @@ COLUMNS = {
     "none_auroc": "None AUROC",
     "accepted": "Accepted",
     "accepted_error": "Their error",
+}
+MEANINGS = {
+    "Slice": "Which labels the row is about.",
+    "Model": "The decider that answered.",
+    "Labels": "How many answers were checked. A case has one for each question that it has a label for.",
+    "Accuracy (95%)": "The share of all answers that were right, and the range in which the true share likely lies.",
+    "Majority": "The accuracy of always giving the commonest answer. A decider should be well above it.",
+    "N-grams": "The accuracy of a linear model on the words alone, which needs no pretrained model. `turnout train` "
+    "fits it on the training cases, and `turnout eval` cross-validates it on the cases that it is given.",
+    "Brier": "The mean squared error of the probabilities. 0 is perfect.",
+    "Log loss": "The mean of -ln(the label's probability). 0 is perfect, and a sure mistake costs most.",
+    "ECE": "Expected calibration error: how far an answer's probability is, on average, from how often such answers "
+    "are right. 0 is perfect.",
+    "Recall": "For yes/no questions: of the cases labelled yes, the share that got yes.",
+    "False alarms": "For yes/no questions: of the cases labelled no, the share that got yes.",
+    "AUROC": "For yes/no questions: the chance that a yes gets a higher probability than a no. 0.5 is guessing.",
+    "None AUROC": "The same, for telling the cases in which no option is right from the others.",
+    "Accepted": "The share of the answers whose x_accept is true, which a caller acts on.",
+    "Their error": "The share of the accepted answers that were wrong. This is what --max-error limits.",
 }
 
 
@@ -42,9 +64,33 @@ def as_html(results: Sequence[Result]) -> str:
     template = Environment(autoescape=True).from_string(
         (files("turnout.training.judging") / "report.html").read_text("utf-8")
     )
-    plotted = [title for title in _titles(results) if not title.startswith("states of")]
-    notes = [note for result in results for note in _notes(result)]
-    return template.render(results=results, header=header, rows=rows, notes=notes, plotted=plotted)
+    return template.render(
+        results=results,
+        questions=list(dict.fromkeys(title for result in results for title in result["questions"])),
+        header=header,
+        rows=rows,
+        meanings=MEANINGS,
+        notes=[note for result in results for note in _notes(result)],
+        percent=percent,
+        verdict=verdict,
+        comparison_lines=comparison_lines,
+        error_plot=error_plot,
+        reliability_plot=reliability_plot,
+    )
+
+
+def verdict_lines(results: Sequence[Result]) -> list[str]:
+    """For the terminal: each question's headline, and how each later decider differs from the first."""
+    lines = []
+    for result in results:
+        lines += ["", result["model"]]
+        for title, question in result["questions"].items():
+            lines.append(" ".join([f"  {title}: {verdict(result, title).headline}", *warnings_of_misses(question)]))
+    for result in results:
+        if comparison := result.get("comparison"):
+            lines += ["", f"{result['model']} against {comparison['first']}"]
+            lines += [f"  {line}" for line in comparison_lines(result)]
+    return list(map(printable, lines))
 
 
 def _titles(results: Sequence[Result]) -> list[str]:
@@ -98,6 +144,13 @@ def _notes(result: Result) -> list[str]:
         notes.append(
             f"{model} learned from these cases, so each was answered by a head that lacked its fold. The same answers "
             "set the thresholds. For figures that are independent of both, pass --test."
+        )
+    if result["picked"]:
+        notes.append(f"{result['picked']:,} cases that `turnout review` picked for being hard are left out.")
+    if result["corrected"]:
+        notes.append(
+            f"{result['corrected']:,} of these cases had a label corrected in a review. That looks only where a "
+            "decider disagrees, so a mistake that the label shares with it still counts as right."
         )
     if result["opinions_only"]:
         notes.append(f"These cases have no true outcomes, so the figures for {model} are agreement with the upstream.")

@@ -14,9 +14,9 @@ from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import Floats, Question
 from turnout.training.cases.corrections import with_corrections
 from turnout.training.cases.masking import masked
+from turnout.training.cases.outcome_words import in_words
 from turnout.training.cases.seen import read_seen, unseen
 from turnout.training.cases.truth import MADE, PICKED, group_key, state_key, truths
-from turnout.training.importing.readers.review import in_words
 from turnout.training.importing.summary import counted
 from turnout.training.judging.predictions import Local, Prediction, predict
 from turnout.training.reviewing.doubts import DOUBTFUL, disputed, label_probability

@@ -9,10 +9,11 @@ from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
 from turnout.heads.outputs import check_folder_of, only_writer_of
 from turnout.heads.questions import Question, as_text
+from turnout.training.cases.outcome_words import in_words
 from turnout.training.cases.truth import truths
 from turnout.training.deciding.files import is_spreadsheet
 from turnout.training.deciding.spreadsheets import write_table
-from turnout.training.importing.readers.review import CELL_CHARACTERS, NEW_LABEL, in_words, pack, packed_columns
+from turnout.training.importing.readers.review import CELL_CHARACTERS, NEW_LABEL, pack, packed_columns
 
 MAX_STATE_COLUMNS = 12
 

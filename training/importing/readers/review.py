@@ -15,8 +15,9 @@ from pydantic_core import from_json, to_json
 
 from turnout.heads.cases import Case, Label
 from turnout.heads.errors import TurnoutError
-from turnout.heads.questions import Noul, Question, Score, as_text, parse
+from turnout.heads.questions import Question, parse
 from turnout.training.cases.corrections import CORRECTED, CORRECTION, only_questions
+from turnout.training.cases.outcome_words import NO_OPTION, in_words
 from turnout.training.cases.truth import truths
 from turnout.training.importing.readers.table import FileOptions, Table, has_table_suffix, open_tables
 from turnout.training.importing.summary import Skips, Summary
@@ -26,21 +27,11 @@ from turnout.training.importing.tables.columns import Column, Columns
 
 NAME = "a table from turnout review"
 NEW_LABEL, PACKED_CASE = "new_label", "turnout_case"
-NO_OPTION = "(none)"  # In a cell: no option is right.
 CELL_CHARACTERS = 32_000  # A spreadsheet cuts a cell short soon after this, even one from a CSV file.
 PACKING = "v1:"  # Begins each cell, so that none is taken for a number or a formula.
 MAX_CASE_BYTES = 1 << 27
 
 _PACKED_CASE = Column([PACKED_CASE], "the names that `turnout review` gave them")
-
-
-def in_words(question: Question, outcome: str | None) -> str:
-    """As a label column would have it, so that an answer can be copied into one."""
-    if outcome is None:
-        return NO_OPTION
-    if isinstance(question, Noul):
-        return "yes" if question.label_of(outcome) else "no"
-    return as_text(question.described_outcomes()[outcome]) if isinstance(question, Score) else outcome
 
 
 def packed_columns(count: int) -> list[str]:

@@ -1,0 +1,118 @@
+"""Whether to trust a decider with a question, in plain words."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from turnout.training.judging.bounds import RISK
+
+Result = Mapping[str, Any]
+Level = Literal["good", "unproven", "bad"]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    level: Level
+    headline: str
+    paragraphs: list[str]
+
+
+def percent(share: float) -> str:
+    """Never rounded to all or nothing, unless it is."""
+    text = f"{100 * share:.1f}".removesuffix(".0")
+    return "<0.1%" if text == "0" and share > 0 else ">99.9%" if text == "100" and share < 1 else f"{text}%"
+
+
+def verdict(result: Result, title: str) -> Verdict:
+    question, figures = result["questions"][title], result["slices"][result["question_slices"][title]]
+    level, headline = _headline(question, figures)
+    if result["trained_on"] and level == "good":
+        level, headline = "unproven", f"{headline} But it learned from {result['trained_on']:,} of these cases."
+    paragraphs = [
+        _quality(figures, result["opinions_only"]),
+        *map(_promise, question["promises"]),
+        *warnings_of_misses(question),
+        *question.get("remarks", ()),
+    ]
+    return Verdict(level, headline, paragraphs)
+
+
+def _headline(question: Result, figures: Result) -> tuple[Level, str]:
+    if figures["accepted"] is None:
+        return "unproven", "It is not calibrated, so it does not say which answers to trust."
+    if not figures["accepted"]:
+        return "unproven", "It accepts none of its answers, so every case still needs a person or a stronger model."
+    share, error = percent(figures["accepted"]), percent(figures["accepted_error"])
+    if question["promise_broken"]:
+        return "bad", (
+            f"Its promise does not hold on these cases: {error} of the answers that it accepts are wrong, "
+            f"against a limit of {percent(question['max_error'])}."
+        )
+    headline = f"It can answer {share} of the cases alone, and {error} of those answers were wrong."
+    is_sound = question["promises"] and figures["beats_majority"] and not any(warnings_of_misses(question))
+    return "good" if is_sound else "unproven", headline
+
+
+def _quality(figures: Result, opinions_only: bool) -> str:
+    least, most = map(percent, figures["accuracy_interval"])
+    verb = "agrees with the upstream" if opinions_only else "is right"
+    by_words = "" if figures["ngrams"] is None else f", and a linear model on the words {percent(figures['ngrams'])}"
+    doubt = "" if figures["beats_majority"] else " It is not clearly better than the commonest answer."
+    return (
+        f"Counting every answer, it {verb} on {percent(figures['accuracy'])} of {figures['labels']:,} labels (likely "
+        f"{least} to {most}). Always giving the commonest answer gets {percent(figures['majority'])}{by_words}.{doubt}"
+    )
+
+
+def _promise(promise: Result) -> str:
+    fault = "differ from the upstream's" if promise["judged_by"] == "opinions" else "are wrong"
+    claim = f"at most {percent(promise['max_error'])} of the accepted answers {fault}"
+    if promise["threshold"] is None:
+        text = f"it has no threshold, since its {promise['labels']:,} labels could not show that {claim}."
+    else:
+        text = (
+            f"it accepts an answer whose certainty is at least {promise['threshold']:.3f}, if the state is like those "
+            f"that it knows. The promise, from {promise['labels']:,} labels and with 95% confidence, is that {claim}."
+        )
+        for outcome, rate in promise["max_miss"].items():
+            text += f" Of the cases that are {outcome!r}, at most {percent(rate)} are accepted with another answer."
+    text = ", ".join(filter(None, [promise["where"], text]))
+    return " ".join([text[0].upper() + text[1:], *promise.get("advice", ())])
+
+
+def warnings_of_misses(question: Result) -> Iterator[str]:
+    """A limit on all the accepted answers says nothing of a rare outcome, which may be missed far more often."""
+    limit = question["max_error"]
+    missed = [row for row in question["outcomes"] if limit and (row["missed_at_least"] or 0) > limit]
+    if missed:
+        worst = max(missed, key=lambda row: row["missed_at_least"])
+        others = f" In all, {len(missed)} outcomes are missed more often than the limit." if len(missed) > 1 else ""
+        yield (
+            f"Of the {worst['labels']:,} cases that are {worst['outcome']!r}, {percent(worst['missed'])} were accepted "
+            f"with another answer.{others} If that matters, set a limit with --max-miss."
+        )
+
+
+def comparison_lines(result: Result) -> Iterator[str]:
+    """How the decider with this result differs from the first one, and what the gate made of that."""
+    comparison = result["comparison"]
+    if learned := comparison["learned_from"]:
+        yield f"{learned:,} cases are left out, since one of the two learned from them."
+    for title, figures in comparison["questions"].items():
+        accuracy, accepted = figures["accuracy"], figures["accepted"]
+        finding = "Not clearly different"
+        if accuracy["p_value"] < RISK:
+            finding = "Better" if accuracy["change"] > 0 else "Worse"
+        least, most = (f"{100 * end:+.1f}" for end in accuracy["interval"])
+        line = (
+            f"{title}: {finding}. Of {figures['labels']:,} answers it fixed {accuracy['gained']:,} and broke "
+            f"{accuracy['lost']:,}, so accuracy moved by {100 * accuracy['change']:+.1f} points (likely {least} to "
+            f"{most}; p = {accuracy['p_value']:.2g})."
+        )
+        yield line + (
+            f" The share that is accepted moved by {100 * accepted['change']:+.1f} points." if accepted else ""
+        )
+    if gate := comparison.get("gate"):
+        yield from (f"It fails the gate. {objection}" for objection in gate["objections"])
+        if not gate["objections"]:
+            yield f"It passes the gate: with 95% confidence, no question lost over {100 * gate['max_loss']:g} points."
