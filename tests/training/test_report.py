@@ -47,7 +47,7 @@ def test_a_deciders_report_has_a_verdict_and_its_folder_no_text_of_a_case(router
     [fit] = json.loads((router / "calibration.json").read_text())["questions"]
     page, question = (router / "report.html").read_text(), result["questions"]["team"]
     assert f"certainty is at least {fit['ordinary']['threshold']:.3f}" in page
-    assert "at most 5% of the accepted answers are wrong" in page
+    assert "at most 5% of the accepted answers are wrong" in page and "labels to calibrate on" in page
     assert page.count(f"threshold {fit['ordinary']['threshold']:.3f}</text>") == 2  # Once in each plot.
     assert question["mistakes"] and all(f"Case {mistake['id']}<" in page for mistake in question["mistakes"])
     assert not any(b"zebra" in path.read_bytes() for path in router.iterdir())

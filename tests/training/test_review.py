@@ -81,11 +81,11 @@ def test_a_review_finds_wrong_labels_that_were_learned_and_training_takes_up_its
     rows = read_rows(sheet)
     assert {row["id"] for row in rows[: len(SPOILT)]} == set(SPOILT)
     picks, drawn = ([row for row in rows if row["why"] == why] for why in ("unsure", "random"))
-    assert (len(picks), len(drawn)) == (30, 10)
+    assert (len(picks), len(drawn)) == (20, 20)
     assert all(row["answer"] for row in picks) and not any(row["answer"] for row in drawn)
 
     save_rows(sheet, [row | {"new_label": team_in(row["state"])} for row in rows])
-    assert "30 to learn from, which will set no threshold" in run("import", sheet, "-o", tmp_path / "more.jsonl")
+    assert "20 to learn from, which will set no threshold" in run("import", sheet, "-o", tmp_path / "more.jsonl")
     run("train", cases, tmp_path / "more.jsonl", "--base", encoder, "-o", tmp_path / "second")
     figures = json.loads((tmp_path / "second/report.json").read_text())[0]["slices"]["all"]
     assert (figures["labels"], figures["accuracy"]) == (150 + len(drawn), 1)
@@ -172,4 +172,4 @@ def test_the_random_sample_is_the_same_whatever_the_decider_says_or_has_picked()
     left = [candidate for place, candidate in enumerate(other) if place not in picks]
     assert [left[place].group for place in choose(left, 100)[1]] == [groups[place] for place in sample]
     margins = [np.diff(np.sort(one[place].probabilities["q"])[-2:])[0] for place in picks]
-    assert margins == sorted(margins) and len(picks) == 75
+    assert margins == sorted(margins) and len(picks) == 50

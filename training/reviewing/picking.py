@@ -13,7 +13,7 @@ import numpy as np
 
 from turnout.heads.questions import Floats
 
-RANDOM_SHARE = 0.25  # Of the groups, and of the cases that are listed.
+RANDOM_SHARE = 0.5  # Of the groups, and of the cases that are listed. With a quarter, thresholds lag behind accuracy.
 
 
 @dataclass(frozen=True)
