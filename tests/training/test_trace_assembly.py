@@ -113,7 +113,7 @@ def test_a_namespace_offers_its_tools(tmp_path):
     "replied",
     [
         {"role": "assistant", "content": [{"type": "text", "text": "One moment."}, {"type": "invoke", "what": "find"}]},
-        {"role": "assistant", "content": "One moment.", "toolRequests": [{"what": "find"}]},
+        {"role": "assistant", "content": "One moment.", "toolUses": [{"what": "find"}]},
         {"role": "assistant", "content": "One moment.", "stopReason": "aborted"},
         {"role": "assistant", "content": '<tool_call>{"name": "find", "argu'},
         {"choices": [{"message": reply("One moment."), "finish_reason": "tool_calls"}]},

@@ -21,11 +21,13 @@ REPLY_ENVELOPES = (
     "choices candidates generations output outputs message messages body parsed_body json string response "
     "completion result data"
 ).split()
-# JSON that was cut short, an object as Python prints it, a page from a proxy, or a body that is still compressed.
+# JSON that was cut short, an object as Python prints it, or a page from a proxy.
 UNREAD_OBJECT = re.compile(
     r"""\[?\{\s{0,20}["']|\[?[A-Z]\w{1,60}\(\w{1,60}=|<[\w.]{1,200} object |\w{1,20}=['"]"""
-    r"|<(?i:!doctype|html)|[\w+/]{200}"
+    r"|<(?i:!doctype|html)"
 )
+ENCODED_BODY = re.compile(r"[\w+/]{200}", re.ASCII)  # Hexadecimal or base64, as recorders of HTTP keep binary data.
+ENCODED = "steps whose reply was logged as encoded bytes, probably compressed (log it as text)"
 MAX_ENVELOPES = 8
 
 
@@ -169,7 +171,8 @@ def _reply_items(value: Any) -> list[Any] | None:
     if not value:
         return []
     if isinstance(value, str):
-        return None if UNREAD_OBJECT.match(value) else [{"role": "assistant", "content": value}]
+        is_unread = UNREAD_OBJECT.match(value) or ENCODED_BODY.match(value)
+        return None if is_unread else [{"role": "assistant", "content": value}]
     if isinstance(value, list):
         if all(isinstance(part, dict) and not chat.is_message(part) for part in value):
             is_parts = any(classify(part)[0] != Kind.UNKNOWN for part in value) and "message" not in value[0]
@@ -207,7 +210,8 @@ def _http_body(response: Json) -> Any:
 
 def _unknown_reply(value: Any) -> list[Message]:
     """It may be the model's own JSON, or a call in a shape that we do not know."""
-    return [not_understood(chat.text_of(value))]
+    text = chat.text_of(value)
+    return [Message("assistant", text, skip_reason=ENCODED) if ENCODED_BODY.match(text) else not_understood(text)]
 
 
 def not_understood(text: str) -> Message:

@@ -11,7 +11,7 @@ from typing import Any
 from turnout.heads.questions import as_text
 from turnout.training.episodes.definitions import Tools, is_definition, tools
 from turnout.training.episodes.episode import Message, ToolCall
-from turnout.training.episodes.items import CALL_ID_FIELDS
+from turnout.training.episodes.items import CALL_ID_FIELDS, OUTPUT_FIELDS
 from turnout.training.episodes.parts import (
     RESULT_ENVELOPE,
     Kind,
@@ -28,6 +28,7 @@ from turnout.training.episodes.written_calls import tools_in_prompt, with_writte
 __all__ = ["ROLES", "arguments_text", "decoded", "messages", "text_of", "tools"]
 
 NOT_UNDERSTOOD = "steps whose reply was not understood"
+NO_RESULTS = "stretches of calls and a reply with no results between them, whose steps cannot be told apart"
 
 # By a role's or a class's name in lower case, without separators or a final "message".
 ROLES: dict[str, Any] = {
@@ -42,7 +43,8 @@ ROLES: dict[str, Any] = {
 ROLE_FIELDS = ("role", "from", "speaker", "sender")
 CLASS_FIELDS = ("type", "_type", "message_type")
 CONTENT_FIELDS = ("content", "parts", "contents", "blocks", "items", "value", "text", "message")
-CALLS_FIELDS = ("tool_calls", "toolCalls", "function_calls", "function_call", "functionCall", "invalid_tool_calls")
+CALLS_FIELDS = "tool_calls toolCalls toolRequests function_calls function_call functionCall invalid_tool_calls".split()
+RESULT_IN_CALL_FIELDS = ("result", "output")
 BODY_FIELDS = {*CONTENT_FIELDS, *CALLS_FIELDS}
 PLAIN_CALL_FIELDS = {"role", "content", "tool_calls"}
 PLAIN_RESULT_FIELDS = {"role", "content", "tool_call_id", "name"}
@@ -53,7 +55,15 @@ FINISH_FIELDS = ("finish_reason", "finishReason", "stop_reason", "stopReason")
 UNFINISHED = re.compile(r"tool|function|length|max_?tokens|abort|cancel|error|pause", re.IGNORECASE)
 # In the type of an event that lies among messages, and is no step.
 BOOKKEEPING = re.compile(r"^(control|system|session|result$|summary|status|progress)|(level|model|mode)_change")
-FIELD_ABOUT_CALLS = re.compile(r"tool_?(call|use|request|invo)|function_?call|^actions?$", re.IGNORECASE)
+FIELD_ABOUT_CALLS = re.compile(
+    r"tool_?(call|use|request|invo)|function_?call|executable_?code|^actions?$", re.IGNORECASE
+)
+
+
+class UnknownRole(KeyError):
+    def __init__(self, role: str) -> None:
+        super().__init__(f"role {role}")
+        self.role = role
 
 
 def messages(items: Iterable[Any]) -> list[Message]:
@@ -88,10 +98,10 @@ def joined_steps(read: Iterable[Message]) -> list[Message]:
             pieces.append(message)
             continue
         if pieces:
-            steps.append(_one_step(pieces))
+            steps.append(_one_step(pieces, is_answered=message.role == "tool"))
             pieces = []
         steps.append(message)
-    return [*steps, _one_step(pieces)] if pieces else steps
+    return [*steps, _one_step(pieces, is_answered=False)] if pieces else steps
 
 
 def is_message(item: Any) -> bool:
@@ -126,6 +136,7 @@ class _Reader:
         self.tools: Tools = {}
         self.called: set[str] = set()
         self._users_call_ids: set[str | None] = set()  # A simulated user may have tools, which the agent never sees.
+        self._results_from_calls: dict[str | None, int] = {}  # By id, where each result is that its own call held.
 
     def add(self, item: Any) -> None:
         if not (type(item) is dict and self._added_quickly(item)):
@@ -136,10 +147,11 @@ class _Reader:
         role, text = item.get("role"), item.get("content")
         if role == "assistant" and item.get("tool_calls") and item.keys() <= PLAIN_CALL_FIELDS:
             is_plain = text is None or (type(text) is str and not text.startswith("[{"))
-            calls = _listed_calls(item) if is_plain else []
-            if calls:
-                self._add_step(text or "", calls)
-            return bool(calls)
+            listed = _listed_calls(item) if is_plain else []
+            if not listed or any(map(_holds_its_result, listed)):
+                return False
+            self._add_step(text or "", [tool_call(call) for call in listed])
+            return True
         if type(text) is not str or not text:
             return False
         if role == "tool":
@@ -180,7 +192,7 @@ class _Reader:
         if named is not None:
             if named in self.called or first(item, CALL_ID_FIELDS):  # LangChain.js puts the tool's name there.
                 return "tool"
-            raise KeyError(f"role {named}")
+            raise UnknownRole(str(named))
         if isinstance(item.get("source"), str) and "content" in item:  # AutoGen names the speaker.
             return "user" if item["source"] == "user" else "assistant"
         if isinstance(item.get("parts"), list) and not _has_prompt_parts(item):  # Gemini's default role.
@@ -201,9 +213,10 @@ class _Reader:
         self._add_results([tool_result(named | item | {"content": content})])
 
     def _add_message(self, role: Any, item: Json) -> None:
-        listed_calls = _listed_calls(item)
+        listed_calls = [_listed_part(call) for call in _listed_calls(item)]
+        listed_ids = {part.call.id for part in listed_calls if part.call}
         if role == "user" and listed_calls:
-            self._users_call_ids.update(call.id for call in listed_calls)
+            self._users_call_ids.update(listed_ids)
             listed_calls = []
         elif role == "user" and first(item, CONTENT_FIELDS) is None:
             raise ValueError("a user's message has no content")
@@ -219,9 +232,11 @@ class _Reader:
             if text := "\n".join(part.text for part in parts if part.text):
                 self.messages.append(Message(role, text))
         elif listed_calls:  # Some frameworks repeat these among the parts.
-            listed_ids = {call.id for call in listed_calls}
             others = [part for part in parts if not part.call or (part.call.id and part.call.id not in listed_ids)]
-            self._add_steps(others + [Part(Kind.CALL, call=call) for call in listed_calls])
+            self._add_steps(others + [replace(part, results=[]) for part in listed_calls])
+            for result in (result for part in listed_calls for result in part.results):
+                self._results_from_calls[result.call_id] = len(self.messages)
+                self.messages.append(result)
         else:
             self._add_steps(parts, doubtful=len(item) > 2 and _may_be_no_reply(item))
 
@@ -242,6 +257,7 @@ class _Reader:
     def _add_step(self, text: str, calls: list[ToolCall], doubtful: bool = False) -> None:
         if calls:
             self.called.update([call.name for call in calls])
+            self._results_from_calls.clear()  # An id may be used again.
         if text or calls:
             skip_reason = NOT_UNDERSTOOD if doubtful and not calls else None
             self.messages.append(Message("assistant", text, tuple(calls), skip_reason=skip_reason))
@@ -250,6 +266,8 @@ class _Reader:
         for result in results:
             if result.call_id in self._users_call_ids:
                 self._users_call_ids.remove(result.call_id)
+            elif result.call_id in self._results_from_calls:  # It is logged twice, and this is what the model saw.
+                self.messages[self._results_from_calls.pop(result.call_id)] = result
             else:
                 self.messages.append(result)
 
@@ -271,19 +289,26 @@ class _Reader:
         self._add_steps([part])
 
 
-def _one_step(pieces: list[Message]) -> Message:
+def _one_step(pieces: list[Message], is_answered: bool) -> Message:
     """A piece that was not understood does not matter beside a call, since that call is the label."""
     if len(pieces) == 1:
         return pieces[0]
     calls = tuple(call for piece in pieces for call in piece.calls)
     reasons = (piece.skip_reason for piece in pieces if piece.calls or not calls)
     text = "\n".join(piece.text for piece in pieces if piece.text)
-    return replace(pieces[-1], text=text, calls=calls, skip_reason=next(filter(None, reasons), None))
+    skip_reason = next(filter(None, reasons), None)
+    ends_in_text = not pieces[-1].calls and not pieces[-1].skip_reason
+    if len(calls) > 1 and ends_in_text and not is_answered:  # Probably several steps, whose results are left out.
+        skip_reason = skip_reason or NO_RESULTS
+    return replace(pieces[-1], text=text, calls=calls, skip_reason=skip_reason)
 
 
 def _unwrapped(item: Json) -> Json:
     """The message inside a serialised object, an event or a model's choice."""
     if item.get("role") is not None:
+        inner = item.get("message")
+        if isinstance(inner, dict) and "content" in inner and "content" not in item:
+            return inner | {"role": item["role"]}
         return item
     if item.get("lc") and isinstance(item.get("id"), list) and isinstance(item.get("kwargs"), dict):
         return _unwrapped(item["kwargs"] | {"type": str(item["id"][-1:]).strip("[']")})
@@ -296,6 +321,8 @@ def _unwrapped(item: Json) -> Json:
             inner = _unwrapped({"type": item.get("type")} | inner if field == "data" else inner)
             if _role_of(inner):
                 return inner
+            if field == "data" and first(inner, CALL_ID_FIELDS) and first(inner, ("result", "error")) is not None:
+                return inner | {"role": "tool", "content": inner.get("result")}  # The event of a tool that has ended.
     return item
 
 
@@ -347,7 +374,7 @@ def _is_known_part(part: Any) -> bool:
     return kind != Kind.UNKNOWN and (bool(type_name) or len(part) == 1)
 
 
-def _listed_calls(item: Json) -> list[ToolCall]:
+def _listed_calls(item: Json) -> list[Json]:
     listed = first_filled(item, CALLS_FIELDS)
     if not listed and item.get("additional_kwargs"):
         listed = first_filled(object_in(item["additional_kwargs"]), CALLS_FIELDS)
@@ -355,7 +382,23 @@ def _listed_calls(item: Json) -> list[ToolCall]:
     if not listed:
         return []
     calls = [decoded(call) for call in (listed if isinstance(listed, list) else [listed])]
-    return [tool_call(call.get("tool_call") or call) for call in calls]
+    return [call.get("tool_call") or call for call in calls]
+
+
+def _holds_its_result(call: Json) -> bool:
+    return first(call, RESULT_IN_CALL_FIELDS) is not None
+
+
+def _listed_part(call: Json) -> Part:
+    """Some logs write a call's result into the call, and have no message for it."""
+    part = Part(Kind.CALL, call=tool_call(call))
+    if _holds_its_result(call):
+        output = first(call, RESULT_IN_CALL_FIELDS)
+        if isinstance(output, list) and output and isinstance(output[0], dict):  # Gemini's parts.
+            kind, _, body = classify(output[0])
+            output = first(body, OUTPUT_FIELDS) if kind == Kind.RESULT else output
+        part.results = [tool_result(call | {"content": output})]
+    return part
 
 
 def _may_be_no_reply(item: Json) -> bool:

@@ -50,6 +50,7 @@ _UNFINISHED = re.compile(
     r"|\[Request interrupted by user|\[Tool call (?:did not complete|not completed|interrupted|skipped)"
     r"|(?:Wall time: [^\n]*\n)?aborted(?: by user| before|\Z)"
     r"|(?:Chunk ID: \w+\n)?Wall time: [^\n]*\nProcess running with session ID|Script running with cell ID"
+    r'|\{"error": ?"\[Operation Cancelled\]'  # Gemini CLI.
     r'|(?:<exception>|\{\s*"returncode": -1,\s*"output": "",\s*"exception_info": ")action was not executed'
 )
 
@@ -72,6 +73,8 @@ _STARTS_LIKE_AN_ERROR = re.compile(
     r"|failed\ to\b|traceback\b(?!\.\w)|an\ error\ occurred|tool_use_error"
     r"|[\w.]{1,60}(?:error|exception):|[\w.]{0,60}\w(?:error|exception)\("
     r"|(?:\w{1,40}_\w{1,40}\ (?:\w+\ )?)failed(?::|\ for\b)|failed\ in\ sandbox|script\ failed\b"  # Codex CLI.
+    r"|(?:sql|sqlite|database|db|query|api|http|network|connection|validation|syntax|runtime|execution|tool"
+    r"|internal|server|unexpected)\ error(?:\ \(?\d{1,5}\)?)?:"  # What failed, named before the word.
     r"|(?:mcp|tool\ call)\ error\b|command\ timed\ out\b|execution\ timed\ out\b|the\ last\ command\ <command>"
     # The editors of SWE-agent and OpenHands.
     r"|your\ proposed\ edit\ has\ introduced|your\ edit\ was\ not\ applied|no\ replacement\ was\ performed"

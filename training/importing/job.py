@@ -2,6 +2,7 @@
 
 import gzip
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,7 @@ from turnout.heads.outputs import only_writer_of, whole_or_not_at_all
 from turnout.heads.recording import is_sqlite
 from turnout.training.importing.masking import masked_case
 from turnout.training.importing.readers import jev_harness, recording, review, table
-from turnout.training.importing.recognising import trace_reader_of
+from turnout.training.importing.recognising import UnknownFormat, trace_reader_of
 from turnout.training.importing.steps import Asking
 from turnout.training.importing.summary import Summary
 from turnout.training.importing.table_cases import TableImport, TableOptions
@@ -22,7 +23,10 @@ from turnout.training.importing.trace_cases import TraceImport, read_tools
 from turnout.training.state import StateOptions
 
 # Hidden files are left out, and so are the ~$ files that Excel keeps beside an open workbook.
-NAME_IN_FOLDER = re.compile(r"(?!\.|~\$).+\.(json|jsonl|ndjson|traj|csv|tsv|xlsx|parquet)(\.gz)?", re.IGNORECASE)
+NAME_IN_FOLDER = re.compile(r"(?!\.|~\$).+\.(json|jsonl|ndjson|traj|har|csv|tsv|xlsx|parquet)(\.gz)?", re.IGNORECASE)
+OTHER_FILES = "files that are empty, or in no format that Turnout imports"
+UNREADABLE_FILES = "files that cannot be read (import one alone to see why)"
+OTHER_TABLES = "tables that lie among traces, and lack a text or a label column or cannot be read"
 
 
 @dataclass(kw_only=True)
@@ -55,8 +59,7 @@ class Import:
         )
         options = {path.resolve() for path in (self.tables.questions, self.tools) if path}  # A folder may hold them.
         self._files = [path for path in _files_in(self.paths) if path in self.paths or path.resolve() not in options]
-        for path in self._files:
-            self._summary.files_by_format[self._recognise(path)] += 1
+        self._recognise_files()
 
     def write(self, output: Path, overwrite: bool = False) -> list[str]:
         """Returns the lines of a summary. The output appears whole or not at all."""
@@ -94,6 +97,33 @@ class Import:
                 yield masked_case(case) | settings
             else:
                 yield case | settings
+
+    def _recognise_files(self) -> None:
+        """Agents keep other files beside their logs. So a file is refused only if it was named, or if all are."""
+        named = {path.resolve() for path in self.paths}
+        errors = []
+        for path in self._files:
+            try:
+                self._summary.files_by_format[self._recognise(path)] += 1
+            except TurnoutError as error:
+                if path.resolve() in named:
+                    raise
+                errors.append(error)
+                reason = OTHER_FILES if isinstance(error, UnknownFormat) else UNREADABLE_FILES
+                self._summary.skips.add(reason, str(path))
+        if errors and len(errors) == len(self._files):
+            raise errors[0]
+        if self._traces.readers and not self.tables.name_columns:
+            for path in [path for path in self._tables.paths if path.resolve() not in named]:
+                self._skip_unless_labelled(path)
+
+    def _skip_unless_labelled(self, path: Path) -> None:
+        try:
+            self._tables.check_opens(path)
+        except TurnoutError:
+            self._tables.paths.remove(path)
+            self._summary.files_by_format -= Counter([table.NAME])
+            self._summary.skips.add(OTHER_TABLES, str(path))
 
     def _recognise(self, path: Path) -> str:
         """File `path` among the tables, the recordings or the traces, and return the name of its format."""
@@ -143,7 +173,8 @@ def _files_in(paths: Sequence[Path]) -> list[Path]:
     files = []
     for path in paths:
         if path.is_dir():
-            files += sorted(inner for inner in path.rglob("*") if NAME_IN_FOLDER.fullmatch(inner.name))
+            found = (inner for inner in path.rglob("*") if NAME_IN_FOLDER.fullmatch(inner.name))
+            files += sorted(filter(Path.is_file, found))
         else:
             files.append(path)
     return list({file.resolve(): file for file in files}.values())

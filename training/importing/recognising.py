@@ -7,7 +7,7 @@ from pathlib import Path
 
 from turnout.heads.errors import TurnoutError
 from turnout.training.episodes import chat
-from turnout.training.episodes.values import Json
+from turnout.training.episodes.values import Json, first_filled
 from turnout.training.importing.readers import TRACE_READERS, TraceReader, table
 from turnout.training.importing.readers.json_records import MALFORMED, read_records
 from turnout.training.importing.summary import Skips
@@ -19,6 +19,10 @@ FIELDS_OF_TRACES_ONLY = {"messages", "request"}  # These outweigh fields that a 
 HasColumns = Callable[[Sequence[str]], bool]
 
 
+class UnknownFormat(TurnoutError):
+    """The file is empty, or it is sound and holds nothing that Turnout imports."""
+
+
 def trace_reader_of(path: Path, has_columns: HasColumns, columns_were_named: bool) -> TraceReader | None:
     """None for a table. `has_columns` says whether some fields include a table's texts and labels."""
     if table.has_table_suffix(path):
@@ -26,7 +30,7 @@ def trace_reader_of(path: Path, has_columns: HasColumns, columns_were_named: boo
     first_fields: list[str] = []
     for record in _objects_in(path, RECORDS_TO_RECOGNISE_BY):
         is_table = has_columns(list(record))
-        if is_table and (columns_were_named or not FIELDS_OF_TRACES_ONLY & record.keys()):
+        if is_table and (columns_were_named or not _is_of_traces_only(record, path)):
             return None
         if reader := _reader_of(record):
             return reader
@@ -34,8 +38,8 @@ def trace_reader_of(path: Path, has_columns: HasColumns, columns_were_named: boo
             return None
         first_fields = first_fields or list(record)
     if not first_fields:
-        raise TurnoutError(f"{path} holds no JSON object. A table needs a name ending in .csv or .tsv.")
-    raise TurnoutError(
+        raise UnknownFormat(f"{path} holds no JSON object. A table needs a name ending in .csv or .tsv.")
+    raise UnknownFormat(
         f"{path} is not in a format that Turnout imports: no list of messages, no request to a model and no span "
         f"was found in it. Its first record has the fields: {', '.join(first_fields[:12])}.\n"
         "If it is a table of texts and labels, name those two fields with --text-column and --label-column.\n"
@@ -46,11 +50,19 @@ def trace_reader_of(path: Path, has_columns: HasColumns, columns_were_named: boo
 def _reader_of_rows(path: Path, has_columns: HasColumns) -> TraceReader | None:
     with suppress(TurnoutError):  # A table may be in any encoding, and its own reader names what is wrong with it.
         for row in _objects_in(path, ROWS_TO_RECOGNISE_BY):
-            if chat.is_message(row) or (has_columns(list(row)) and not FIELDS_OF_TRACES_ONLY & row.keys()):
+            if (chat.is_message(row) or has_columns(list(row))) and not _is_of_traces_only(row, path):
                 return None
             if reader := _reader_of(row):
                 return reader
     return None
+
+
+def _is_of_traces_only(record: Json, path: Path) -> bool:
+    """Messages with labels are a table, unless some of them call tools."""
+    if FIELDS_OF_TRACES_ONLY & record.keys():
+        return True
+    others = _objects_in(path, RECORDS_TO_RECOGNISE_BY)
+    return chat.is_message(record) and any(first_filled(other, chat.CALLS_FIELDS) for other in others)
 
 
 def _reader_of(record: Json) -> TraceReader | None:

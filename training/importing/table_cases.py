@@ -56,6 +56,10 @@ class TableImport:
     def has_its_columns(self, fields: Sequence[str]) -> bool:
         return not self._columns.missing_from(fields)
 
+    def check_opens(self, path: Path) -> None:
+        """Raises the error that importing it would, if it is no table with the wanted columns."""
+        open_tables(path, self._columns, self._options.files, Skips())
+
     def cases(self) -> Iterator[dict[str, Any]]:
         """They are masked already, if that is wanted, and say so in `imported_with`."""
         if not self.paths:

@@ -119,7 +119,12 @@ class SpanContent:
         if first_filled(self._attributes, TOOL_NAME[:-1]):
             return Work.TOOL
         has_messages = self._asked_in_events or first_filled(self._attributes, (*ASKED, *REPLIED, "request_data"))
-        return Work.MODEL if has_messages else Work.OTHER
+        return Work.MODEL if has_messages or self._wraps_a_providers_client() else Work.OTHER
+
+    def _wraps_a_providers_client(self) -> bool:
+        """A tracer of functions, such as Weave, has no types of span. It logs the client's arguments and its value."""
+        given = object_in(self.span.input)
+        return "model" in given and bodies.has_messages(given) and "usage" in object_in(self.span.output)
 
     def _read_events(self) -> None:
         events = list(self.span.events)

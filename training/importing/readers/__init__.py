@@ -4,7 +4,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from turnout.training.episodes.episode import Episode, ModelCall
-from turnout.training.importing.readers import atif, claude_code, codex, conversations, mini_swe_agent, spans, swe_agent
+from turnout.training.importing.readers import (
+    atif,
+    claude_code,
+    codex,
+    conversations,
+    gemini_cli,
+    mini_swe_agent,
+    openhands,
+    spans,
+    swe_agent,
+)
 from turnout.training.importing.readers.json_records import Record
 from turnout.training.importing.summary import Skips
 
@@ -22,4 +32,14 @@ class TraceReader(Protocol):
 
 
 # They are tried in this order, so the one that is easiest to satisfy comes last.
-TRACE_READERS: list[TraceReader] = [atif, claude_code, codex, swe_agent, mini_swe_agent, spans, conversations]
+TRACE_READERS: list[TraceReader] = [
+    atif,
+    claude_code,
+    codex,
+    gemini_cli,
+    openhands,
+    swe_agent,
+    mini_swe_agent,
+    spans,
+    conversations,
+]

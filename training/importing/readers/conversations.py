@@ -9,16 +9,16 @@ from turnout.training.episodes.episode import Episode, ModelCall
 from turnout.training.episodes.values import Json, decoded, first, first_filled
 from turnout.training.importing.readers.containers import Found, describing_fields, find, find_all
 from turnout.training.importing.readers.json_records import Record, skip_if_malformed
+from turnout.training.importing.readers.message_rows import with_messages_gathered
 from turnout.training.importing.summary import Skips
 
 NAME = "conversations or model calls"
 
-REQUEST_FIELDS = ("request", "request_body", "requestBody", "req", "body", "input", "inputs", "kwargs")
+REQUEST_FIELDS = "request request_body requestBody proxy_server_request req body input inputs kwargs".split()
 RESPONSE_FIELDS = ("response", "response_body", "responseBody", "response_obj", "res", "completion")
 OUTPUT_FIELDS = ("output", "outputs", "result")  # These may as well hold a verdict on a whole conversation.
 ONE_SIDED = "replies of a model whose request was not found"
 SNAPSHOT = "conversations that the next one repeats and continues"
-SESSION_FIELDS = ("session_id", "sessionId", "conversation_id", "thread_id", "run_id", "trace_id")
 
 
 def recognises(record: Json) -> bool:
@@ -27,7 +27,7 @@ def recognises(record: Json) -> bool:
 
 def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode | ModelCall]:
     held: Episode | None = None  # Until the next one shows whether it was only a snapshot of a run that went on.
-    for found in find_all(_with_messages_gathered(records), _holds_messages, "messages", skips):
+    for found in find_all(with_messages_gathered(records, skips), _holds_messages, "messages", skips):
         item = None
         with skip_if_malformed(found.place, skips):
             field = _conversation_field(found.record)
@@ -120,26 +120,3 @@ def _response_beside(record: Json, messages_field: str) -> Any:
 
 def _fields(found: Found) -> Json:
     return found.outer_fields | describing_fields(found.record)
-
-
-def _with_messages_gathered(records: Iterable[Record]) -> Iterator[Record]:
-    """Records that are single messages become one record for each stretch of them that shares a session."""
-    gathered: list[Record] = []
-    session = None
-    for place, record in records:
-        if not isinstance(record, dict) or "messages" in record or not chat.is_message(record):
-            yield place, record
-            continue
-        starts_again = record.get("role") == "system" and any(item.get("role") != "system" for _, item in gathered[-1:])
-        if gathered and (starts_again or first(record, SESSION_FIELDS) not in (None, session)):
-            yield _one_record(gathered)
-            gathered = []
-        session = first(record, SESSION_FIELDS) or session
-        gathered.append((place, record))
-    if gathered:
-        yield _one_record(gathered)
-
-
-def _one_record(gathered: list[Record]) -> Record:
-    place, opening = gathered[0]
-    return place, describing_fields(opening) | {"messages": [message for _, message in gathered]}

@@ -1,6 +1,5 @@
 """The records of a trace file: JSON Lines, JSON documents one after another, or the rows of a CSV or Parquet file."""
 
-import csv
 import json
 import re
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from pydantic_core import from_json
 from turnout.heads.errors import TurnoutError
 from turnout.heads.textfiles import check_is_file, lines, open_text
 from turnout.training.episodes import chat
+from turnout.training.importing.readers.trace_rows import trace_rows
 from turnout.training.importing.summary import Skips
 
 Record = tuple[str, Any]  # Its place in the file, for messages, and its value.
@@ -25,7 +25,7 @@ START_OF_DOCUMENT = re.compile(r"^\{|^\[\s{0,80}[{\[]|(?<=^\})\{", re.MULTILINE)
 def read_records(path: Path, skips: Skips) -> Iterator[Record]:
     suffixes = set(map(str.lower, path.suffixes[-2:]))
     if suffixes & {".csv", ".tsv"}:
-        return _delimited_rows(path)
+        return trace_rows(path, skips)
     if ".parquet" in suffixes:
         from turnout.training.importing.tables.parquet import parquet_records  # pyarrow is slow to import.
 
@@ -40,10 +40,13 @@ def skip_if_malformed(place: str, skips: Skips) -> Iterator[None]:
     try:
         yield
     except MALFORMED as error:
-        cause = (
-            f"{str(error)[:30]} is missing or unknown" if isinstance(error, KeyError) else "a field has the wrong type"
-        )
-        skips.add(f"records that cannot be read ({cause})", place)
+        skips.add(f"records that cannot be read ({_cause_of(error)})", place)
+
+
+def _cause_of(error: Exception) -> str:
+    if isinstance(error, chat.UnknownRole):
+        return f"a message has the role {error.role[:30]!r}; rename it to user, assistant, tool or system"
+    return f"{str(error)[:30]} is missing or unknown" if isinstance(error, KeyError) else "a field has the wrong type"
 
 
 def _json_lines(path: Path, skips: Skips) -> Iterator[Record]:
@@ -96,23 +99,6 @@ def _printed_documents(path: Path, text: str, skips: Skips) -> Iterator[Record]:
             position = start + length
             yield from _records_in(f"{path}:{line}", value)
         line += text.count("\n", start, position)
-
-
-def _delimited_rows(path: Path) -> Iterator[Record]:
-    """Every value is text, and a nested one is JSON inside that."""
-    with open_text(path) as stream:
-        header = stream.readline()
-        separator = max(",;\t", key=header.count)
-        try:
-            names = next(csv.reader([header], delimiter=separator), [])
-            rows = csv.reader(stream, delimiter=separator)
-            line = 2
-            for cells in rows:
-                if row := {name.strip(): cell for name, cell in zip(names, cells, strict=False) if cell}:
-                    yield f"{path}:{line}", row
-                line = rows.line_num + 2
-        except csv.Error as error:
-            raise TurnoutError(f"{path} cannot be read as CSV: {error}.") from None
 
 
 def _spans_lines(path: Path) -> bool:

@@ -64,7 +64,7 @@ def _messages(entries: list[Json]) -> list[Message]:
             messages.append(Message("tool", _text(entry), call_id=waiting.pop(0).id, failed=failed))
         else:
             if interruption == "UserRejection":
-                _mark_last_step(messages, REJECTED)
+                mark_last_step(messages, REJECTED)
             messages.append(Message("user", _text(entry) if messages else issue_in(_text(entry))))
     return messages
 
@@ -84,7 +84,7 @@ def _step(entry: Json, following: Json) -> Message:
     return Message("assistant", calls=(shell_call(commands[0]),))
 
 
-def _mark_last_step(messages: list[Message], skip_reason: str) -> None:
+def mark_last_step(messages: list[Message], skip_reason: str) -> None:
     for index in reversed(range(len(messages))):
         if messages[index].role == "assistant":
             messages[index] = replace(messages[index], skip_reason=skip_reason)

@@ -12,7 +12,7 @@ from typing import Any
 from turnout.training.episodes import chat
 from turnout.training.episodes.values import Json, decoded, first, first_filled, object_in
 from turnout.training.importing.readers.containers import LISTS_OF_ONE_RUN, Found, describing_fields, find, find_all
-from turnout.training.importing.readers.json_records import Record, skip_if_malformed
+from turnout.training.importing.readers.json_records import MALFORMED, Record, skip_if_malformed
 from turnout.training.importing.summary import Skips
 
 NAME = "spans"
@@ -116,8 +116,8 @@ def _span(found: Found, parent: Span | None) -> Span:
         parent=_id(first_filled(record, PARENT_FIELDS)) or (parent.id if parent else None),
         name=str(first(record, NAME_FIELDS) or attributes.get("name") or ""),
         kind=str(first(record, KIND_FIELDS) or attributes.get("type") or ""),
-        started=_time(first(record, (*START_FIELDS, "timestamp", "Timestamp", "created"))),
-        ended=_time(first(record, END_FIELDS)),
+        started=time_in(first(record, (*START_FIELDS, "timestamp", "Timestamp", "created"))),
+        ended=time_in(first(record, END_FIELDS)),
         input=_unless_null(first(record, INPUT_FIELDS)),
         output=_unless_null(first(record, OUTPUT_FIELDS)),
         error=_error(record, attributes),
@@ -213,12 +213,11 @@ def _unless_null(value: Any) -> Any:
     return None if value in ("null", "") else value
 
 
-def _time(value: Any) -> float:
-    if isinstance(value, list):  # Seconds and nanoseconds.
-        return float(value[0] + value[1] / 1e9)
+def time_in(value: Any) -> float:
+    """A number that orders it among times of the same form. 0 if it cannot be read."""
     try:
-        return float(value or 0)
-    except (TypeError, ValueError):
+        return float(value[0] + value[1] / 1e9 if isinstance(value, list) else value or 0)  # Seconds and nanoseconds.
+    except MALFORMED:
         pass
     try:
         moment = datetime.fromisoformat(str(value).strip('"'))
