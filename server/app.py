@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
+from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnout.engine import Decider
@@ -32,7 +33,7 @@ def create_app(decider: Decider, options: ServerOptions) -> FastAPI:
         intake.close()
         await service.close()
 
-    app = FastAPI(title="Turnout", version=version("turnout"), redoc_url=None, lifespan=lifespan)
+    app = FastAPIOffline(title="Turnout", version=version("turnout"), redoc_url=None, lifespan=lifespan)
     app.state.options = options
     if not (options.keys or options.allow_no_key):
         app.add_middleware(_loopback_names_only)

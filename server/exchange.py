@@ -10,6 +10,7 @@ from pydantic_core import to_json
 from turnout.heads.answers import Decision
 from turnout.heads.errors import TooManyTokens, TurnoutError
 from turnout.server.dialects import ApiCall
+from turnout.server.dialects.remarks import repeated_key
 from turnout.server.intake import body
 
 # 128 bytes for each token that a request may have. Building a prompt copies its text several times, at up to four
@@ -57,7 +58,10 @@ class Exchange:
                 self._refusal_to_raise = None  # Its traceback holds this exchange, which would make a cycle.
         if self.call is None:
             unpacked = body.unpack(self.raw, self.headers)
-            call = self.dialect(body.read_json(unpacked), self.headers)
+            data, repeated = body.read_json(unpacked)
+            call = self.dialect(data, self.headers)
+            if repeated:
+                call.remarks.insert(0, repeated_key(repeated))
             # Only a large body is measured again, this time without the fields that no model reads.
             if len(unpacked) > MAX_PROMPT_BYTES and (size := len(to_json(call.request))) > MAX_PROMPT_BYTES:
                 raise TooManyTokens(

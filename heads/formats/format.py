@@ -85,7 +85,7 @@ def _check_question(format: Format, name: str, question: Question) -> None:
         raise BadRequest(f"questions.{name[:80]}: this model cannot answer a {question.type} question.")
     if question.has_options and question.outcome_count > format.max_options:
         message = f"This choice has {question.outcome_count:,} options; the limit is {format.max_options:,}"
-        raise InvalidRequest([Problem(("questions", name, question.type, "criteria"), message, "too_long")])
+        raise InvalidRequest([Problem(("questions", name, "criteria"), message, "too_long")])
 
 
 def check_length(name: str, readout: Readout, max_tokens: int) -> None:

@@ -30,7 +30,9 @@ class Noul(QuestionType):
     @model_validator(mode="after")
     def _asks_something(self) -> Self:
         if self.instructions is None and not self.sides:
-            raise PydanticCustomError("empty_noul", "A noul needs instructions, or a true or false criterion")
+            raise PydanticCustomError(
+                "empty_noul", "A yes/no question needs instructions, or a true or false criterion"
+            )
         return self
 
     @property

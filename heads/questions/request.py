@@ -1,21 +1,19 @@
 """The one request type: a state and typed questions."""
 
 import math
-import reprlib
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
-from pydantic_core import ErrorDetails
 
-from turnout.heads.errors import BadRequest, InvalidRequest, Problem
+from turnout.heads.errors import BadRequest, InvalidRequest
 from turnout.heads.questions.base import QuestionType
 from turnout.heads.questions.choice import Choice
 from turnout.heads.questions.content import FIRST_BAD_ITEM_ONLY, Content, Schema
 from turnout.heads.questions.noul import Noul
+from turnout.heads.questions.problems import problems_in
 from turnout.heads.questions.score import Score
 
 MAX_NESTING = 64
-MAX_PROBLEMS = 20
 
 Question = Annotated[Noul | Choice | Score, Field(discriminator="type")]
 QUESTION_TYPES: dict[str, type[QuestionType]] = {"noul": Noul, "choice": Choice, "score": Score}
@@ -36,12 +34,7 @@ def parse(schema: type[S], data: object) -> S:
     try:
         return schema.model_validate(data)
     except ValidationError as error:
-        raise InvalidRequest([_problem(details) for details in error.errors()[:MAX_PROBLEMS]]) from None
-
-
-def _problem(details: ErrorDetails) -> Problem:
-    got = "" if details["type"] == "missing" else f" (got {reprlib.repr(details['input'])})"
-    return Problem(details["loc"], details["msg"][:300] + got, details["type"])
+        raise InvalidRequest(problems_in(data, error)) from None
 
 
 _ALWAYS_VALID = {str, int, bool, type(None)}

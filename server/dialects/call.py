@@ -10,10 +10,13 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
-from turnout.heads.errors import TurnoutError
+from turnout.heads.errors import Location, TurnoutError
 from turnout.heads.questions import Request
+from turnout.server.dialects.remarks import MAX_REMARKS, Remark
 
 Json = dict[str, Any]
+
+QUESTION_FIELDS = frozenset({"type", "instructions", "criteria"})
 
 
 class ApiCall(ABC):
@@ -21,6 +24,7 @@ class ApiCall(ABC):
 
     name: ClassVar[str]
     schema: ClassVar[type[BaseModel]]
+    example: ClassVar[Json]  # A body for /docs.
     invalid_status: ClassVar[int] = 400  # For a body that does not fit the schema.
     model_header: ClassVar[str | None] = None  # Set if the model is named in a header, and not in the body.
     request: Request
@@ -28,6 +32,7 @@ class ApiCall(ABC):
 
     def __init__(self, data: Any, headers: Mapping[str, str]) -> None:
         self.data = data  # The body's JSON, as it came.
+        self.remarks: list[Remark] = []
 
     @abstractmethod
     def envelope(self, model: str, input_tokens: int, request_id: str) -> Json:
@@ -36,6 +41,14 @@ class ApiCall(ABC):
     @staticmethod
     @abstractmethod
     def error_body(error: TurnoutError, status: int, kind: str) -> Json: ...
+
+    def place_in_body(self, place: Location) -> Location:
+        """Where the caller's JSON has what is at this place in `request`."""
+        return place
+
+    @property
+    def warnings(self) -> list[str]:
+        return [str(remark) for remark in self.remarks[:MAX_REMARKS]]
 
     def to_wire(self, name: str, answer: Json) -> Json:
         """One of our answers, as this dialect words it."""
@@ -47,7 +60,7 @@ class ApiCall(ABC):
 
     def with_answers(self, reply: Json, answers: dict[str, Json]) -> Json:
         """`answers` are in the dialect's words, and in the request's order."""
-        return reply | {"answers": answers}
+        return reply | {"answers": answers} | ({"x_warnings": self.warnings} if self.remarks else {})
 
     def answers_in(self, reply: Json, names: Collection[str]) -> dict[str, Json]:
         """From an upstream's reply to `with_only(names)`."""

@@ -6,13 +6,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 from pydantic_core import PydanticCustomError, to_json
 
-from turnout.heads.errors import BadRequest, TurnoutError
+from turnout.heads.errors import BadRequest, InvalidRequest, Problem, TurnoutError
 from turnout.heads.questions import FIRST_BAD_ITEM_ONLY, Content, Request, Schema, parse
-from turnout.server.dialects.call import ApiCall, Json, extra_fields
+from turnout.server.dialects.call import QUESTION_FIELDS, ApiCall, Json, extra_fields
+from turnout.server.dialects.remarks import ignored_fields
 from turnout.server.errors import error_message
 
 MODEL_HEADER = "ai-model-id"
 ERROR_TYPES = {401: "authentication_error", 529: "rate_limit_exceeded"}
+EXAMPLE = {
+    "stateParts": [{"type": "text", "text": "I was charged twice for March. Please send one payment back."}],
+    "questions": {"refund": {"type": "boolean", "instructions": "Does the customer want money back?"}},
+}
 
 
 class TextPart(Schema):
@@ -49,6 +54,7 @@ class GatewayRequest(Schema):
 class GatewayCall(ApiCall):
     name = "gateway"
     schema = GatewayRequest
+    example = EXAMPLE
     model_header = MODEL_HEADER
 
     def __init__(self, data: Any, headers: Mapping[str, str]) -> None:
@@ -59,7 +65,12 @@ class GatewayCall(ApiCall):
             name: question | {"type": "noul"} if question.get("type") == "boolean" else question
             for name, question in given.questions.items()
         }
-        self.request = parse(Request, {"state": state, "questions": questions})
+        try:
+            self.request = parse(Request, {"state": state, "questions": questions})
+        except InvalidRequest as error:
+            in_own_words = [Problem(p.loc, p.msg.replace("'noul'", "'boolean'"), p.type) for p in error.problems]
+            raise InvalidRequest(in_own_words) from None
+        self.remarks += ignored_fields(given.questions, QUESTION_FIELDS)
         self.model = headers.get(MODEL_HEADER, "typesafe-ai/jev")
 
     def envelope(self, model: str, input_tokens: int, request_id: str) -> Json:
@@ -87,7 +98,7 @@ class GatewayCall(ApiCall):
             "typesafe": typesafe | {"confidence": (typesafe.get("confidence") or {}) | confidence},
             "turnout": {name: extra_fields(answer) for name, answer in answers.items()},
         }
-        return reply | {"answers": answers, "providerMetadata": metadata}
+        return super().with_answers(reply, answers) | {"providerMetadata": metadata}
 
 
 def _joined(parts: list[StatePart]) -> Any:

@@ -7,13 +7,20 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from turnout.heads.errors import BadRequest, InvalidRequest, TurnoutError
+from turnout.heads.errors import BadRequest, InvalidRequest, Location, TurnoutError
 from turnout.heads.questions import FIRST_BAD_ITEM_ONLY, MAX_SCORE_LEVELS, Request, Schema, option_text, parse
 from turnout.server.dialects.call import ApiCall, Json, extra_fields
 from turnout.server.dialects.openai_input import content_of, state_of
+from turnout.server.dialects.remarks import repeated_name
 from turnout.server.errors import error_message
 
 Parts = str | Annotated[list[dict[str, Any]], FIRST_BAD_ITEM_ONLY]
+
+EXAMPLE = {
+    "model": "jev-latest",
+    "input": "I was charged twice for March. Please send one payment back.",
+    "questions": [{"type": "predicate", "name": "refund", "instructions": "Does the customer want money back?"}],
+}
 
 
 class Option(Schema):
@@ -57,6 +64,7 @@ class DecisionsRequest(Schema):
 class OpenAICall(ApiCall):
     name = "openai"
     schema = DecisionsRequest
+    example = EXAMPLE
 
     def __init__(self, data: Any, headers: Mapping[str, str]) -> None:
         super().__init__(data, headers)
@@ -66,6 +74,8 @@ class OpenAICall(ApiCall):
         questions = {name: self._question(name) for name in self._asked}
         self.request = parse(Request, {"state": state_of(given.input), "questions": questions})
         self.model = given.model
+        uses = Counter(asked.name for asked in given.questions if asked.name)
+        self.remarks += [repeated_name(n) for n, asked in enumerate(given.questions) if uses[asked.name or ""] > 1]
 
     def envelope(self, model: str, input_tokens: int, request_id: str) -> Json:
         usage = {
@@ -84,6 +94,12 @@ class OpenAICall(ApiCall):
         return {
             "error": {"message": error_message(error, kind), "type": error_type, "param": param or None, "code": kind}
         }
+
+    def place_in_body(self, place: Location) -> Location:
+        match place:
+            case ("questions", str(name), "criteria") if name in self._values:
+                return ("questions", list(self._asked).index(name), "choices")
+        return place
 
     def to_wire(self, name: str, answer: Json) -> Json:
         asked = self._asked[name]
@@ -114,7 +130,7 @@ class OpenAICall(ApiCall):
         return answer
 
     def with_answers(self, reply: Json, answers: dict[str, Json]) -> Json:
-        return reply | {"answers": list(answers.values())}
+        return super().with_answers(reply, answers) | {"answers": list(answers.values())}
 
     def answers_in(self, reply: Json, names: Collection[str]) -> dict[str, Json]:
         return dict(zip(names, reply["answers"], strict=True))

@@ -8,10 +8,11 @@ from pydantic import BaseModel, Field
 from turnout.heads.answers import Decision
 from turnout.heads.errors import InvalidRequest, TurnoutError
 from turnout.heads.questions import Content, Request, parse
-from turnout.server.dialects.call import ApiCall, Json
+from turnout.server.dialects.call import QUESTION_FIELDS, ApiCall, Json
+from turnout.server.dialects.remarks import ignored_fields
 from turnout.server.errors import error_message
 
-EXAMPLE = {
+EXAMPLE: Json = {
     "model": "jev-latest",
     "state": "I was charged twice for March. Please send one payment back.",
     "questions": {
@@ -67,6 +68,7 @@ class SystemOneReply(BaseModel):
     model: str
     answers: dict[str, Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]]
     usage: Usage
+    x_warnings: list[str] = Field([], description="Only if the request seems to have a mistake, such as a misspelling.")
 
 
 class ModelEntry(BaseModel):
@@ -99,12 +101,14 @@ class ErrorReply(BaseModel):
 class TypeSafeCall(ApiCall):
     name = "typesafe"
     schema = SystemOneRequest
+    example = EXAMPLE
     invalid_status = 422
 
     def __init__(self, data: Any, headers: Mapping[str, str]) -> None:
         super().__init__(data, headers)
         self.request = request = parse(SystemOneRequest, data)
         self.model = request.model
+        self.remarks += ignored_fields(data["questions"], QUESTION_FIELDS)
 
     def envelope(self, model: str, input_tokens: int, request_id: str) -> Json:
         return Decision(model, {}, input_tokens).reply()

@@ -1,10 +1,11 @@
 """Reading a request's body: the wait for it, its size, and its JSON."""
 
 import asyncio
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pydantic_core import from_json
+from jiter import from_json
 from starlette.requests import Request
 
 from turnout.heads.errors import BadRequest, InvalidRequest, Problem, TooManyTokens, TurnoutError
@@ -19,6 +20,7 @@ MIN_BYTES_PER_S = 1024
 # This allows 16 bytes for each token that a request may have; the wordiest dialect needs about half of that.
 MAX_STRUCTURE_BYTES = 1 << 20
 SLICE_BYTES = 128 << 10  # Other threads can run between slices.
+REPEATED_KEY = re.compile("Detected duplicate key (?P<key>.*) (?P<position>at line .*)", re.DOTALL)
 
 
 async def receive(request: Request, timeout_s: float, keep: Callable[[bytes], None]) -> None:
@@ -59,7 +61,8 @@ def is_large(body: bytes, headers: Mapping[str, str]) -> bool:
 
 
 def decode(body: bytes, headers: Mapping[str, str]) -> Any:
-    return read_json(unpack(body, headers))
+    data, _ = read_json(unpack(body, headers))
+    return data
 
 
 def unpack(body: bytes, headers: Mapping[str, str]) -> bytes:
@@ -70,7 +73,8 @@ def unpack(body: bytes, headers: Mapping[str, str]) -> bytes:
     return body
 
 
-def read_json(body: bytes) -> Any:
+def read_json(body: bytes) -> tuple[Any, str | None]:
+    """The value, and the first key that an object has twice, with its position. Such a key's last value is read."""
     if len(body) > MAX_STRUCTURE_BYTES and structure_exceeds(body, MAX_STRUCTURE_BYTES):
         # The state is all but always the cause, and applications shorten theirs when they see this kind of error.
         raise TooManyTokens(
@@ -78,7 +82,13 @@ def read_json(body: bytes) -> Any:
             "and the text inside its strings. Send a smaller state, or fewer questions or options."
         )
     try:
-        return from_json(body)
+        return from_json(body, catch_duplicate_keys=True), None
+    except ValueError as error:
+        repeated = REPEATED_KEY.fullmatch(str(error))
+        if not repeated:
+            raise _why_unreadable(body, error) from None
+    try:
+        return from_json(body), f"{repeated['key'][:50]} {repeated['position']}"
     except ValueError as error:
         raise _why_unreadable(body, error) from None
 

@@ -1,6 +1,7 @@
 """The routes that answer questions: one for each path of each dialect."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -9,7 +10,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 
-from turnout.heads.errors import TurnoutError
+from turnout.heads.errors import InvalidRequest, Problem, TurnoutError
 from turnout.server.answering.service import Service
 from turnout.server.dialects import ROUTES, ApiCall, typesafe
 from turnout.server.errors import Disconnected
@@ -48,6 +49,8 @@ def add_routes(app: FastAPI, service: Service, intake: Intake) -> None:
 def _decision_route(
     service: Service, intake: Intake, path: str, dialect: type[ApiCall]
 ) -> Callable[[Request], Awaitable[Response]]:
+    logged_remarks: set[str] = set()
+
     async def decide(request: Request) -> Response:
         """Answer typed questions about a state. The body may be compressed with zstd or gzip."""
         exchange, started = Exchange(path, dialect, request.headers), time.perf_counter()
@@ -61,15 +64,29 @@ def _decision_route(
             if not isinstance(error, TurnoutError):
                 log.exception("request=%s failed", exchange.id)
             exchange.source = "none"
-            reply = refusal(error, dialect, exchange.id)
+            reply = refusal(_placed_in_body(error, exchange.call), dialect, exchange.id)
         seconds, source = time.perf_counter() - started, exchange.source
         service.metrics.count_request(exchange, reply.status, seconds)
         log.info(
             "request=%s route=%s status=%d source=%s ms=%.1f", exchange.id, path, reply.status, source, 1e3 * seconds
         )
-        return response(exchange.id, reply, {"x-turnout-source": source})
+        headers = {"x-turnout-source": source}
+        if exchange.call and exchange.call.remarks:
+            headers["x-turnout-warnings"] = json.dumps(exchange.call.warnings)  # Escaped, so it is all ASCII.
+            # SDKs show neither the header nor the field, so each kind of remark is also logged, once.
+            for message in {remark.message for remark in exchange.call.remarks} - logged_remarks:
+                logged_remarks.add(message)
+                log.warning("request=%s has a field that its x-turnout-warnings header names. %s", exchange.id, message)
+        return response(exchange.id, reply, headers)
 
     return decide
+
+
+def _placed_in_body(error: Exception, call: ApiCall | None) -> Exception:
+    """The decider names a place in the request as it sees it, which a dialect may have rearranged."""
+    if isinstance(error, InvalidRequest) and call:
+        error.problems = [Problem(call.place_in_body(p.loc), p.msg, p.type) for p in error.problems]
+    return error
 
 
 async def _unless_abandoned(work: Awaitable[Reply], request: Request) -> Reply:

@@ -12,6 +12,7 @@ from http.client import responses
 import aiohttp
 from pydantic_core import to_json
 
+from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import MalformedAnswer
 from turnout.heads.urls import endpoint_url, proxy_for
 from turnout.server.dialects import ROUTES
@@ -35,6 +36,8 @@ ERROR_CODE = re.compile(rb'"(?:error_type|code|type)": ?"(?P<code>[a-z]+(?:_[a-z
 # These statuses are about our key, our URL or our proxy, so the caller can do nothing, and must not read why.
 ABOUT_OUR_SETTINGS = {*range(300, 400), 401, 403, 404, 405, 407}
 NEVER_WORKS = {501, 505}  # "Not implemented" and "version not supported".
+# A web page with one of these is from a gateway that is passing on a real limit. With another 4xx, the URL is wrong.
+LIMITS = {402, 408, 413, 429}
 CHECK_SETTINGS = "A retry would not help: check the server's --upstream and its key."
 
 
@@ -61,12 +64,18 @@ class Upstream:
     async def post(self, exchange: Exchange, names: Collection[str] | None = None) -> Reply:
         """Send the request as it came, or with only these questions. Refusals that a caller may see are replies."""
         reply = await self._send(exchange, names)
-        if reply.status == 200:
+        is_page = _is_web_page(reply)
+        if reply.status == 200 and not is_page:
             return reply
-        what = _describe_status(reply)
-        self._report(exchange, str(reply.status), what)
-        if reply.status in ABOUT_OUR_SETTINGS:
+        what = _describe_status(reply) + (" with a web page, and not JSON" if is_page else "")
+        self._report(exchange, "malformed" if reply.status == 200 else str(reply.status), what)
+        if reply.status in ABOUT_OUR_SETTINGS or (is_page and 400 <= reply.status < 500 and reply.status not in LIMITS):
             raise UpstreamUnusable(f"The upstream {what}. {CHECK_SETTINGS}")
+        if is_page and reply.status < 400:
+            raise UpstreamFailed(f"The upstream {what}. Retry, and if it goes on, check the server's --upstream.")
+        if is_page:  # A caller's own JSON parser would fail on it, which reads as a fault in the request.
+            body = exchange.dialect.error_body(TurnoutError(f"The upstream {what}."), reply.status, "upstream_error")
+            reply = Reply(to_json(body), reply.status, {**reply.headers, "content-type": "application/json"})
         # In shadow mode the caller sees what it would see without us.
         if self.options.upstream_mode == "shadow" or 400 <= reply.status < 500:
             return reply
@@ -157,6 +166,10 @@ class Upstream:
         headers.pop("content-encoding", None)
         headers["content-type"] = "application/json"
         return to_json(data)
+
+
+def _is_web_page(reply: Reply) -> bool:
+    return reply.body[:200].lstrip().startswith(b"<")
 
 
 def _describe_fault(fault: MalformedAnswer) -> str:

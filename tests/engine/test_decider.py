@@ -131,7 +131,7 @@ def test_every_count_of_options_gives_a_distribution(decider, count):
 
 
 def test_too_many_options_are_refused(decider):
-    with pytest.raises(InvalidRequest, match=r"questions\.q\.choice\.criteria.*256 options; the limit is 255"):
+    with pytest.raises(InvalidRequest, match=r"questions\.q\.criteria.*256 options; the limit is 255"):
         decider.decide("x", {"q": {"type": "choice", "criteria": dict.fromkeys(map(str, range(256)))}})
 
 

@@ -126,8 +126,8 @@ REFUSALS = {
     "empty id": (GOOD | {"questions": {"": GOOD["questions"]["team"]}}, 422, "at least 1 character"),
     "empty noul": (asking(type="noul", criteria={"true": None}), 422, "needs instructions"),
     "noul sides": (asking(type="noul", criteria={"yes": "x"}), 422, "'true' or 'false'"),
-    "levels": (asking(type="score", criteria=["x"] * 11), 422, "at most 10 items after validation, not 11"),
-    "options": (asking(type="choice", criteria=dict.fromkeys(range(256))), 422, '"questions","q","choice","criteria"]'),
+    "levels": (asking(type="score", criteria=["x"] * 11), 422, "at most 10, not 11"),
+    "options": (asking(type="choice", criteria=dict.fromkeys(range(256))), 422, '"questions","q","criteria"]'),
 }
 
 

@@ -244,7 +244,7 @@ MALFORMED = [
 
 @pytest.mark.parametrize("mode", ["shadow", "fallback"])
 def test_a_malformed_answer_is_a_502_in_fallback_mode_and_never_a_label(decider, tmp_path, caplog, mode):
-    whole_replies = [b"<html>", {"answers": {}}, [], b'{"answers": {"sure": {"type": "noul", "noul": NaN}}}']
+    whole_replies = [b"OK", {"answers": {}}, [], b'{"answers": {"sure": {"type": "noul", "noul": NaN}}}']
     replies = [*whole_replies, *({"answers": ANSWERS | {name: answer}} for name, answer in MALFORMED)]
     with (
         scripted(200, lambda asked: replies[int(asked["state"])]) as (broken, _),
