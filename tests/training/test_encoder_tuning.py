@@ -17,12 +17,11 @@ from turnout.heads.formats.encoder_texts import EncoderSettings, EncoderTexts
 from turnout.heads.formats.format import Format, Options, Readout
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.questions import parse
-from turnout.heads.segments import Segment, every_position
 from turnout.training.cases.truth import truths
 from turnout.training.fitting import lora, stages
 from turnout.training.fitting.encoder import EncoderModel
 from turnout.training.fitting.encoder_examples import MIN_EXAMPLE_GROUPS, EncodedTexts, Examples
-from turnout.training.fitting.encoder_learner import EncoderLearner, drop_tokens
+from turnout.training.fitting.encoder_learner import EncoderLearner
 from turnout.training.fitting.recipe import Recipe
 from turnout.training.fitting.rendered import RenderedCases
 from turnout.training.fitting.splits import Splits
@@ -82,7 +81,7 @@ def accuracy_of_nearest_example(model, training, new):
 @pytest.fixture
 def high_learning_rate(monkeypatch):
     """A random model must move much further than a pretrained one, and here it has few steps."""
-    monkeypatch.setattr(EncoderLearner, "adapter_learning_rate", 5 * EncoderLearner.adapter_learning_rate)
+    monkeypatch.setattr("turnout.training.fitting.encoder_learner.ADAPTER_LEARNING_RATE", 0.01)
 
 
 def test_tuned_vectors_tell_apart_what_frozen_ones_do_not(tmp_path, high_learning_rate):
@@ -188,12 +187,3 @@ def test_the_votes_are_those_of_a_plain_count(seed):
             if len({other.group for other, _ in voters}) < MIN_EXAMPLE_GROUPS:
                 votes[-1] += math.exp(3 * text_vectors[option.key] @ states[row])
         assert found[row, : len(votes)].tolist() == pytest.approx([vote / sum(votes) for vote in votes], abs=1e-5)
-
-
-@pytest.mark.parametrize("pooled", [(0, 100), (0, 1), (99, 100), (4, 100)])
-def test_dropping_tokens_keeps_the_special_ones_and_what_is_pooled(pooled):
-    torch.manual_seed(0)
-    shorter = drop_tokens(Segment(range(100), None, [pooled, *every_position(1, 99)]), 0.5)
-    ((start, stop),) = shorter.reads
-    assert 35 < len(shorter.tokens) < 65
-    assert [shorter.tokens[position] for position in (0, start, stop - 1, -1)] == [0, pooled[0], pooled[1] - 1, 99]

@@ -72,7 +72,9 @@ def test_training_in_bfloat16(folder_of, tmp_path, short_head_fits, kind, head, 
 def test_an_adapter_that_only_does_harm_is_left_untrained_with_a_warning(dense, tmp_path, caplog, monkeypatch):
     cases = make_cases(100, questions={"billing": QUESTIONS["billing"]})
     splits = split(cases, 0)
-    monkeypatch.setattr("turnout.training.train.split", lambda *_: splits)  # The labels below would change it.
+    monkeypatch.setattr(
+        "turnout.training.on_language_model.split", lambda *_: splits
+    )  # The labels below would change it.
     taught = {case.id for case in splits.training}
     for case in cases:
         case.labels["billing"] = case.id in taught

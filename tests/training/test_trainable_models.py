@@ -17,7 +17,6 @@ from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.questions import parse
 from turnout.training.fitting.causal import CausalModel
 from turnout.training.fitting.recipe import Recipe
-from turnout.training.fitting.set_learner import SetLearner
 from turnout.training.fitting.splits import Splits
 from turnout.training.fitting.stages import TrainingRun, train_set_head
 from turnout.training.output.workspace import Workspace
@@ -108,7 +107,7 @@ def test_a_set_head_learns_on_a_frozen_encoder(tmp_path, short_head_fits):
 @pytest.mark.parametrize("kind", MODELS)
 def test_an_adapter_learns_what_a_set_head_cannot_on_the_frozen_base(kind, tmp_path, short_head_fits, monkeypatch):
     # A random model must move much further than a pretrained one, and here it has only 50 steps.
-    monkeypatch.setattr(SetLearner, "adapter_learning_rate", 20 * SetLearner.adapter_learning_rate)
+    monkeypatch.setattr("turnout.training.fitting.set_learner.ADAPTER_LEARNING_RATE", 0.02)
     assert accuracy_after_training(MODELS[kind](), 14, tmp_path, frozen=True) < 0.85
     assert accuracy_after_training(MODELS[kind](), 14, tmp_path, epochs=10) > 0.9
 

@@ -4,7 +4,6 @@ The head that is used here is thrown away afterwards. The decider's own head is 
 """
 
 from collections.abc import Sequence
-from itertools import accumulate, compress
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +14,14 @@ from tqdm import tqdm
 from turnout.heads.segments import Segment
 from turnout.training.fitting.batches import Pack, in_passes
 from turnout.training.fitting.encoder_examples import ABSENT, Ballot, EncodedTexts, Examples
-from turnout.training.fitting.learner import Learner
+from turnout.training.fitting.learner import Learner, rate_for_width
 from turnout.training.fitting.losses import Targets, answer_loss
 from turnout.training.fitting.rendered import RenderedCases
+from turnout.training.fitting.token_dropout import drop_tokens
 from turnout.training.fitting.trainable import TrainableModel, mixed_precision
 
+ADAPTER_LEARNING_RATE = 2e-3
+RATE_CHOSEN_AT_WIDTH = 384  # On all-MiniLM-L6-v2.
 # How much more a nearer example counts. This is so sharp that a state whose nearest examples are right teaches nothing,
 # which leaves the encoder as it was wherever it does well.
 SHARPNESS = 50
@@ -31,7 +33,6 @@ VALIDATION_SHARPNESSES = (
     30,
     40,
 )  # The best is taken, since over-confidence is the final head's to mend.
-DROPPED_TOKEN_SHARE = 0.15  # In training, so that the encoder cannot learn a state by heart from one word.
 TEXTS_PER_ROW = 8  # In training, a row brings at most this many of its rare outcomes' texts into the pass.
 
 
@@ -42,11 +43,12 @@ class EncoderLearner(Learner):
     """
 
     head: Examples
-    adapter_learning_rate = 2e-3
     head_learning_rate = 0.0  # It has no weights.
+    validations = 1  # Until `after_training` the examples' vectors lag behind, which makes the encoder look worse.
 
     def __init__(self, model: TrainableModel, training: RenderedCases, validation: RenderedCases) -> None:
         self.model = model
+        self.adapter_learning_rate = rate_for_width(ADAPTER_LEARNING_RATE, RATE_CHOSEN_AT_WIDTH, model.width)
         self.training = training
         self.validation = validation
         self.head = Examples(training, model.width, model.device)
@@ -77,7 +79,7 @@ class EncoderLearner(Learner):
 
     def loss(self, cases: Sequence[int], step: int) -> Tensor:
         rows = self.training.rows_of(cases)
-        states = self._state_vectors(self.training, rows, DROPPED_TOKEN_SHARE)
+        states = self._state_vectors(self.training, rows, drops_tokens=True)
         self._vectors_of_this_step.update(zip(rows, states.detach().cpu(), strict=True))
         texts = self._encode_texts(torch.cat([self._some_texts(row) for row in rows]))
         ballots = [self._training_ballots[row] for row in rows]
@@ -108,12 +110,14 @@ class EncoderLearner(Learner):
                 totals[sharpness] += float(answer_loss(logits, targets) @ targets.weights)
         return min(totals.values()) / len(self.validation.targets)
 
-    def _state_vectors(self, data: RenderedCases, rows: Sequence[int], dropped_share: float = 0.0) -> Tensor:
+    def _state_vectors(self, data: RenderedCases, rows: Sequence[int], drops_tokens: bool = False) -> Tensor:
         """[rows, width], of unit length. Every piece of a state counts the same."""
-        segments = data.segments_of(rows)
-        # By key, so that the questions of one case still share their state.
-        shortened = {segment.key: drop_tokens(segment, dropped_share) for segment in segments}
-        pieces = self._pooled([shortened[segment.key] for segment in segments])
+        segments = [_with_pooled_read_only(segment) for segment in data.segments_of(rows)]
+        if drops_tokens:
+            # One seed for each distinct piece, so that the questions of a case still share their state.
+            seeds = {segment.key: int(torch.randint(2**62, ())) for segment in segments}
+            segments = [drop_tokens(segment, seeds[segment.key]) for segment in segments]
+        pieces = self._pooled(segments)
         by_row = pieces.split([len(data.readouts[row].segments) for row in rows])
         return F.normalize(torch.stack([own.sum(0) for own in by_row]), dim=-1)
 
@@ -138,18 +142,9 @@ class EncoderLearner(Learner):
         return F.normalize(torch.stack([reads[0] for reads in vectors]), dim=-1)
 
 
-def drop_tokens(segment: Segment, share: float) -> Segment:
-    """The segment without a random share of its tokens, and with only its first read, which is its pooled vector.
-
-    The tokens at its two ends are the encoder's special ones, so they stay. So do those at the ends of the read.
-    """
-    start, stop = segment.reads[0]
-    is_kept = (torch.rand(len(segment.tokens)) >= share).tolist()
-    for position in (0, start, stop - 1, -1):
-        is_kept[position] = True
-    kept_before = [0, *accumulate(is_kept)]
-    read = (kept_before[start], kept_before[stop])
-    return Segment(list(compress(segment.tokens, is_kept)), segment.parent, [read], segment.two_way)
+def _with_pooled_read_only(segment: Segment) -> Segment:
+    """A format may also read every token, which is of no use here."""
+    return Segment(segment.tokens, segment.parent, segment.reads[:1], segment.two_way)
 
 
 def _all_texts(ballots: Sequence[Ballot]) -> Tensor:

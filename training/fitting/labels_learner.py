@@ -56,8 +56,6 @@ class LabelsLearner(Learner):
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
         format = start.format(vocabulary, model.output_rows, model.width)
-        if start.head == "set":
-            raise TurnoutError(f"A labels head cannot go on from {start.source.name}, whose head is set.")
         if not isinstance(format, RowsFormat):
             raise TurnoutError(
                 f"{start.source.name} has its own kind of head, which Turnout can run but cannot train further. "

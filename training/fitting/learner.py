@@ -13,6 +13,7 @@ class Learner(Protocol):
 
     adapter_learning_rate: float
     head_learning_rate: float
+    validations: int = 4  # How many times in a run. They are evenly spaced, and the last is at the end.
     head: nn.Module
     training: RenderedCases
 
@@ -41,3 +42,8 @@ class Learner(Protocol):
     def after_training(self) -> None:
         """Called after the last step, before the last validation."""
         return
+
+
+def rate_for_width(rate: float, chosen_at_width: int, width: int) -> float:
+    """An adapter's learning rate for a model of this width. The same step changes a wider model's vectors more."""
+    return rate * min(1, chosen_at_width / width)

@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 
 RANK = 16
 WARM_UP_SHARE = 0.06  # Of the steps.
-VALIDATIONS = 4  # Evenly spaced, the last one at the end.
 SAVE_EVERY_S = 20
 PROGRESS_NAME = "lora"  # Under which the workspace keeps an interrupted run.
 
@@ -70,7 +69,8 @@ class AdapterTraining:
         first_step, best = self._resume() or self._start()
         rates = [self._learner.adapter_learning_rate, self._learner.head_learning_rate]
         schedule = learning_rate_schedule(self._optimizer, rates, total, first_step)
-        validate_after = {math.ceil(total * part / VALIDATIONS) for part in range(1, VALIDATIONS + 1)}
+        validations = self._learner.validations
+        validate_after = {math.ceil(total * part / validations) for part in range(1, validations + 1)}
         next_save = -math.inf
         for step in tqdm(
             range(first_step, total),

@@ -16,18 +16,19 @@ from torch import Tensor
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
 from turnout.heads.checkpoint.recognise import Checkpoint
-from turnout.heads.errors import TurnoutError
 from turnout.heads.formats.format import Readout
 from turnout.heads.formats.set import SetFormat, SetHead
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.segments import Segment
+from turnout.training.cases.truth import group_key
 from turnout.training.fitting.batches import count_tokens
-from turnout.training.fitting.learner import Learner
+from turnout.training.fitting.learner import Learner, rate_for_width
 from turnout.training.fitting.recipe import STEP_CASES
 from turnout.training.fitting.rendered import RenderedCases
 from turnout.training.fitting.set_depth import choose_depth, depths_to_try, trial_sample
 from turnout.training.fitting.set_features import Features, read_cases, read_options
 from turnout.training.fitting.set_fitting import HeadFit, SetObjective
+from turnout.training.fitting.token_dropout import drop_tokens
 from turnout.training.fitting.trainable import TrainableModel, mixed_precision
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ log = logging.getLogger(__name__)
 # A head is fitted for each of these lengths. The brief fit wins where the long one learns the cases by heart.
 BRIEF_EPOCHS = 4
 LONG_EPOCHS = 30
+ADAPTER_LEARNING_RATE = 3e-3
+RATE_CHOSEN_AT_WIDTH = 576  # On SmolLM2-135M.
 
 
 class FrozenFit(TypedDict):
@@ -47,14 +50,14 @@ class FrozenFit(TypedDict):
 
 class SetLearner(Learner):
     head: SetHead
-    adapter_learning_rate = 1e-3
-    head_learning_rate = 1.5e-4
+    head_learning_rate = 5e-4  # High enough for it to follow the vectors as the adapter changes them.
 
     def __init__(
         self, model: TrainableModel, vocabulary: Vocabulary, training: list[Case], validation: list[Case], seed: int
     ) -> None:
         self.model = model
         self.seed = seed
+        self.adapter_learning_rate = rate_for_width(ADAPTER_LEARNING_RATE, RATE_CHOSEN_AT_WIDTH, model.width)
         self.depth = model.layer_count
         self.head = SetHead(model.width).to(model.device)
         self._earlier_head: SetHead | None = None
@@ -72,8 +75,6 @@ class SetLearner(Learner):
 
     def start_from(self, decider: Checkpoint) -> None:
         """Keep an earlier decider's depth, and train its head further where a new one would be fitted."""
-        if decider.head != "set":
-            raise TurnoutError(f"A set head cannot go on from {decider.source.name}, whose head is {decider.head}.")
         self._use_layers(decider.depth or self.model.layer_count)
         self._earlier_head = SetHead(self.model.width)
         self._earlier_head.load_state_dict(load_file(decider.source.path / folder.HEAD))
@@ -132,7 +133,7 @@ class SetLearner(Learner):
     def loss(self, cases: Sequence[int], step: int) -> Tensor:
         rows = self.training.rows_of(cases)
         with mixed_precision(self.model):
-            vectors = self.model.vectors(self.training.segments_of(rows))
+            vectors = self.model.vectors(self._segments_with_dropped_tokens(cases))
         features = Features(self.training, rows, torch.cat(vectors).view(len(rows), -1))
         return self._step_objective.losses(self.head, features).sum()
 
@@ -147,6 +148,18 @@ class SetLearner(Learner):
         current = HeadFit(self.head.state_dict(), objective.validation_losses(self.head, validation))
         candidates = [current, *self._fit_brief_and_long(objective, training, validation)]
         self.head.load_state_dict(min(candidates, key=lambda fit: fit.loss).weights)
+
+    def _segments_with_dropped_tokens(self, cases: Sequence[int]) -> list[Segment]:
+        """The head has been fitted to these very cases. Left whole, they would teach the adapter little but them."""
+        groups = [group_key(self.training.cases[case]) for case in cases]
+        seeds = {group: int(torch.randint(2**62, ())) for group in groups}  # A group's states still start alike.
+        segments = []
+        for case, group in zip(cases, groups, strict=True):
+            for row in self.training.rows_of([case]):
+                state, question = self.training.readouts[row].segments
+                shorter_state = drop_tokens(state, seeds[group])
+                segments += [shorter_state, Segment(question.tokens, shorter_state, question.reads)]
+        return segments
 
     # What both stages use.
 
