@@ -36,9 +36,10 @@ class CaseEncoder:
         self._share_questions = share_questions
         self._bytes_written = 0
         self._restate_at: MutableMapping[str, int] = LRUCache(REMEMBERED_QUESTIONS)  # A position, by key.
+        self._last_choice: tuple[Any, str, int] = (None, "", 0)  # The question itself, its key and its size.
 
     def line(self, case: Mapping[str, Any]) -> bytes:
-        """`case` holds JSON values."""
+        """`case` holds JSON values. Its questions must not be changed afterwards."""
         line = to_json(self._with_shared_questions(case) if self._share_questions else case) + b"\n"
         self._bytes_written += len(line)
         return line
@@ -46,21 +47,27 @@ class CaseEncoder:
     def _with_shared_questions(self, case: Mapping[str, Any]) -> dict[str, Any]:
         keys, references = {}, {}
         for name, question in case["questions"].items():
-            text = to_json(question) if question["type"] == "choice" else b""
-            if len(text) < MIN_SHARED_BYTES:
+            key, size = self._key_and_size(question) if question["type"] == "choice" else ("", 0)
+            if size < MIN_SHARED_BYTES:
                 continue
-            key = blake2b(text, digest_size=8).hexdigest()
             if self._bytes_written < self._restate_at.get(key, 0):
                 references[name] = {"same_as": key}
             else:
                 keys[name] = key
-                self._restate_at[key] = self._bytes_written + RESTATE_AFTER * len(text)
+                self._restate_at[key] = self._bytes_written + RESTATE_AFTER * size
         fields = dict(case)
         if keys:
             fields["question_keys"] = keys
         if references:
             fields |= {"questions": case["questions"] | references, "case_format": CASE_FORMAT}
         return fields
+
+    def _key_and_size(self, question: Mapping[str, Any]) -> tuple[str, int]:
+        """Successive cases mostly hold the very same object."""
+        if question is not self._last_choice[0]:
+            text = to_json(question)
+            self._last_choice = question, blake2b(text, digest_size=8).hexdigest(), len(text)
+        return self._last_choice[1:]
 
 
 def read_cases(path: Path) -> Iterator[Case]:

@@ -105,17 +105,21 @@ class History:
         self._earlier_calls: list[str] = []  # The tools called in steps that were dropped, the newest last.
         self._steps: list[dict[str, str]] = []
         self._step_sizes: list[int] = []
+        self._steps_size = 0  # Their sum.
+        self._size_without_steps: int | None = None  # None when that part of the state has changed.
         self._last_call: dict[str, str] = {}  # Said again at the end, where a small model finds it.
         self._after_error = False
 
-    def add(self, message: Message) -> None:
+    def add(self, message: Message, verdict: Verdict | None = None) -> None:
+        """`verdict` is that of a tool's result, if the caller has it already."""
         clean = self.options.clean
+        before = (self._task, self._system, self._last_call, self._after_error)
         if message.role == "system":
             self._system = self._system or message.text
         elif message.role == "user" and self._task is None:
             self._task = clean(message.text, TASK_SHARE)
         elif message.role == "tool":
-            verdict = self.options.verdict(message)
+            verdict = verdict or self.options.verdict(message)
             self._after_error |= verdict is Verdict.FAILED
             text = failures.reason_for_rejecting(message.text) if verdict is Verdict.REJECTED else message.text
             self._append({verdict.value: clean(text, TOOL_TEXT_SHARE)})
@@ -128,6 +132,8 @@ class History:
             if message.role == "assistant":  # The agent has reacted to the error. A user's message leaves it open.
                 self._after_error = False
             self._append({message.role: clean(message.text, MESSAGE_SHARE)})
+        if before != (self._task, self._system, self._last_call, self._after_error):
+            self._size_without_steps = None
         self._fit_budget()
 
     def state(self) -> dict[str, Any]:
@@ -140,18 +146,22 @@ class History:
 
     def _append(self, step: dict[str, str]) -> None:
         self._steps.append(step)
-        self._step_sizes.append(_size(step))
+        self._step_sizes.append(len(to_json(step)) + 2 * len(step) - 1)  # As `_size`, for an object of texts.
+        self._steps_size += self._step_sizes[-1]
 
     def _state_size(self) -> int:
-        return _size(self._state_with([])) + sum(self._step_sizes) + len(", ") * (len(self._steps) - 1)
+        if self._size_without_steps is None:
+            self._size_without_steps = _size(self._state_with([]))
+        return self._size_without_steps + self._steps_size + len(", ") * (len(self._steps) - 1)
 
     def _fit_budget(self) -> None:
         budget = self.options.state_tokens * BYTES_PER_TOKEN
         if len(self._steps) < 2 or self._state_size() <= budget:
             return
         while len(self._steps) > 1 and self._state_size() > budget * SHARE_LEFT_AFTER_DROPPING:
-            self._step_sizes.pop(0)
+            self._steps_size -= self._step_sizes.pop(0)
             if name := self._steps.pop(0).get("call"):
+                self._size_without_steps = None
                 self._earlier_calls = [*(other for other in self._earlier_calls if other != name), name]
                 while _size(self._earlier_calls) > budget * EARLIER_CALLS_SHARE:
                     self._earlier_calls.pop(0)

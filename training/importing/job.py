@@ -24,6 +24,7 @@ from turnout.training.state import StateOptions
 
 # Hidden files are left out, and so are the ~$ files that Excel keeps beside an open workbook.
 NAME_IN_FOLDER = re.compile(r"(?!\.|~\$).+\.(json|jsonl|ndjson|traj|har|csv|tsv|xlsx|parquet)(\.gz)?", re.IGNORECASE)
+WRITE_BYTES = 1 << 20  # A case is about as large as the default buffer.
 OTHER_FILES = "files that are empty, or in no format that Turnout imports"
 UNREADABLE_FILES = "files that cannot be read (import one alone to see why)"
 OTHER_TABLES = "tables that lie among traces, and lack a text or a label column or cannot be read"
@@ -146,7 +147,11 @@ class Import:
         compress = output.suffix.lower() == ".gz"
         encoder = CaseEncoder(self.share_questions)
         with whole_or_not_at_all(output) as unfinished:
-            with gzip.open(unfinished, "wb", compresslevel=3) if compress else unfinished.open("wb") as stream:
+            with (
+                gzip.open(unfinished, "wb", compresslevel=3)
+                if compress
+                else unfinished.open("wb", WRITE_BYTES) as stream
+            ):
                 for case in self.cases():
                     stream.write(encoder.line(case))
                     self._summary.count_case(case)

@@ -1,6 +1,7 @@
 """Masking the secrets in a case that an import has made."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 from turnout.heads.cases import Case
 from turnout.heads.masking.text import mask_text
@@ -23,7 +24,7 @@ def masked_steps(cases: Iterable[Json], episode: Episode) -> Iterator[Json]:
     joined to its arguments, and any other question.
     """
     names = {*episode.tools, *(call.name for message in episode.messages for call in message.calls)}
-    names_are_safe = not any(name.startswith("--") or _has_secret(name) for name in names)
+    names_are_safe = all(map(_is_safe_name, names))
     for case in cases:
         questions = case["questions"]
         proposed_call = questions[CALL_WORKS]["criteria"]["true"] if _is_built_in(case, CALL_WORKS) else ""
@@ -34,6 +35,11 @@ def masked_steps(cases: Iterable[Json], episode: Episode) -> Iterator[Json]:
 def _is_built_in(case: Json, name: str) -> bool:
     """A user's function may give its question any name, but it gets a case of its own."""
     return name in (NEXT_TOOL, CALL_WORKS) and name in case["questions"] and not case["id"].endswith(".asked")
+
+
+@lru_cache(4096)
+def _is_safe_name(name: str) -> bool:
+    return not name.startswith("--") and not _has_secret(name)
 
 
 def _has_secret(text: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import Any
 
 from turnout.heads.cases import RunOutcome
@@ -41,7 +42,7 @@ def step_cases(
 ) -> Iterator[Json]:
     """Calls made together share a state. Each is a case of its own, and the first of those also has `next_tool`."""
     outcome = _outcome(episode, asking.outcomes, skips)
-    next_tool = next_tool_question(episode.tools, **asdict(options))
+    next_tool = _question_about_tools(tuple(episode.tools.items()), options)
     of_run: Json = {"group": _group(episode, group_by)}
     if known := outcome.model_dump(exclude_defaults=True):
         of_run["run_outcome"] = known
@@ -55,14 +56,21 @@ def step_cases(
         choice = ask_next_command(step, skips) if episode.shell_only else _ask_next_tool(step, next_tool, skips)
         cases = _call_works_cases(step, options)
         if choice:
-            cases[:1] = [_joined([choice, *cases[:1]])]
+            cases[:1] = [_joined([choice, cases[0]]) if cases else choice]
         for number, case in enumerate(cases):
             case_id = f"{step_id}.{number}" if number else step_id
             yield {"id": case_id, "state": step.state} | case | shared | weight
+        if not asking.askers:
+            continue
         # These have a case of their own with no weight: a weight that follows the outcome would skew its forecast.
         askers = [ask for ask in asking.askers if not (episode.shell_only and ask is ask_next_command)]
         if asked := list(filter(None, (ask(step, skips) for ask in askers))):
             yield {"id": f"{step_id}.asked", "state": step.state} | _joined(asked) | shared
+
+
+@lru_cache(16)  # Most episodes have the same tools as the one before.
+def _question_about_tools(tools: tuple[tuple[str, str | None], ...], options: StateOptions) -> Json:
+    return next_tool_question(dict(tools), **asdict(options))
 
 
 def _steps(episode: Episode, outcome: RunOutcome, options: StateOptions, skips: Skips) -> Iterator[Step]:
@@ -71,6 +79,7 @@ def _steps(episode: Episode, outcome: RunOutcome, options: StateOptions, skips: 
     own_indexes = [index for index, message in enumerate(messages) if message.role == "assistant"]
     working = (index for index in reversed(own_indexes) if not all(map(only_finishes, messages[index].calls)))
     last_working_index = next(working, -1)
+    verdicts = [options.verdict(message) if message.role == "tool" else None for message in messages]
     history = History(options)
     for index, message in enumerate(messages):
         if message.skip_reason:
@@ -80,25 +89,27 @@ def _steps(episode: Episode, outcome: RunOutcome, options: StateOptions, skips: 
                 state=history.state(),
                 messages=messages,
                 index=index,
-                verdicts=[options.verdict(result) if result else None for result in _results_of(messages, index)],
+                verdicts=_verdicts_of_calls(messages, verdicts, index) if message.calls else [],
                 last_working_index=last_working_index,
                 is_last=index == own_indexes[-1],
                 outcome=outcome,
                 fields=episode.fields,
                 place=episode.place,
             )
-        history.add(message)
+        history.add(message, verdicts[index])
 
 
-def _results_of(messages: list[Message], step_index: int) -> list[Message | None]:
+def _verdicts_of_calls(
+    messages: list[Message], verdicts: list[Verdict | None], step_index: int
+) -> list[Verdict | None]:
     """For each call of a step, or None where the trace does not show it. Assembly gave each result its call's id."""
-    results: dict[str | None, Message] = {}
+    by_call_id: dict[str | None, Verdict | None] = {}
     for index in range(step_index + 1, len(messages)):
         if messages[index].role == "assistant":
             break
         if messages[index].call_id:
-            results[messages[index].call_id] = messages[index]
-    return [results.get(call.id) for call in messages[step_index].calls]
+            by_call_id[messages[index].call_id] = verdicts[index]
+    return [by_call_id.get(call.id) for call in messages[step_index].calls]
 
 
 def _ask_next_tool(step: Step, question: Json, skips: Skips) -> Json | None:
