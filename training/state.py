@@ -146,8 +146,10 @@ class History:
 
     def _append(self, step: dict[str, str]) -> None:
         self._steps.append(step)
-        self._step_sizes.append(len(to_json(step)) + 2 * len(step) - 1)  # As `_size`, for an object of texts.
-        self._steps_size += self._step_sizes[-1]
+        spaces = 2 * len(step) - 1  # After its colons and commas. For an object of texts, this is quicker than `_size`.
+        size = len(to_json(step)) + spaces
+        self._step_sizes.append(size)
+        self._steps_size += size
 
     def _state_size(self) -> int:
         if self._size_without_steps is None:

@@ -14,7 +14,8 @@ from turnout.training.importing.summary import Skips
 NAME = "Gemini CLI session"
 
 CANCELLED = "steps with a call that the user refused or cancelled"
-ROLE_BY_TYPE = {"user": "user", "gemini": "assistant"}  # The other types are the program's own notices.
+ROLE_BY_TYPE = {"user": "user", "gemini": "assistant"}
+NOTICE_TYPES = ("info", "warning", "error")  # The program writes these, and the model never sees them.
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Session:
     def episodes(self, skips: Skips) -> Iterator[Episode]:
         """This session's, unless it cannot be read."""
         with skip_if_malformed(self.place, skips):
-            spoken = [entry for entry in self.entries.values() if entry["type"] in ROLE_BY_TYPE]
+            spoken = [entry for entry in self.entries.values() if entry["type"] not in NOTICE_TYPES]
             messages = chat.messages(entry | {"role": ROLE_BY_TYPE[entry["type"]]} for entry in spoken)
             calls = (call for entry in spoken for call in entry.get("toolCalls") or ())
             cancelled = {call["id"] for call in calls if call.get("status") == "cancelled"}

@@ -18,6 +18,7 @@ LIST_FIELDS = ("history", "events", "items", "messages")
 SDK_KINDS = ("SystemPromptEvent", "MessageEvent", "ActionEvent", "ObservationEvent")
 ACTIONS_OF_THE_PROGRAM = ("system", "change_agent_state", "recall", "condensation", "summarize", "null")
 EVENTS_TO_RECOGNISE_BY = 20
+ROLE_BY_SOURCE: dict[str, Any] = {"agent": "assistant", "user": "user", "environment": "user"}
 STILL_RUNNING = -1  # As an exit code.
 
 
@@ -71,7 +72,7 @@ class Run:
     def _add_action(self, event: Json) -> None:
         if event["action"] == "message":
             self._add_text(event["source"], event["args"]["content"])
-        elif event["source"] != "agent" or event["action"] in ACTIONS_OF_THE_PROGRAM:
+        elif ROLE_BY_SOURCE[event["source"]] != "assistant" or event["action"] in ACTIONS_OF_THE_PROGRAM:
             return
         elif metadata := event.get("tool_call_metadata"):
             reply = metadata["model_response"]
@@ -102,7 +103,7 @@ class Run:
                 self._messages.append(Message("user", event.get("rejection_reason") or ""))
 
     def _add_text(self, source: str, content: Any) -> None:
-        self._messages.append(Message("assistant" if source == "agent" else "user", chat.text_of(content)))
+        self._messages.append(Message(ROLE_BY_SOURCE[source], chat.text_of(content)))
 
     def _add_call(self, event: Json, name: str, arguments: Any, reply_id: str | None) -> None:
         """Calls that were made together run one by one. The model had not seen the first one's result."""
