@@ -234,6 +234,11 @@ def test_calls_whose_results_were_left_out_are_not_taken_for_one_step(tmp_path):
     assert labels(cases) == RIGHT_LABELS and "cannot be told apart: 1" in summary
 
 
+def test_a_run_without_its_task_is_counted(tmp_path):
+    cases, summary = import_records(tmp_path, [RUN[1:], RUN])
+    assert labels(cases) == RIGHT_LABELS and "would lack the task: 1" in summary
+
+
 def damage(value, rng):
     """Puts a value of another kind somewhere inside it."""
     key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))

@@ -21,6 +21,7 @@ from turnout.training.state import StateOptions
 
 NO_TOOLS = "runs in which no tool is listed or called, so that there is no choice to learn (--tools can list some)"
 NO_STEPS = "runs in which the agent never acts"
+NO_TASK = "runs in which no message of a user or system prompt was found, so that their states would lack the task"
 
 
 @dataclass(kw_only=True)
@@ -43,6 +44,8 @@ class TraceImport:
                 summary.skips.add(NO_TOOLS, episode.place)
             elif not any(message.role == "assistant" for message in episode.messages):
                 summary.skips.add(NO_STEPS, episode.place)
+            elif not any(message.role in ("user", "system") for message in episode.messages):
+                summary.skips.add(NO_TASK, episode.place)
             else:
                 summary.episodes += 1
                 some_call_a_tool = some_call_a_tool or any(message.calls for message in episode.messages)
