@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from turnout.training.calibrating.findings import Finding, ThresholdFacts
+from turnout.training.calibrating.findings import Finding, Outlook, ThresholdFacts
 from turnout.training.judging.promised import promise
 
 
@@ -19,13 +19,15 @@ def with_findings(result: Mapping[str, Any], findings: Sequence[Finding]) -> dic
 
 
 def _promise(finding: Finding, facts: ThresholdFacts) -> dict[str, Any]:
-    if facts.outlook:
-        more, coverage = facts.outlook.more_labels, facts.outlook.coverage
-        advice = f"With about {more:,} more labels to calibrate on, it might accept {coverage:.0%}."
-    else:
-        advice = "More labels to calibrate on would hardly help. To accept more, the decider itself must get better."
     assert facts.fit.max_error is not None
     return promise(facts.fit, facts.fit.max_error, finding.where) | {
         "coverage_by_max_error": list(facts.coverage_by_max_error.items()),
-        "advice": [advice],
+        "advice": [_outlook(facts.outlook), *([finding.advice] if facts.fit.threshold is not None else [])],
     }
+
+
+def _outlook(outlook: Outlook | None) -> str:
+    if outlook is None:
+        return "More labels to calibrate on are not expected to raise the share that it accepts."
+    gain = "get a threshold" if outlook.coverage is None else f"accept {outlook.coverage:.0%}"
+    return f"With about {outlook.more_labels:,} more labels to calibrate on, it might {gain}."

@@ -2,15 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from turnout.heads.questions import as_text
 from turnout.training.cases.outcome_words import in_words
-from turnout.training.cases.titles import recurs
+from turnout.training.cases.titles import RECURRING_GROUPS, recurs
 from turnout.training.judging.metrics import answers_given, weighted_mean
-from turnout.training.judging.predictions import Prediction, sample_of
+from turnout.training.judging.predictions import Prediction, grouped, sample_of
 
 SHOWN_CONFUSIONS = SHOWN_MISTAKES = 10
+SURE = 0.9  # A certainty.
 QUOTED_CHARACTERS = 600
 RARE_OUTCOME = "(a rare outcome)"
 
@@ -19,13 +21,12 @@ class _Names:
     """An option or a level that few groups have may be made of a user's text, so it is named only when quoting."""
 
     def __init__(self, predictions: Sequence[Prediction], quoting: bool) -> None:
-        groups_by_list: dict[tuple[str, ...], set[str]] = defaultdict(set)
-        for p in predictions:
-            groups_by_list[tuple(in_words(p.question, outcome) for outcome in p.question.outcomes)].add(p.group)
         groups_by_name: dict[str, set[str]] = defaultdict(set)
-        for names, groups in groups_by_list.items():
-            for name in names:
-                groups_by_name[name] |= groups
+        for alike in grouped(predictions, lambda p: id(p.question)).values():
+            # So many groups settle it, which keeps the work small where a list is long.
+            groups, question = set(islice({p.group for p in alike}, RECURRING_GROUPS)), alike[0].question
+            for outcome in question.outcomes:
+                groups_by_name[in_words(question, outcome)] |= groups
         all_groups = len({p.group for p in predictions})
         self._hidden = {
             name for name, groups in groups_by_name.items() if not quoting and not recurs(len(groups), all_groups)
@@ -45,6 +46,7 @@ def breakdown(predictions: Sequence[Prediction], quoting: bool = False) -> dict[
     return {
         "outcomes": _by_outcome(answered, names),
         "confusions": _confusions(wrong, names),
+        "sure_mistakes": sum(p.outcome.certainty() >= SURE for p, _ in wrong),
         "mistakes": [
             {
                 "id": p.case.id,

@@ -29,12 +29,15 @@ def promises_of(predictions: Sequence[Prediction], calibration: Calibration | No
     accepted = [p for p in predictions if p.accept]
     errors = sample_of(accepted, (p.top != p.truth.label for p in accepted))
     limit = max((each["max_error"] for each in promises), default=None)
+    # Opinions cannot break a promise about the truth, nor true outcomes one about agreeing with the upstream.
+    judge = "opinions" if predictions[0].is_opinion else "outcomes"
+    is_testable = all(each["judged_by"] == judge for each in promises)
     thresholds = sorted({each["threshold"] for each in promises} - {None})
     return {
         "name": predictions[0].name,
         "promises": promises,
         "max_error": limit,
-        "promise_broken": bool(limit and accepted and contradicts(errors, limit)),
+        "promise_broken": bool(limit and accepted and is_testable and contradicts(errors, limit)),
         # Each threshold, with the share of these answers that is certain enough for it.
         "thresholds": [(threshold, _share_above(predictions, threshold)) for threshold in thresholds],
         "coverage_by_max_error": _coverage_by_max_error(predictions),

@@ -34,8 +34,8 @@ MEANINGS = {
     "Labels": "How many answers were checked. A case has one for each question that it has a label for.",
     "Accuracy (95%)": "The share of all answers that were right, and the range in which the true share likely lies.",
     "Majority": "The accuracy of always giving the commonest answer. A decider should be well above it.",
-    "N-grams": "The accuracy of a linear model on the words alone, which needs no pretrained model. `turnout train` "
-    "fits it on the training cases, and `turnout eval` cross-validates it on the cases that it is given.",
+    "N-grams": "The accuracy of a linear model on the words alone, which needs no pretrained model. In training, it "
+    "is fitted on the training cases. In an evaluation, it is cross-validated on the cases that were given.",
     "Brier": "The mean squared error of the probabilities. 0 is perfect.",
     "Log loss": "The mean of -ln(the label's probability). 0 is perfect, and a sure mistake costs most.",
     "ECE": "Expected calibration error: how far an answer's probability is, on average, from how often such answers "

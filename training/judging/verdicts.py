@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from turnout.training.judging.bounds import RISK
+from turnout.training.judging.breakdown import SURE
+
+LEAST_SURE_MISTAKES, SURE_MISTAKES_SHARE = 3, 0.01  # With fewer, a review of the labels would change little.
 
 Result = Mapping[str, Any]
 Level = Literal["good", "unproven", "bad"]
@@ -25,7 +28,7 @@ def percent(share: float) -> str:
 
 def verdict(result: Result, title: str) -> Verdict:
     question, figures = result["questions"][title], result["slices"][result["question_slices"][title]]
-    level, headline = _headline(question, figures)
+    level, headline = _headline(question, figures, result["opinions_only"])
     if result["trained_on"] and level == "good":
         level, headline = "unproven", f"{headline} But it learned from {result['trained_on']:,} of these cases."
     paragraphs = [
@@ -34,21 +37,27 @@ def verdict(result: Result, title: str) -> Verdict:
         *warnings_of_misses(question),
         *question.get("remarks", ()),
     ]
+    if question["sure_mistakes"] >= max(LEAST_SURE_MISTAKES, SURE_MISTAKES_SHARE * figures["labels"]):
+        paragraphs.append(
+            f"It was at least {percent(SURE)} certain of {question['sure_mistakes']:,} of its mistakes. Such cases are "
+            "often mislabelled, and they hold the threshold up. The command turnout review lists them."
+        )
     return Verdict(level, headline, paragraphs)
 
 
-def _headline(question: Result, figures: Result) -> tuple[Level, str]:
+def _headline(question: Result, figures: Result, opinions_only: bool) -> tuple[Level, str]:
     if figures["accepted"] is None:
         return "unproven", "It is not calibrated, so it does not say which answers to trust."
     if not figures["accepted"]:
         return "unproven", "It accepts none of its answers, so every case still needs a person or a stronger model."
     share, error = percent(figures["accepted"]), percent(figures["accepted_error"])
+    were_wrong = "differed from the upstream's" if opinions_only else "were wrong"
     if question["promise_broken"]:
         return "bad", (
-            f"Its promise does not hold on these cases: {error} of the answers that it accepts are wrong, "
+            f"Its promise does not hold on these cases: {error} of the answers that it accepts {were_wrong}, "
             f"against a limit of {percent(question['max_error'])}."
         )
-    headline = f"It can answer {share} of the cases alone, and {error} of those answers were wrong."
+    headline = f"It can answer {share} of the cases alone, and {error} of those answers {were_wrong}."
     is_sound = question["promises"] and figures["beats_majority"] and not any(warnings_of_misses(question))
     return "good" if is_sound else "unproven", headline
 
@@ -77,16 +86,18 @@ def _promise(promise: Result) -> str:
         for outcome, rate in promise["max_miss"].items():
             text += f" Of the cases that are {outcome!r}, at most {percent(rate)} are accepted with another answer."
     text = ", ".join(filter(None, [promise["where"], text]))
-    return " ".join([text[0].upper() + text[1:], *promise.get("advice", ())])
+    return " ".join([text[0].upper() + text[1:], *promise.get("advice", ())]).strip()
 
 
 def warnings_of_misses(question: Result) -> Iterator[str]:
     """A limit on all the accepted answers says nothing of a rare outcome, which may be missed far more often."""
     limit = question["max_error"]
-    missed = [row for row in question["outcomes"] if limit and (row["missed_at_least"] or 0) > limit]
+    missed = [row for row in question["outcomes"] if limit and (row["missed_at_least"] or 0) > 2 * limit]
     if missed:
         worst = max(missed, key=lambda row: row["missed_at_least"])
-        others = f" In all, {len(missed)} outcomes are missed more often than the limit." if len(missed) > 1 else ""
+        others = (
+            f" In all, {len(missed)} outcomes are missed over twice as often as the limit." if len(missed) > 1 else ""
+        )
         yield (
             f"Of the {worst['labels']:,} cases that are {worst['outcome']!r}, {percent(worst['missed'])} were accepted "
             f"with another answer.{others} If that matters, set a limit with --max-miss."
