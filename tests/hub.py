@@ -1,5 +1,6 @@
-"""A Hugging Face Hub on loopback, which serves folders and notes what was downloaded."""
+"""A Hugging Face Hub on loopback, which serves folders, notes what was downloaded, and takes uploads without Xet."""
 
+import base64
 import hashlib
 import json
 import threading
@@ -24,6 +25,8 @@ def hub(root, cache):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            if self.path.count("/") < 4:  # Not about a repository.
+                return self.send_error(404)
             _, name, action, revision, *rest = (
                 unquote(urlsplit(self.path).path).removeprefix("/api/models")[1:].split("/")
             )
@@ -51,6 +54,25 @@ def hub(root, cache):
             self.send_header("content-length", str(len(body or b"")))
             self.end_headers()
             self.wfile.write(body or b"" if self.command == "GET" else b"")
+
+        def do_POST(self):
+            sent, path = self.rfile.read(int(self.headers["content-length"])), urlsplit(self.path).path
+            address = f"http://{self.headers['host']}/test"
+            reply = {"commitUrl": f"{address}/any/commit/{COMMIT}", "commitOid": COMMIT}
+            if path == "/api/repos/create":
+                reply = {"url": f"{address}/{json.loads(sent)['name']}"}
+            elif "/preupload/" in path:
+                files = json.loads(sent)["files"]
+                reply = {"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]}
+            elif "/commit/" in path:
+                folder = root / path.split("/")[4]
+                folder.mkdir(parents=True, exist_ok=True)
+                for part in map(json.loads, sent.splitlines()):
+                    if part["key"] == "file":
+                        (folder / part["value"]["path"]).write_bytes(base64.b64decode(part["value"]["content"]))
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
 
         def do_HEAD(self):
             self.do_GET()
