@@ -1,0 +1,60 @@
+"""docs/ticket-router.md, run command by command as it is written."""
+
+import json
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+from running import BIN, ENV
+
+ROOT = Path(__file__).parents[2]
+
+
+def commands_on_free_ports():
+    text = (ROOT / "docs/ticket-router.md").read_text()
+    with socket.create_server(("127.0.0.1", 0)) as ours, socket.create_server(("127.0.0.1", 0)) as hosted:
+        ports = {"8000": ours.getsockname()[1], "8001": hosted.getsockname()[1]}
+    text = re.sub(r"\b800[01]\b", lambda found: str(ports[found[0]]), text)
+    return [line for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL) for line in block.splitlines()]
+
+
+@contextmanager
+def listening(words, folder):
+    with subprocess.Popen(words, cwd=folder, env=ENV, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("Listening on" in line for line in process.stdout)
+            yield
+        finally:
+            process.terminate()
+
+
+@pytest.mark.pretrained
+def test_the_tutorial_ends_with_most_tickets_answered_locally(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    sent = []
+    with ExitStack() as hosted, ExitStack() as turnout:
+        for command in commands_on_free_ports():
+            program, *arguments = shlex.split(command)
+            words = [BIN / program, *arguments]
+            if "hosted" in arguments:
+                hosted.enter_context(listening(words, tmp_path))
+            elif "serve" in arguments:
+                turnout.close()
+                turnout.enter_context(listening(words, tmp_path))
+            else:
+                printed = subprocess.check_output(words, cwd=tmp_path, env=ENV, text=True)
+                print(f"$ {command}\n{printed}")
+                sent += [printed] if "send" in arguments else []
+
+    draft, router = (json.loads((tmp_path / name / "report.json").read_text())[0] for name in ("draft", "router"))
+    assert router["slices"]["question team"]["accuracy"] > draft["slices"]["question team"]["accuracy"] + 0.02
+    shadow, fallback = sent
+    assert "local" not in shadow
+    for name in ("team", "urgent"):
+        local, wrong = map(int, re.search(rf"{name}: (\d+) local, (\d+) of them wrong", fallback).groups())
+        assert local > 300 and wrong <= 0.05 * local
