@@ -99,3 +99,23 @@ def test_a_remembered_list_is_the_list_itself():
         question = question_of({"type": "choice", "criteria": criteria})
         remembered, plain = OptionList.of(question), OptionList(listed_texts(question))
         assert (remembered.texts, remembered.key, remembered.option_keys) == (plain.texts, plain.key, plain.option_keys)
+
+
+def test_calls_that_recur_do_not_cost_new_calls_their_threshold():
+    def calls(count, seed):
+        rng, made = np.random.default_rng(seed), []
+        for n in range(count):
+            call = f"list {n % 20}" if n % 2 else f"select {seed} {n}"
+            logit = rng.normal(0, 30 if n % 2 else 3)
+            works = rng.random() < 1 / (1 + np.exp(-logit))
+            question = {"type": "noul", "instructions": "Works?", "criteria": {"true": call}}
+            made.append(predicted(message(seed, n), question, bool(works), [0, logit]))
+        return made
+
+    accepted, error = served(calibrator(calls(2000, seed=0)), calls(2000, seed=1)[::2])
+    assert accepted > 0.3 and error < 0.05
+
+
+def test_an_answer_at_less_than_even_odds_is_not_accepted_however_easy_the_task():
+    fitted = calibrator(traffic(300, lambda _: TEAMS, margin=30) + traffic(3, lambda _: TEAMS, seed=1, margin=0))
+    assert accepts(fitted, choice(TEAMS)) and reason(fitted, choice(TEAMS), margin=0.1) == "below_threshold"

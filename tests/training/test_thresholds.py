@@ -66,8 +66,8 @@ def test_it_is_not_needlessly_strict():
 
 def confidently_wrong(rng, count):
     """The errors are among the answers that are accepted, and so seldom audited."""
-    certainty = rng.random(count)
-    return certainty, rng.random(count) < np.where(certainty > 0.5, 0.09, 0.015), np.arange(count)
+    certainty = rng.uniform(0.5, 1, count)
+    return certainty, rng.random(count) < np.where(certainty > 0.75, 0.09, 0.015), np.arange(count)
 
 
 def audited(rng, world, count, rate):

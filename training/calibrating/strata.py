@@ -41,7 +41,7 @@ def strata_of(predictions: Sequence[Prediction]) -> list[Stratum]:
             rest += alike
     if rest:
         options = _OptionCounts(predictions)
-        strata += [_pool(band, options) for band in _bands(rest)]
+        strata += [stratum for band in _bands(rest) for stratum in _pools(band, options)]
     return strata if len(strata) > 1 else [replace(strata[0], description="")]
 
 
@@ -59,7 +59,7 @@ def narrowed(stratum: Stratum, goes_wrong: Callable[[list[Prediction]], bool]) -
     new_is_bad = scope.max_new_share > 0 and goes_wrong([p for p in unlisted if options.new_share(p)])
     changes = {
         "lists": scope.lists - bad_lists,
-        "excluded_lists": frozenset(bad_lists),
+        "excluded_lists": scope.excluded_lists | bad_lists,
         "other_sizes": [size for size in scope.other_sizes if size not in bad_sizes],
         "max_new_share": 0.0 if new_is_bad else scope.max_new_share,
     }
@@ -96,6 +96,33 @@ def _bands(predictions: list[Prediction]) -> list[list[Prediction]]:
         last = bands.pop()
         bands[-1] += last
     return single + bands
+
+
+def _pools(band: list[Prediction], options: _OptionCounts) -> list[Stratum]:
+    """Lists that recur are easier than rare ones, and those than lists with new options.
+
+    Together, the easy ones would earn a threshold that the hard ones fail. So each kind is judged apart if there are
+    enough of it. They come easiest first, since a list is served by the first fit that covers it.
+    """
+    groups_with = {key: _count_groups(alike) for key, alike in grouped(band, lambda p: p.listed.key).items()}
+    recurring = frozenset(key for key, groups in groups_with.items() if groups >= RECURRING_GROUPS)
+    new = [p for p in band if p.listed.key not in recurring and options.new_share(p)]
+    if _count_groups(new) < STRATUM_GROUPS:
+        return [_pool(band, options)]
+    common = [p for p in band if p.listed.key in recurring]
+    rare = [p for p in band if p.listed.key not in recurring and not options.new_share(p)]
+    kinds = {"that came often": common, "that came seldom": rare}
+    apart = {kind: some for kind, some in kinds.items() if _count_groups(some) >= STRATUM_GROUPS}
+    if not apart:
+        return [_pool(band, options)]
+    apart["that are new"] = new + [p for kind, some in kinds.items() if kind not in apart for p in some]
+    strata = []
+    for kind, some in apart.items():
+        stratum = _pool(some, options)
+        scope = stratum.scope.model_copy(update={"excluded_lists": recurring - stratum.scope.lists})
+        subject = "criteria" if not some[0].question.has_options else _describe_lengths(some)
+        strata.append(replace(stratum, scope=scope, description=f"with {subject} {kind}"))
+    return strata
 
 
 def _pool(band: list[Prediction], options: _OptionCounts) -> Stratum:
@@ -144,11 +171,14 @@ def _describe_list(prediction: Prediction, all_lists: Iterable[list[Prediction]]
 def _describe_band(band: list[Prediction], lists: int) -> str:
     if not band[0].question.has_options:
         return "with criteria that vary"
-    least, most = min(len(p.listed) for p in band), max(len(p.listed) for p in band)
     if lists == 1:
         return f"with the list {_some_of(band[0].question.outcomes)}"
-    lengths = f"{least} to {most}" if most > least else least
-    return f"with {lists:,} lists of {lengths} options"
+    return f"with {lists:,} {_describe_lengths(band)}"
+
+
+def _describe_lengths(band: list[Prediction]) -> str:
+    least, most = min(len(p.listed) for p in band), max(len(p.listed) for p in band)
+    return f"lists of {least} to {most} options" if most > least else f"lists of {least} options"
 
 
 def _some_of(options: Sequence[str]) -> str:

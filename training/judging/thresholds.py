@@ -12,6 +12,9 @@ from turnout.training.judging.bounds import RISK, Sample, assisted_bound, labels
 
 CANDIDATES = 100
 STARTS = (1.4, 3, 6)  # In multiples of the fewest labels that could pass.
+# On an easy task, even the least sure answers leave the rate of errors low. But a decider that gives its own answer
+# less than even odds has usually met something new, so under a strict promise that answer is never accepted.
+LEAST_CERTAINTY, STRICT_ERROR = 0.5, 0.1
 PROMISES = [thousandths / 1000 for thousandths in range(1, 501)]  # An error rate above a half is of no use.
 
 
@@ -114,7 +117,8 @@ class ThresholdSearch:
         enough = [np.flatnonzero(self._worths >= multiple * fewest) for multiple in STARTS]
         starts = [int(indices[0]) if len(indices) else len(self._candidates) - 1 for indices in enough]
         threshold, thirds_of_risk = None, 0
-        for index, candidate in enumerate(self._candidates):
+        least = LEAST_CERTAINTY if max_error <= STRICT_ERROR else 0.0
+        for index, candidate in enumerate(max(each, least) for each in self._candidates):
             thirds_of_risk += starts.count(index)
             if thirds_of_risk and self._upper_bound(candidate, self._risk * thirds_of_risk / len(STARTS)) <= max_error:
                 threshold = candidate
