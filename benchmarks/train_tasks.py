@@ -165,9 +165,8 @@ def main() -> None:
         print(*(f"{result['model']}: {result['seconds']:.0f} s to train and test" for result in results), sep="\n")
         if ours["slices"]["all"]["none_auroc"] is not None:
             _, accuracies, counts = zip(*ours["slices"]["all"]["reliability"], strict=True)
-            print(
-                f"Where an option is right, it is chosen in {np.average(accuracies, weights=counts):.3f} of {sum(counts)}"
-            )
+            accuracy = np.average(accuracies, weights=counts)
+            print(f"Where an option is right, it is chosen in {accuracy:.3f} of {sum(counts):,} cases.")
         rounds.append(results)
     (args.output / "results.json").write_text(json.dumps(rounds, indent=1))
     for one_model in zip(*rounds, strict=True):
