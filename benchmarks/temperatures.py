@@ -1,21 +1,20 @@
 """Fits a stock chat model's temperatures and list weights on training splits, for `heads/checkpoint/untrained.py`."""
 
 import argparse
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from fitting_cases import fitting_tasks
-from scipy.optimize import minimize
+from scipy.optimize import minimize, minimize_scalar
 from torch import Tensor
 
 from turnout.engine import Decider
 from turnout.engine.loading import Served
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint.untrained import LIST_ENCODER, UNMEASURED
-from turnout.heads.formats.untrained import LongListReadout, RepliesReadout, UntrainedFormat, list_logits, tempered
+from turnout.heads.formats.untrained import LongListReadout, RepliesReadout, UntrainedFormat, list_logits
 from turnout.heads.formats.wording import ListWeights, Untrained
 from turnout.heads.segments import Segment
 from turnout.training.cases.truth import truths
@@ -35,7 +34,7 @@ class Reading:
 
     def log_probabilities(self, untrained: Untrained) -> Tensor:
         if self.prior is None:
-            return tempered(untrained, self.kind, self.logits).log_softmax(0)
+            return (self.logits / untrained.temperatures[self.kind]).log_softmax(0)
         cosines = self.cosines if untrained.encoder else None
         return list_logits(untrained, self.logits, self.prior, cosines).log_softmax(0)
 
@@ -65,9 +64,11 @@ def log_loss(readings: Sequence[Reading], untrained: Untrained) -> float:
 
 def fit(tasks: Sequence[Sequence[Reading]], start: Untrained) -> Untrained:
     """`start` names the encoder. The weights without it come first, since they also count where it is not trusted."""
-    fitted = start
-    for kind in start.temperatures:
-        fitted = _with_temperature(fitted, kind, [task for task in tasks if task[0].kind == kind])
+    # Each task gets its own temperature, and the highest is kept: on an unknown task, doubt does the lesser harm.
+    temperatures = {
+        kind: max(_temperature(task) for task in tasks if task[0].kind == kind) for kind in start.temperatures
+    }
+    fitted = start.model_copy(update={"temperatures": temperatures})
     lists = [reading for task in tasks for reading in task if reading.kind == LONG_LIST]
 
     def alone(reply: float, prior: float) -> Untrained:
@@ -81,20 +82,11 @@ def fit(tasks: Sequence[Sequence[Reading]], start: Untrained) -> Untrained:
     return with_encoder(*_least(lambda *weights: log_loss(lists, with_encoder(*weights)), [0.2, 0.1, 10.0]))
 
 
-def _with_temperature(untrained: Untrained, kind: str, tasks: Sequence[Sequence[Reading]]) -> Untrained:
-    """Each task gets its own, and the highest is kept: on an unknown task, too much doubt does the lesser harm."""
+def _temperature(task: Sequence[Reading]) -> float:
+    def loss(temperature: float) -> float:
+        return log_loss(task, UNMEASURED.model_copy(update={"temperatures": {task[0].kind: temperature}}))
 
-    def candidate(yes_bias: float, temperature: float) -> Untrained:
-        temperatures = untrained.temperatures | {kind: temperature}
-        own_bias = yes_bias if kind == "noul" else untrained.yes_bias
-        return untrained.model_copy(update={"temperatures": temperatures, "yes_bias": own_bias})
-
-    def loss(yes_bias: float, *log_temperatures: float) -> float:
-        pairs = zip(tasks, log_temperatures, strict=True)
-        return sum(log_loss(task, candidate(yes_bias, math.exp(logarithm))) for task, logarithm in pairs)
-
-    yes_bias, *log_temperatures = _least(loss, [0.0] + [1.0] * len(tasks))
-    return candidate(round(yes_bias, 1), round(math.exp(max(log_temperatures)), 1))
+    return round(float(minimize_scalar(loss, bounds=(0.5, 50), method="bounded").x), 1)
 
 
 def _least(loss: Callable[..., float], guess: list[float]) -> list[float]:
@@ -109,7 +101,7 @@ def report(readings_by_task: dict[str, list[Reading]], untrained: Untrained) -> 
         count, sureness = len(readings), sum(float(top.values) for top in tops)
         figures = (right / count, sureness / count, log_loss(readings, untrained))
         print(f"| {task} | {count} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
-    print(untrained.model_dump(include={"temperatures", "yes_bias", "weights_alone", "weights_with_encoder"}))
+    print(untrained.model_dump(include={"temperatures", "weights_alone", "weights_with_encoder"}))
 
 
 def main() -> None:

@@ -122,9 +122,8 @@ class PromptReader:
 
     def _answers_by(self, logits: Tensor, request: Request, wording: Wording) -> bool:
         question, answered = request.questions[NAME], probabilities(self.served, request)
-        if untrained := wording.untrained:
-            bias = torch.tensor([0, untrained.yes_bias]) if question.type == "noul" else 0
-            logits = (logits + bias) / untrained.temperatures[question.type]
+        if wording.untrained:
+            logits = logits / wording.untrained.temperatures[question.type]
         error = torch.tensor([answered[outcome] for outcome in question.outcomes]) - logits.softmax(0)
         return bool(error.abs().max() < MOST_PROBABILITY_ERROR)
 

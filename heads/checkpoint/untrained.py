@@ -25,18 +25,18 @@ MEASURED = [
         "ibm-granite/granite-3.3-2b-instruct",
         "9202d328d8368958aab7dad89a8e6aa35c250b3a2eedd2d8850ee0bcceca65f6",
         Untrained(
-            temperatures={"noul": 4.7, "choice": 2.8, "score": 9.8},
-            yes_bias=4.3,
+            temperatures={"noul": 6.5, "choice": 2.8, "score": 9.8},
             weights_alone=ListWeights(reply=0.38, prior=0.191),
             weights_with_encoder=ListWeights(reply=0.172, prior=0.124, similarity=11.4),
         ),
     ),
 ]
-# Any other model keeps its own probabilities. Its weights are a guess: the measured ones', without their temperature.
+# Any other model keeps its own probabilities. The share of the prior that is taken off is granite's. The weights with
+# an encoder are a guess, between those that granite and SmolLM3 need.
 UNMEASURED = Untrained(
     temperatures={"noul": 1.0, "choice": 1.0, "score": 1.0},
     weights_alone=ListWeights(reply=1.0, prior=0.5),
-    weights_with_encoder=ListWeights(reply=0.3, prior=0.2, similarity=11.0),
+    weights_with_encoder=ListWeights(reply=0.22, prior=0.15, similarity=11.0),
 )
 
 

@@ -60,11 +60,12 @@ class UntrainedFormat(LabelsFormat):
                 yield self._labelled_readout(question, state)
 
     def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None = None) -> Tensor:
+        temperature = self.untrained.temperatures[readout.question.type]
         if not isinstance(readout, RepliesReadout):
-            return tempered(self.untrained, readout.question.type, self.scores(readout, vectors))
+            return self.scores(readout, vectors) / temperature
         replied = readout.replies.log_probabilities(torch.cat(list(vectors)))
         if not isinstance(readout, LongListReadout):
-            return tempered(self.untrained, readout.question.type, replied)
+            return replied / temperature
         assert options is not None
         return list_logits(self.untrained, replied, readout.replies.log_probabilities(options), readout.cosines)
 
@@ -96,13 +97,6 @@ class UntrainedFormat(LabelsFormat):
 
     def _grow_reply_tree(self, reply: str, names: tuple[str, ...]) -> ReplyTree:
         return ReplyTree([self.vocabulary.text(reply.format(name=name)) for name in names], self._output_rows)
-
-
-def tempered(untrained: Untrained, question_type: str, logits: Tensor) -> Tensor:
-    """From the model's own logits, for any question but a long list."""
-    if question_type == "noul":
-        logits = logits + torch.tensor([0.0, untrained.yes_bias])
-    return logits / untrained.temperatures[question_type]
 
 
 def list_logits(untrained: Untrained, replied: Tensor, prior: Tensor, cosines: Tensor | None) -> Tensor:

@@ -25,7 +25,6 @@ class Untrained(Schema):
     """How a chat model is read if it was never trained on the prompt. `untrained.py` has the method."""
 
     temperatures: dict[str, PositiveFloat]  # By type of question. A long list has its weights instead.
-    yes_bias: float = 0.0  # Added to the logit of Yes before the temperature, for a model that leans to No.
     weights_alone: ListWeights
     weights_with_encoder: ListWeights
     encoder: ListEncoderName | None = None

@@ -38,7 +38,6 @@ SHORT_QUESTIONS = {
 NUMBERS = untrained.UNMEASURED.model_copy(
     update={
         "temperatures": {"noul": 2.0, "choice": 3.0, "score": 4.0},
-        "yes_bias": 0.7,
         "weights_alone": ListWeights(reply=0.6, prior=0.2),
         "weights_with_encoder": ListWeights(reply=0.3, prior=0.25, similarity=9.0),
         # A random encoder finds all texts alike. Between these two, both sets of weights count.
@@ -134,8 +133,7 @@ def test_the_prior_is_computed_once_for_a_list_whatever_is_asked_of_it(decider):
 def test_a_measured_model_has_its_temperatures_wherever_it_is_kept(measured, decider, tmp_path):
     with Decider(shutil.copytree(measured, tmp_path / "copy"), **SETTINGS) as copy:
         for kind, question in SHORT_QUESTIONS.items():
-            bias = torch.tensor([0, 0.7]) if kind == "noul" else 0
-            expected = ((shares(decider, "late", question).log() + bias) / NUMBERS.temperatures[kind]).softmax(0)
+            expected = (shares(decider, "late", question).log() / NUMBERS.temperatures[kind]).softmax(0)
             torch.testing.assert_close(shares(copy, "late", question), expected, atol=1e-4, rtol=0)
         assert copy.default.list_encoder.engine.statistics().tokens == 0
         assert PromptReader(copy.default).judge().status is Status.PASSED
