@@ -43,11 +43,16 @@ class UntrainedFormat(LabelsFormat):
         super().__init__(vocabulary, output_rows, wording)
         assert wording.untrained
         self.untrained = wording.untrained
-        self._output_rows = output_rows
         self._turn_change = vocabulary.markup(vocabulary.chat_frame(wording.system)[1])
         self._no_state = self._state("")
         remembered = LRUCache[object, ReplyTree](REMEMBERED_TREE_BYTES, getsizeof=lambda tree: tree.size_bytes)
-        self._reply_tree = cached(remembered, lock=threading.Lock())(self._grow_reply_tree)
+
+        # Not a method, since that would make a cycle, which keeps the weights behind `output_rows` after a reload.
+        @cached(remembered, lock=threading.Lock())
+        def reply_tree(reply: str, names: tuple[str, ...]) -> ReplyTree:
+            return ReplyTree([vocabulary.text(reply.format(name=name)) for name in names], output_rows)
+
+        self._reply_tree = reply_tree
 
     def render(self, request: Request) -> Iterator[Readout]:
         state = self._state(request.state)
@@ -94,9 +99,6 @@ class UntrainedFormat(LabelsFormat):
         segments = replies.segments([*asked, *self._turn_change], parent)
         # The list settles the replies, so the first segment's key names them all.
         return Options(segments[0].key, segments, sum(len(segment.tokens) for segment in segments))
-
-    def _grow_reply_tree(self, reply: str, names: tuple[str, ...]) -> ReplyTree:
-        return ReplyTree([self.vocabulary.text(reply.format(name=name)) for name in names], self._output_rows)
 
 
 def list_logits(untrained: Untrained, replied: Tensor, prior: Tensor, cosines: Tensor | None) -> Tensor:
