@@ -31,7 +31,8 @@ class Explanation:
 
     def _sentences(self) -> list[str]:
         promise = self.promise
-        sentences = self._why_nothing() if promise.threshold is None else self._what_is_promised(promise.threshold)
+        sentences = [self._why_no_other_answer(cutoff) for cutoff in self._short_of_labels]
+        sentences += self._why_nothing() if promise.threshold is None else self._what_is_promised(promise.threshold)
         if promise.overturned is not None:
             accepted = promise.accepted_at(promise.overturned)
             checked = promise.answers.labels("outcomes", accepted).errors
@@ -39,11 +40,6 @@ class Explanation:
                 f"Agreeing with the upstream would accept {promise.answers.share(accepted):.0%}, but true outcomes "
                 f"show {checked.events.sum():,} of {len(checked):,} such answers to be wrong."
             )
-        for cutoff in self._cutoffs:
-            if cutoff.cutoff is None:
-                sentences.append(self._why_no_other_answer(cutoff))
-            elif promise.threshold is not None:
-                sentences.append(self._what_is_promised_of_misses(cutoff))
         if self._cutoffs and (plain := Promises(promise.answers).at(promise.max_error).coverage) > promise.coverage:
             sentences.append(f"With no limit on misses it would accept {plain:.0%}.")
         return sentences + self._most_missed_outcome()
@@ -55,6 +51,7 @@ class Explanation:
             f"of the accepted answers {self._are_errors} (threshold {threshold:.4f} and temperature "
             f"{promise.answers.temperature:.2f}, from {self._labels})."
         ]
+        sentences += [self._what_is_promised_of_misses(each) for each in self._cutoffs if each.cutoff is not None]
         if promise.judge == "opinions" and len(checked := promise.answers.labels("outcomes", promise.accepted).errors):
             sentences.append(
                 f"Of the accepted answers with a true outcome, {checked.events.sum():,} of {len(checked):,} were wrong."
@@ -64,13 +61,15 @@ class Explanation:
     def _why_nothing(self) -> list[str]:
         max_error = self.promise.max_error
         worth, needed = self.promise.search.worth, labels_needed(max_error, self.others.risk)
+        labels = self._labels
+        if self._cutoffs:
+            labels = f"the {self.promise.candidates.sum():,} answers that the limits on misses leave"
         sentences = [
-            f"It accepts nothing: {self._labels} cannot show that at most {_percent(max_error)} of its surest "
+            f"It accepts nothing: {labels} cannot show that at most {_percent(max_error)} of its surest "
             f"answers {self._are_errors}."
         ]
         if worth < needed:
-            these = "those that the limits on misses leave" if self._cutoffs else "these"
-            sentences.append(f"That takes at least {needed} independent labels, and {these} count as {worth:.0f}.")
+            sentences.append(f"That takes at least {needed} independent labels, and these count as {worth:.0f}.")
         return sentences
 
     def _what_is_promised_of_misses(self, cutoff: MissCutoff) -> str:
@@ -111,9 +110,8 @@ class Explanation:
     # What would help
 
     def _advice(self) -> list[str]:
-        short_of_labels = [cutoff for cutoff in self._cutoffs if cutoff.cutoff is None]
-        if short_of_labels:
-            return [self._advice_on_misses(cutoff) for cutoff in short_of_labels]
+        if self._short_of_labels:
+            return [self._advice_on_misses(cutoff) for cutoff in self._short_of_labels]
         return self._advice_on_errors() if self.promise.threshold is None else []
 
     def _advice_on_errors(self) -> list[str]:
@@ -135,9 +133,15 @@ class Explanation:
         lacking = math.ceil(labels_needed(cutoff.max_miss, risk) - worth)
         more = self._record_for_longer if self._audits else f"Add at least {lacking:,} cases {_whose_label(cutoff)}."
         least = math.ceil(100 * (1 - risk ** (1 / worth))) / 100 if worth else 1.0
-        if least > 0.5:
+        limits = [
+            replace(limit, max_miss=least) if limit.outcome == cutoff.outcome else limit
+            for limit in self.others.miss_limits
+        ]
+        coverage = Promises(self.promise.answers, limits).at(self.promise.max_error).coverage
+        if least > 0.5 or coverage <= self.promise.coverage:
             return more
-        return f"{more} Or allow more misses: --max-miss {self.name}:{cutoff.outcome}={least:g}."
+        option = f"--max-miss {self.name}:{cutoff.outcome}={least:g}"
+        return f"{more} Or allow more misses: {option} would accept {coverage:.0%}."
 
     def _outlook(self) -> Outlook | None:
         """The fewest more labels that would bring half of what ten times as many would."""
@@ -165,6 +169,10 @@ class Explanation:
         """Without those for an outcome that these answers' lists never had."""
         pairs = zip(self.others.miss_limits, self.promise.cutoffs, strict=True)
         return [cutoff for limit, cutoff in pairs if limit.is_listed]
+
+    @property
+    def _short_of_labels(self) -> list[MissCutoff]:
+        return [cutoff for cutoff in self._cutoffs if cutoff.cutoff is None]
 
     def _worth(self, cutoff: MissCutoff) -> float:
         """Of the outcome's labels, as a number of independent ones."""
