@@ -111,12 +111,9 @@ def comparison_lines(result: Result) -> Iterator[str]:
         yield f"{learned:,} cases are left out, since one of the two learned from them."
     for title, figures in comparison["questions"].items():
         accuracy, accepted = figures["accuracy"], figures["accepted"]
-        finding = "Not clearly different"
-        if accuracy["p_value"] < RISK:
-            finding = "Better" if accuracy["change"] > 0 else "Worse"
         least, most = (f"{100 * end:+.1f}" for end in accuracy["interval"])
         line = (
-            f"{title}: {finding}. Of {figures['labels']:,} answers it fixed {accuracy['gained']:,} and broke "
+            f"{title}: {_better_or_worse(accuracy)}. Of {figures['labels']:,} answers it fixed {accuracy['gained']:,} and broke "
             f"{accuracy['lost']:,}, so accuracy moved by {100 * accuracy['change']:+.1f} points (likely {least} to "
             f"{most}; p = {accuracy['p_value']:.2g})."
         )
@@ -127,3 +124,12 @@ def comparison_lines(result: Result) -> Iterator[str]:
         yield from (f"It fails the gate. {objection}" for objection in gate["objections"])
         if not gate["objections"]:
             yield f"It passes the gate: with 95% confidence, no question lost over {100 * gate['max_loss']:g} points."
+
+
+def _better_or_worse(accuracy: Result) -> str:
+    """With few changes the interval is more cautious than the test, so the two may disagree."""
+    if accuracy["p_value"] >= RISK:
+        return "Not clearly different"
+    least, most = accuracy["interval"]
+    word = "better" if accuracy["change"] > 0 else "worse"
+    return f"Probably {word}" if least <= 0 <= most else word.capitalize()
