@@ -28,7 +28,7 @@ from turnout.training.cases.seen import read_seen
 from turnout.training.cases.state_settings import commonest_settings, describe_mixture
 from turnout.training.cases.table_settings import with_table_settings
 from turnout.training.cases.titles import Titles
-from turnout.training.cases.truth import seen_keys, stands_for_traffic
+from turnout.training.cases.truth import PICKED, seen_keys, stands_for_traffic
 from turnout.training.fitting.learned import repertoire_of
 from turnout.training.fitting.recipe import Recipe, choose_head
 from turnout.training.going_on import Earlier, Sources, with_earlier_cases
@@ -69,6 +69,8 @@ def train(
     cases = with_corrections(cases)
     limits, kept_limits = recipe.asked_limits().on(cases, earlier.limits() if earlier else None)
     lines += describe_mixture(cases) + kept_limits
+    if picked := sum(PICKED in case.tags for case in cases):
+        lines.append(f"{picked:,} cases were picked for being hard, so they set no threshold and no figure.")
     if lines:
         log.info("\n".join(lines))
 

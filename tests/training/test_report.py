@@ -58,7 +58,7 @@ def test_eval_quotes_cases_as_text_and_says_when_a_promise_breaks(router, tmp_pa
     cases += [case.model_copy(update={"tags": [PICKED]}) for case in make_cases(5, seed=5, questions=TEAM)]
     outputs = ["--html", tmp_path / "r.html", "--json", tmp_path / "r.json"]
     printed = run_eval(router, "--cases", write(tmp_path / "c.jsonl", cases), *outputs).stdout
-    assert "team: Its promise does not hold on these cases" in printed and "5 cases that `turnout review`" in printed
+    assert "team: Its promise does not hold on these cases" in printed and "5 cases that were picked" in printed
     page = (tmp_path / "r.html").read_text()
     assert "&lt;img src=x onerror=alert(1)&gt; zebra" in page and "<img" not in page
     assert "zebra" not in (tmp_path / "r.json").read_text()
@@ -127,7 +127,8 @@ def right_but_for(wrong_numbers):
     return reply
 
 
-def test_two_deciders_get_a_paired_test_a_table_of_changes_and_a_gate(tmp_path):
+def test_two_deciders_get_a_paired_test_a_table_of_changes_and_a_gate(tmp_path, monkeypatch):
+    monkeypatch.setattr("socketserver.TCPServer.request_queue_size", 16)  # Or some connections wait for a second.
     cases = ["--cases", write(tmp_path / "c.jsonl", make_cases(80, questions=TEAM)), "--max-loss", 0.02]
     with scripted(200, right_but_for(range(12))) as (old, _), scripted(200, right_but_for({0, 50})) as (new, _):
         promoted = run_eval(old, new, *cases, "--changes", tmp_path / "changes.csv", "--json", tmp_path / "r.json")

@@ -90,7 +90,7 @@ def _evaluation(
 ) -> Evaluation:
     cases = [case for case in all_cases if PICKED not in case.tags]
     if not cases:
-        raise TurnoutError("`turnout review` picked all of these cases for being hard, so they can measure nothing.")
+        raise TurnoutError("All of these cases were picked for being hard, so they can measure nothing.")
     sample = random.Random(0).sample(cases, min(len(cases), REORDERED_CASES))
     latency_ms = _latency_ms(answerer, sample[: TIMED_CASES + 1])  # First, while no cache holds these cases.
     predictions, refusals = predict(answerer, cases) if cross_fitted is None else (cross_fitted, [])

@@ -146,7 +146,7 @@ def _notes(result: Result) -> list[str]:
             "set the thresholds. For figures that are independent of both, pass --test."
         )
     if result["picked"]:
-        notes.append(f"{result['picked']:,} cases that `turnout review` picked for being hard are left out.")
+        notes.append(f"{result['picked']:,} cases that were picked for being hard are left out.")
     if result["corrected"]:
         notes.append(
             f"{result['corrected']:,} of these cases had a label corrected in a review. That looks only where a "

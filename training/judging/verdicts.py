@@ -113,9 +113,9 @@ def comparison_lines(result: Result) -> Iterator[str]:
         accuracy, accepted = figures["accuracy"], figures["accepted"]
         least, most = (f"{100 * end:+.1f}" for end in accuracy["interval"])
         line = (
-            f"{title}: {_better_or_worse(accuracy)}. Of {figures['labels']:,} answers it fixed {accuracy['gained']:,} and broke "
-            f"{accuracy['lost']:,}, so accuracy moved by {100 * accuracy['change']:+.1f} points (likely {least} to "
-            f"{most}; p = {accuracy['p_value']:.2g})."
+            f"{title}: {_better_or_worse(accuracy)}. Of {figures['labels']:,} answers it fixed {accuracy['gained']:,} "
+            f"and broke {accuracy['lost']:,}, so accuracy moved by {100 * accuracy['change']:+.1f} points "
+            f"(likely {least} to {most}; p = {accuracy['p_value']:.2g})."
         )
         yield line + (
             f" The share that is accepted moved by {100 * accepted['change']:+.1f} points." if accepted else ""
