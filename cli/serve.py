@@ -27,6 +27,12 @@ def serve(
     port: Annotated[int, _option("PORT", "The port to listen on. 0 takes a free one.", min=0, max=65535)] = 8000,
     api_key: Annotated[str | None, _option("API_KEY", "Callers must send this as `Authorization: Bearer KEY`.")] = None,
     api_keys: Annotated[str, _option("API_KEYS", "More keys that are accepted too, separated by commas.")] = "",
+    operator_key: Annotated[
+        str | None,
+        _option(
+            "OPERATOR_KEY", "Opens recorded requests in the console. By default, one is made beside the recording."
+        ),
+    ] = None,
     allow_no_key: Annotated[
         bool, _option("ALLOW_NO_KEY", "Serve other machines and host names without a key.", "--allow-no-key")
     ] = False,
@@ -88,6 +94,7 @@ def serve(
     """
     options = ServerOptions(
         keys=all_keys(api_key, api_keys),
+        operator_key=operator_key,
         allow_no_key=allow_no_key,
         echo_model=echo_model,
         upstream=upstream,

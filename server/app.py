@@ -18,7 +18,7 @@ from turnout.server.listening.capacity import Intake
 from turnout.server.openapi import document_requests
 from turnout.server.options import ServerOptions
 from turnout.server.replies import refusal_response
-from turnout.server.routes import decisions, feedback, information
+from turnout.server.routes import console, decisions, feedback, information
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ def create_app(decider: Decider, options: ServerOptions) -> FastAPI:
     decisions.add_routes(app, service, intake)  # First, since routes are tried in order.
     feedback.add_routes(app, service, intake)
     information.add_routes(app, service)
+    console.add_routes(app, service, intake)
 
     @app.exception_handler(TurnoutError)
     async def refuse(request: Request, error: TurnoutError) -> Response:

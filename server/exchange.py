@@ -12,6 +12,7 @@ from turnout.heads.errors import TooManyTokens, TurnoutError
 from turnout.server.dialects import ApiCall
 from turnout.server.dialects.remarks import repeated_key
 from turnout.server.intake import body
+from turnout.server.profiles import ProfiledDecider
 
 # 128 bytes for each token that a request may have. Building a prompt copies its text several times, at up to four
 # bytes a character, before the tokens are counted.
@@ -31,10 +32,12 @@ class Exchange:
     raw: bytes = b""  # The body as it came, which may be compressed.
     unpacked_bytes: int = 0  # Known once it is parsed.
     call: ApiCall | None = None  # None until it is parsed, and for a request that we cannot read.
+    decider: ProfiledDecider | None = None  # The one that the request is for. Known once it is read.
     decision: Decision | None = None  # The local model's answers.
     opinions: dict[str, dict[str, Any]] = field(default_factory=dict)  # The upstream's answers, in our words.
     upstream_model: str | None = None
     upstream_id: str | None = None
+    upstream_tokens: int | None = None  # The input tokens that the upstream charged for.
     source: str = "none"  # Who answered the caller: local, upstream or mixed.
     _refusal_to_raise: TurnoutError | None = None
 

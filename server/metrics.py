@@ -1,4 +1,4 @@
-"""Prometheus metrics, and the same counts for the console."""
+"""Prometheus metrics, and the same counts for /v1/stats."""
 
 import time
 from collections import Counter as Tally
@@ -74,7 +74,7 @@ class Metrics(Collector):
                 )
 
     def stats(self) -> dict[str, Any]:
-        """What the console shows. Only requests that were answered have a source."""
+        """Only requests that were answered have a source."""
         by_status, by_source = Tally[str](), Tally[str]()
         for (_, status, source), count in self._requests.items():
             by_status[status] += count

@@ -10,6 +10,7 @@ from turnout.heads.errors import TurnoutError
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     keys: tuple[str, ...] = field(default=(), repr=False)
+    operator_key: str | None = field(default=None, repr=False)  # It opens recorded requests in the console.
     allow_no_key: bool = False  # Something in front of the server checks its callers.
     echo_model: bool = False
     upstream: str | None = None
@@ -25,7 +26,16 @@ class ServerOptions:
     idle_timeout_s: float = 75.0  # Longer than the minute for which most clients and proxies keep a connection.
     drain_timeout_s: float = 25.0  # Kubernetes kills a process 30 seconds after SIGTERM.
 
+    @property
+    def operator_key_file(self) -> Path | None:
+        """Where a server that records, and was given no operator's key, keeps the one that it makes."""
+        return Path(f"{self.record}.key") if self.record and not self.operator_key else None
+
     def __post_init__(self) -> None:
+        if self.operator_key in self.keys:
+            raise TurnoutError(
+                "The operator's key is also an API key, so callers could read each other's requests. Choose another."
+            )
         if self.upstream_mode not in ("shadow", "fallback"):
             raise TurnoutError(f"--upstream-mode is {self.upstream_mode!r}. Choose shadow or fallback.")
         if self.answer_when_down and self.upstream_mode != "fallback":

@@ -58,6 +58,8 @@ def invitation(url: str, options: ServerOptions, example: dict[str, Any]) -> str
         lines.append(f"Upstream {options.upstream}, in {mode} mode: {ROLE_OF_UPSTREAM[mode]}")
     if options.record:
         lines.append(f"Records  requests and answers in {options.record}, until it holds {options.record_gib:g} GiB")
+    if options.operator_key_file:
+        lines.append(f"Console  opens them with the operator's key, which is in {options.operator_key_file}")
     key = ' -H "Authorization: Bearer $TURNOUT_API_KEY"' if options.keys else ""
     if example["questions"]:
         advice = "Try:"

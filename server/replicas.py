@@ -65,6 +65,7 @@ def application(arguments: dict[str, Any]) -> Any:
     if "record" in given:
         given["record"] = Path(given["record"])
     given["keys"] = all_keys(os.environ.get("TURNOUT_API_KEY"), os.environ.get("TURNOUT_API_KEYS", ""))
+    given["operator_key"] = os.environ.get("TURNOUT_OPERATOR_KEY")
     given["upstream_key"] = os.environ.get("TURNOUT_UPSTREAM_KEY")
     options = ServerOptions(**given)
     require_key("a Ray cluster", options.keys, options.allow_no_key)

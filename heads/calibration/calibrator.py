@@ -31,6 +31,7 @@ class Reason(StrEnum):
     TOO_FEW_LABELS = "too_few_labels"
     BELOW_THRESHOLD = "below_threshold"
     POSSIBLE_MISS = "possible_miss"
+    PROMISE_BROKEN = "promise_broken"  # Only from a server, whose audits showed it.
     # Only in fallback mode:
     NOT_CALIBRATED = "not_calibrated"
     NO_LOCAL_ANSWER = "no_local_answer"
@@ -219,6 +220,10 @@ class Calibrator:
             else:
                 reason = next(filter(None, (part.objection(question, outcome) for part in parts)), None)
         return strictest.temperature, reason
+
+    def fit_of(self, name: str, question: Question) -> QuestionFit | None:
+        """The fit for this wording and these options, whatever the caller has named it."""
+        return self._find_fit(name, question)[0]
 
     def _find_fit(self, name: str, question: Question) -> tuple[QuestionFit | None, Reason | None]:
         """With both a fit and a reason, the fit's temperature applies and its threshold does not."""

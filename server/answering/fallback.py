@@ -17,7 +17,6 @@ from turnout.server.answering.background import BackgroundWork
 from turnout.server.answering.local import LocalModel
 from turnout.server.errors import UpstreamFailed
 from turnout.server.exchange import Exchange, Reply
-from turnout.server.metrics import Metrics
 from turnout.server.recording.recorder import Recorder
 from turnout.server.upstream.answers import UpstreamAnswers, as_deferred, relay_unread
 from turnout.server.upstream.client import Upstream
@@ -39,7 +38,6 @@ class FallbackMode:
     local: LocalModel
     upstream: Upstream
     background: BackgroundWork
-    metrics: Metrics
     recorder: Recorder | None
 
     async def answer(self, exchange: Exchange) -> Reply:
@@ -71,7 +69,7 @@ class FallbackMode:
         if routing.sent:  # An audit neither delays the caller nor fails it.
             self.background.start(self._audit(exchange, routing.sent), exchange.unpacked_bytes)
         else:
-            self.metrics.count_answers(exchange)
+            self.local.count(exchange, self.upstream.options.audit_share)
         return self.local.reply(exchange, {"x_source": "local"})
 
     async def _audit(self, exchange: Exchange, names: list[str]) -> None:
@@ -79,7 +77,7 @@ class FallbackMode:
             reply = await self.upstream.post(exchange, names)
             if reply.status == 200:
                 self.upstream.take_answers(exchange, reply, asked=names, needed=names)
-        self.metrics.count_answers(exchange)
+        self.local.count(exchange, self.upstream.options.audit_share)
         if self.recorder and exchange.opinions:
             self.recorder.add_late_answers(exchange)
 
@@ -102,7 +100,7 @@ class FallbackMode:
                 raise
             reply = self._stand_in(exchange, routing.deferred)
         finally:
-            self.metrics.count_answers(exchange)
+            self.local.count(exchange, self.upstream.options.audit_share)
             if self.recorder:
                 written = self.recorder.add(exchange, routing.chances)
         if self.recorder:

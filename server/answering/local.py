@@ -7,10 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from pydantic_core import to_json
 
 from turnout.engine import Decider
+from turnout.engine.loading import Served
 from turnout.heads.answers import Decision
 from turnout.heads.errors import TurnoutError
 from turnout.server.dialects.call import ApiCall, Json
@@ -18,6 +20,8 @@ from turnout.server.errors import classify
 from turnout.server.exchange import Exchange, Reply
 from turnout.server.metrics import Metrics
 from turnout.server.options import ServerOptions
+from turnout.server.profiles import Profile, ProfiledDecider
+from turnout.server.watching.watch import Watch
 
 log = logging.getLogger(__name__)
 
@@ -34,38 +38,41 @@ class LocalModel:
     upstream can still answer.
     """
 
-    def __init__(self, decider: Decider, options: ServerOptions, metrics: Metrics) -> None:
+    def __init__(self, decider: Decider, options: ServerOptions, metrics: Metrics, watch: Watch) -> None:
         self._decider = decider
         self._options = options
         self._metrics = metrics
+        self._watch = watch
+        self._profiled: WeakKeyDictionary[Served, ProfiledDecider] = WeakKeyDictionary()
         # Background requests are tokenised apart, so that their backlog never stands ahead of a caller's own work.
         self._background_thread = ThreadPoolExecutor(1, "turnout-shadow")
 
     async def decide(self, exchange: Exchange) -> None:
         def submit() -> Future[Decision]:
             call = exchange.parse()
+            exchange.decider = self._profile(self._served_for(call))
             return self._decider.submit(call.request, self._model_to_ask(call))
 
-        pending = await _without_stalling(exchange, submit)
-        exchange.decision = await asyncio.wrap_future(pending)
+        await self._take_decision(exchange, await _without_stalling(exchange, submit))
 
     async def try_to_read(self, exchange: Exchange) -> list[str]:
         """The names of the request's questions, or none if this server cannot read it, as with images."""
         with self._failures_counted(exchange):
-            await _without_stalling(exchange, exchange.parse)
+            call = await _without_stalling(exchange, exchange.parse)
+            exchange.decider = self._profile(self._served_for(call))
         return list(exchange.call.request.questions) if exchange.call else []
 
     async def try_to_decide(self, exchange: Exchange, *, in_background: bool = False) -> bool:
         """Answer those of the questions that the decider knows. The request must have been read. False if it failed."""
         call = exchange.parse()
-        submit = partial(self._submit_known_questions, call)
+        submit = partial(self._submit_known_questions, exchange)
         with self._failures_counted(exchange):
             if in_background:
                 pending = await asyncio.get_running_loop().run_in_executor(self._background_thread, submit)
             else:
                 pending = await _without_stalling(exchange, submit)
             if pending:
-                exchange.decision = await asyncio.wrap_future(pending)
+                await self._take_decision(exchange, pending)
             if not exchange.decision or len(exchange.decision.answers) < len(call.request.questions):
                 self._metrics.count_local_failure("unknown_question")
             return True
@@ -84,17 +91,41 @@ class LocalModel:
     def name_in_reply(self, call: ApiCall, decision: Decision) -> str:
         return call.model if self._options.echo_model else decision.model
 
+    def count(self, exchange: Exchange, audit_share: float = 1.0) -> None:
+        """Once a request has all its answers. `audit_share` is an accepted one's chance of an audit."""
+        self._metrics.count_answers(exchange)
+        self._watch.observe(exchange, audit_share)
+
+    def served_profiles(self) -> list[Profile]:
+        """The default decider's is the first."""
+        return [self._profile(served).profile for served in self._decider.served.values()]
+
     def close(self) -> None:
         self._background_thread.shutdown(wait=False)
+
+    async def _take_decision(self, exchange: Exchange, pending: Future[Decision]) -> None:
+        exchange.decision = await asyncio.wrap_future(pending)
+        self._watch.hold_back_suspended(exchange)
+
+    def _served_for(self, call: ApiCall) -> Served:
+        return self._decider.served.get(self._model_to_ask(call) or "", self._decider.default)
+
+    def _profile(self, served: Served) -> ProfiledDecider:
+        if served not in self._profiled:
+            checkpoint = served.checkpoint
+            source = checkpoint.digest if checkpoint.manifest else str(checkpoint.source.path.resolve())
+            self._profiled[served] = ProfiledDecider.of(served.name, served.description, source, served.calibrator)
+        return self._profiled[served]
 
     def _model_to_ask(self, call: ApiCall) -> str | None:
         """None means the default decider, which stands in for the upstream's model."""
         return None if call.model == self._options.upstream_model else call.model
 
-    def _submit_known_questions(self, call: ApiCall) -> Future[Decision] | None:
+    def _submit_known_questions(self, exchange: Exchange) -> Future[Decision] | None:
         """Questions that the decider never learned are left to the upstream. None if that is all of them."""
-        request, model = call.request, self._model_to_ask(call)
-        served = self._decider.served.get(model or "", self._decider.default)
+        call = exchange.parse()
+        request, model, served = call.request, self._model_to_ask(call), self._served_for(call)
+        exchange.decider = self._profile(served)  # There may have been a reload since the request was read.
         if unknown := set(served.unknown_questions(request.model_copy(update={"state": ""}))):
             known = {name: question for name, question in request.questions.items() if name not in unknown}
             request = request.model_copy(update={"questions": known})

@@ -1,6 +1,7 @@
 """Puts together the parts that answer requests, as the options ask, and closes them."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 from turnout.engine import Decider
 from turnout.server.answering.background import BackgroundWork
@@ -12,6 +13,8 @@ from turnout.server.metrics import Metrics
 from turnout.server.options import ServerOptions
 from turnout.server.recording.recorder import Recorder
 from turnout.server.upstream.client import Upstream
+from turnout.server.watching.gauges import DriftGauges
+from turnout.server.watching.watch import Watch
 
 
 class Service:
@@ -24,28 +27,37 @@ class Service:
         self.recorder: Recorder | None = None
         if options.record:
             self.recorder = Recorder(options.record, options.record_gib, self.metrics.count_record)
-        self._local = LocalModel(decider, options, self.metrics)
+        self.watch = Watch(options.record)
+        self.local = LocalModel(decider, options, self.metrics, self.watch)
+        self.metrics.registry.register(DriftGauges(self.watch, self.local.served_profiles))
+        self.console_thread = ThreadPoolExecutor(1, "turnout-console")  # One, however many consoles are open.
         self._background = BackgroundWork()
         self._upstream: Upstream | None = None
         self._upstream_mode: ShadowMode | FallbackMode | None = None
         if options.upstream:
             self._upstream = Upstream(options, self.metrics.count_upstream_failure)
-            mode = ShadowMode if options.upstream_mode == "shadow" else FallbackMode
-            self._upstream_mode = mode(self._local, self._upstream, self._background, self.metrics, self.recorder)
+            if options.upstream_mode == "shadow":
+                self._upstream_mode = ShadowMode(
+                    self.local, self._upstream, self._background, self.metrics, self.recorder
+                )
+            else:
+                self._upstream_mode = FallbackMode(self.local, self._upstream, self._background, self.recorder)
 
     async def answer(self, exchange: Exchange) -> Reply:
         if self._upstream_mode:
             return await self._upstream_mode.answer(exchange)
-        await self._local.decide(exchange)
-        self.metrics.count_answers(exchange)
+        await self.local.decide(exchange)
+        self.local.count(exchange)
         if self.recorder:
             self.recorder.add(exchange, chances={})
-        return self._local.reply(exchange)
+        return self.local.reply(exchange)
 
     async def close(self) -> None:
         await self._background.close()
-        self._local.close()
+        self.local.close()
         if self._upstream:
             await self._upstream.close()
+        self.console_thread.shutdown(wait=False, cancel_futures=True)
+        await asyncio.to_thread(self.watch.close)
         if self.recorder:
             await asyncio.to_thread(self.recorder.close)

@@ -46,6 +46,6 @@ class ShadowMode:
     async def _answer_locally(self, exchange: Exchange, upstream_finished: asyncio.Event) -> None:
         await self.local.try_to_decide(exchange, in_background=True)
         await upstream_finished.wait()
-        self.metrics.count_answers(exchange)
+        self.local.count(exchange)
         if self.recorder and exchange.decision:
             self.recorder.add_late_answers(exchange)

@@ -1,19 +1,32 @@
-"""The page at `/`. It holds no data, so it needs no key; all that it fetches does."""
+"""The page at `/` and its files. They hold no data, so they need no key; all that they fetch does."""
 
-import re
-from base64 import b64encode
-from hashlib import sha256
 from importlib.resources import files
+from pathlib import PurePath
 
-MAX_EXAMPLE_QUESTIONS = 5
-PAGE = (files("turnout.server.console") / "page.html").read_text("utf-8")
+MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+PAGE = "index.html"
 
+# By name: the content and its media type.
+FILES = {
+    file.name: (file.read_bytes(), media_type)
+    for file in (files("turnout.server.console") / "static").iterdir()
+    if (media_type := MEDIA_TYPES.get(PurePath(file.name).suffix))
+}
 
-def _allowed(tag: str) -> str:
-    [inside] = re.findall(f"<{tag}>(.*)</{tag}>", PAGE, re.DOTALL)
-    return f"{tag}-src 'sha256-{b64encode(sha256(inside.encode()).digest()).decode()}'"
-
-
-# The browser runs the page's own script and style, talks to this server, and does nothing else.
-POLICY = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'", "form-action 'none'"]
-HEADERS = {"content-security-policy": "; ".join([*POLICY, _allowed("script"), _allowed("style")])}
+# The browser runs these files, talks to this server, and does nothing else. It refuses to parse any string as markup.
+POLICY = [
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "connect-src 'self'",
+    "img-src data:",
+    "base-uri 'none'",
+    "frame-ancestors 'none'",
+    "form-action 'none'",
+    "require-trusted-types-for 'script'",
+]
+HEADERS = {
+    "content-security-policy": "; ".join(POLICY),
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}

@@ -13,6 +13,7 @@ from turnout.heads.masking.text import mask_text
 from turnout.heads.questions import Request
 from turnout.server.dialects import ApiCall
 from turnout.server.exchange import Exchange
+from turnout.server.profiles import Profile
 
 Columns = dict[str, Any]  # Of the `requests` table.
 
@@ -23,6 +24,7 @@ class PendingWrite:
 
     is_new: bool
     unmasked: Columns
+    profile: Profile | None
 
     @classmethod
     def of_request(cls, exchange: Exchange, call: ApiCall, chances: Mapping[str, float]) -> Self:
@@ -35,13 +37,18 @@ class PendingWrite:
             "request": _as_json(call.request),
             "chances": to_json(chances).decode(),
         }
-        return cls(is_new=True, unmasked=columns | _answer_columns(exchange))
+        return cls._with_answers(exchange, call, columns, is_new=True)
 
     @classmethod
     def of_late_answers(cls, exchange: Exchange, call: ApiCall) -> Self:
         """The questions come along only because masking the answers needs them."""
         questions = _as_json(call.request.model_copy(update={"state": ""}))
-        return cls(is_new=False, unmasked={"request": questions} | _answer_columns(exchange))
+        return cls._with_answers(exchange, call, {"request": questions}, is_new=False)
+
+    @classmethod
+    def _with_answers(cls, exchange: Exchange, call: ApiCall, columns: Columns, is_new: bool) -> Self:
+        profile = exchange.decider.profile if exchange.decider else None
+        return cls(is_new, columns | _answer_columns(exchange, call), profile)
 
     @property
     def size_bytes(self) -> int:
@@ -58,10 +65,14 @@ class PendingWrite:
         return columns
 
 
-def _answer_columns(exchange: Exchange) -> Columns:
-    ours, theirs = exchange.decision, exchange.opinions
+def _answer_columns(exchange: Exchange, call: ApiCall) -> Columns:
+    decider, ours, theirs = exchange.decider, exchange.decision, exchange.opinions
+    calibrated_as = decider.calibrated_names(call.request.questions) if decider else {}
     return {
         "id": exchange.id,
+        "decider": decider.profile.key if decider else None,
+        "calibrated_as": to_json(calibrated_as).decode() if calibrated_as else None,
+        "upstream_tokens": exchange.upstream_tokens,
         "model": ours.model if ours else None,
         "answers": to_json(ours.answers).decode() if ours else None,
         "upstream_id": exchange.upstream_id,
@@ -75,9 +86,10 @@ def _masked_json_columns(request: MaskedRequest, unmasked: Columns) -> Columns:
     for column in ("answers", "upstream_answers"):
         if answers := unmasked[column]:
             columns[column] = to_json(request.mask_answers(from_json(answers))).decode()
-    if chances := unmasked.get("chances"):
-        names = request.question_names()
-        columns["chances"] = to_json({names[name]: chance for name, chance in from_json(chances).items()}).decode()
+    names = request.question_names()
+    for column in ("chances", "calibrated_as"):
+        if by_question := unmasked.get(column):
+            columns[column] = to_json({names[name]: value for name, value in from_json(by_question).items()}).decode()
     return columns
 
 

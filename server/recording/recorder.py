@@ -9,10 +9,13 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from turnout.heads.recording import LabelSource
 from turnout.server.exchange import Exchange
+from turnout.server.recording.counting import count_backlog
 from turnout.server.recording.database import RecordingFile
 from turnout.server.recording.feedback import Feedback
 from turnout.server.recording.pending import PendingWrite
+from turnout.server.recording.periodic import PeriodicWork
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +47,9 @@ class Recorder:
         self._overdue_flush: Future[None] | None = None
         self._thread = ThreadPoolExecutor(1, "turnout-recorder")
         self._file = self._thread.submit(RecordingFile, path, max_gib * (1 << 30)).result()
+        self._counting = PeriodicWork(
+            path, count_backlog, "turnout-counting", "The console's figures are falling behind"
+        )
 
     def add(self, exchange: Exchange, chances: Mapping[str, float]) -> Future[None] | None:
         """A request, with the answers that it has so far, and each question's chance of going upstream.
@@ -75,14 +81,15 @@ class Recorder:
         if exchange.call and not self._queue(PendingWrite.of_late_answers(exchange, exchange.call)):
             self._count_result(LATE_ANSWERS_LOST, 1)
 
-    def add_feedback(self, feedback: Feedback) -> Future[None]:
+    def add_feedback(self, feedback: Feedback, source: LabelSource = LabelSource.FEEDBACK) -> Future[None]:
         """Resolves once it is on the disk. It runs after the requests that were added before it."""
-        return self._thread.submit(self._file.write_feedback, feedback)
+        return self._thread.submit(self._file.write_feedback, feedback, source)
 
     def close(self) -> None:
         self._thread.submit(self._flush)
         self._thread.submit(self._file.close)
         self._thread.shutdown()
+        self._counting.close()
 
     def _queue(self, write: PendingWrite) -> Future[None] | None:
         """None if the queue is full."""

@@ -1,14 +1,15 @@
-"""The routes that describe the server: its models, traffic and health, and the console."""
+"""The routes that describe the server: its models, traffic and health."""
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from turnout.server.answering.service import Service
 from turnout.server.console.example import example_request
-from turnout.server.console.page import HEADERS, MAX_EXAMPLE_QUESTIONS, PAGE
 from turnout.server.dialects import typesafe
 from turnout.server.intake.access import check_key
 from turnout.server.replies import json_response
+
+MAX_EXAMPLE_QUESTIONS = 5
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -28,7 +29,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/stats")
     async def stats(request: Request) -> Response:
-        """Traffic since the start, as the console shows it."""
+        """This process's traffic since it started."""
         check_key(request.headers, options.keys)
         mode = options.upstream_mode if options.upstream else "local"
         return json_response({"model": decider.default.description, "mode": mode} | service.metrics.stats())
@@ -51,7 +52,3 @@ def add_routes(app: FastAPI, service: Service) -> None:
         engine = decider.engine
         healthy = engine.health().ok
         return json_response({"status": "ok" if healthy else "stopped"} | engine.facts, 200 if healthy else 503)
-
-    @app.get("/", include_in_schema=False)
-    async def page() -> Response:
-        return Response(PAGE, headers=HEADERS, media_type="text/html")

@@ -23,6 +23,13 @@ class UpstreamAnswers:
     def field(self, name: str) -> str | None:
         return str(self.envelope[name]) if self.envelope.get(name) else None
 
+    @property
+    def input_tokens(self) -> int | None:
+        """In any dialect's spelling. None unless it is a plausible count."""
+        usage = self.envelope.get("usage")
+        count = usage.get("input_tokens", usage.get("inputTokens")) if isinstance(usage, dict) else None
+        return count if isinstance(count, int) and 0 < count < 1 << 31 else None
+
 
 @contextmanager
 def well_formed() -> Iterator[None]:

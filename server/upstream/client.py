@@ -93,6 +93,7 @@ class Upstream:
         with self.malformed_as_failure(exchange):
             theirs = read_answers(exchange.parse(), reply, asked)
             exchange.upstream_model, exchange.upstream_id = theirs.field("model"), theirs.field("id")
+            exchange.upstream_tokens = theirs.input_tokens
             for name, fault in theirs.faults.items():
                 if name in needed:
                     raise fault

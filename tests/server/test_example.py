@@ -1,18 +1,19 @@
 """The first request that a user is offered is one that the decider answers."""
 
 import json
-import shutil
 import subprocess
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from browsers import browser_page
+from playwright.sync_api import expect
 from running import ENV, serving
 
 from turnout.engine import Decider
 from turnout.heads.cases import Case
 from turnout.heads.questions import parse
 from turnout.server.console.example import example_request
+from turnout.server.console.readiness import REASONS
 from turnout.server.dialects.typesafe import EXAMPLE
 from turnout.server.options import ServerOptions
 from turnout.server.process import invitation
@@ -68,14 +69,11 @@ def test_a_deciders_own_questions_are_shown_only_with_the_key(trained):
 
 
 @pytest.mark.browser
-def test_the_console_starts_from_them_and_says_why_an_answer_is_not_accepted(trained):
-    with serving(trained, "key") as url, sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.goto(url)
-        page.fill("#state", "7 shipping")
-        page.fill("#key", "key")
-        page.get_by_role("button").click()
-        expect(page.locator("#answers h3")).to_have_count(len(QUESTIONS))
-        expect(page.locator("#state")).to_have_value("7 shipping")
+def test_the_playground_starts_from_them_and_says_why_an_answer_is_not_accepted(trained):
+    with serving(trained) as url, browser_page(url) as page:
+        page.goto(f"{url}/#playground")
+        page.get_by_label("State").fill("7 shipping")
+        page.get_by_role("button", name="Decide").click()
+        expect(page.get_by_role("article")).to_have_count(len(QUESTIONS))
         reason = trained.decide("7 shipping", QUESTIONS)["answers"]["team"]["x_reason"]
-        expect(page.locator("#answers h3").last).to_contain_text(f"not accepted, {reason.replace('_', ' ')}")
+        expect(page.get_by_role("article", name="team")).to_contain_text(f"Not accepted: {REASONS[reason]}")

@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 import tiny
+from consoles import query, upstream_against
 from dialects import PATHS, QUESTIONS, body, post
 from faults import paused
 from running import banner, disk_limit, serving, started, until
@@ -18,6 +19,7 @@ from upstreams import answering, scripted
 
 from turnout.engine import Decider
 from turnout.heads.errors import TurnoutError
+from turnout.heads.recording import FORMAT_VERSION
 from turnout.training.calibrate import calibrate
 from turnout.training.cases.truth import OPINION, read_labelled
 from turnout.training.importing.job import Import
@@ -37,11 +39,6 @@ def local(calibrated):
 
 def feedback(url, request_id, **labels):
     return httpx.post(f"{url}/v1/feedback", json={"request_id": request_id, "labels": labels}, trust_env=False)
-
-
-def query(path, sql):
-    with closing(sqlite3.connect(path)) as database:
-        return database.execute(sql).fetchall()
 
 
 def recorded(url, result):
@@ -94,13 +91,13 @@ def test_opinions_never_count_as_truth(dense, tmp_path):
 
 def test_a_full_file_fails_no_request_and_counts_what_it_missed(decider, tmp_path):
     path = tmp_path / "recording.db"
-    with serving(decider, record=path, record_gib=1 / 8192) as url:
-        replies = [post(url, state=tiny.words(600, n)) for n in range(40)]
+    with serving(decider, record=path, record_gib=1 / 4096) as url:
+        replies = [post(url, state=tiny.words(1200, n)) for n in range(40)]
         assert {reply.status_code for reply in replies} == {200}
         assert feedback(url, replies[0].headers["x-request-id"], sure=True).status_code == 200
         written, missed = recorded(url, "written"), recorded(url, "file_full")
     assert 0 < written == 40 - missed < 40
-    assert path.stat().st_size <= 128 << 10
+    assert path.stat().st_size <= 256 << 10
     summary = "\n".join(Import(paths=[path]).write(tmp_path / "cases.jsonl"))
     assert f"Skipped requests that the server could not record (file_full): {missed:.0f}," in summary
 
@@ -197,7 +194,7 @@ def test_replies_go_on_while_the_file_is_locked(local, tmp_path):
 def test_each_label_has_the_chance_that_it_had_in_its_own_run(local, tmp_path):
     path, runs = tmp_path / "db", {"shadow": None, "half": 0.5, "quarter": 0.25, "none": 0}
     random.seed(0)
-    with scripted(200, answering()) as (upstream, _), httpx.Client(trust_env=False) as client:
+    with scripted(200, upstream_against(local)) as (upstream, _), httpx.Client(trust_env=False) as client:
         for run, share in runs.items():
             fallback = {} if share is None else {"upstream_mode": "fallback", "audit_share": share}
             with serving(local, upstream=upstream, record=path, **fallback) as url:
@@ -244,7 +241,7 @@ def test_a_server_upgrades_a_version_1_recording_and_goes_on_writing(local, tmp_
     with scripted(200, answering()) as (upstream, _), serving(local, upstream=upstream, record=path) as url:
         new_id = post(url).headers["x-request-id"]
         assert feedback(url, rows[-1][0], sure=False).status_code == 200
-    assert query(path, "PRAGMA user_version") == [(2,)]
+    assert query(path, "PRAGMA user_version") == [(FORMAT_VERSION,)]
     assert [row[:10] for row in query(path, "SELECT * FROM requests")[:-1]] == rows
     *earlier, outcome, new = Import(paths=[path]).cases()
     assert earlier == cases and outcome["labels"] == {"sure": False} and new["id"] == f"{new_id}.upstream"
@@ -269,7 +266,7 @@ def test_other_files_and_later_versions_are_left_alone(decider, tmp_path):
     query(tmp_path / "other.db", "CREATE TABLE mine (x)")
     with serving(decider, record=tmp_path / "later.db"):
         pass
-    query(tmp_path / "later.db", "PRAGMA user_version = 3")
+    query(tmp_path / "later.db", f"PRAGMA user_version = {FORMAT_VERSION + 1}")
     for name, words in (("notes", "not a database"), ("other.db", "not one of"), ("later.db", "Upgrade")):
         before = (tmp_path / name).read_bytes()
         with pytest.raises(TurnoutError, match=words), serving(decider, record=tmp_path / name):

@@ -272,7 +272,8 @@ def test_rounded_and_partial_answers_are_sound(local, tmp_path, name, answer, is
         scripted(200, answering(**{name: answer})) as (upstream, _),
         serving(local, upstream=upstream, upstream_mode="fallback", record=tmp_path / "db") as url,
     ):
-        assert answers(post(url, names=[name]))[name] == answer | {"x_source": "upstream"}
+        given = answers(post(url, names=[name]))[name]
+    assert given == answer | {"x_source": "upstream", "x_reason": "unknown_question"}
     assert len(list(Import(paths=[tmp_path / "db"]).cases())) == is_label
 
 

@@ -1,7 +1,8 @@
 """Cases from a server's recording.
 
-An *outcome* is a true answer, from feedback. An *opinion* is the upstream's answer. A request can give one case of
-each, since the two are never labels of the same case.
+An *outcome* is a true answer, from feedback or the console's fair sample. An *opinion* is the upstream's answer. A
+request can give one case of each, since the two are never labels of the same case. A *picked* outcome, which the
+operator found through a filter in the console, makes a third: it is learned from, but sets no threshold.
 """
 
 import json
@@ -18,24 +19,23 @@ from pydantic_core import from_json
 from turnout.heads.cases import ImportSettings, Label
 from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import MalformedAnswer, Question
-from turnout.heads.recording import read_version
-from turnout.training.cases.truth import OPINION
+from turnout.heads.recording import LabelSource, open_to_read, read_version
+from turnout.training.cases.truth import OPINION, PICKED
 from turnout.training.importing.groups import task_group
 from turnout.training.importing.summary import Summary
 
 NAME = "recording"
 QUESTIONS: TypeAdapter[dict[str, Question]] = TypeAdapter(dict[str, Question])
-# Importing never writes to a recording, so one of version 1 is read as it would be after its migration.
-SOURCES = {
-    1: "(SELECT rowid AS position, *, NULL AS chances, 0 AS masked FROM requests)",
-    2: "(SELECT rowid AS position, * FROM requests)",
-}
+# Importing never writes to a recording, so an older one is read as it would be after its migration.
+REQUESTS = "(SELECT rowid AS position, * FROM requests)"
+REQUESTS_OF_VERSION_1 = "(SELECT rowid AS position, *, NULL AS chances, 0 AS masked FROM requests)"
+OUTCOMES_BEFORE_VERSION_3 = "(SELECT *, 'feedback' AS source FROM outcomes)"
 ROWS = """
     SELECT id, session, request, upstream_answers, chances, masked,
-           (SELECT json_group_object(question, label) FROM outcomes WHERE request_id = id)
-    FROM {source} ORDER BY position"""
+           (SELECT json_group_array(json_array(question, label, source)) FROM {outcomes} WHERE request_id = id)
+    FROM {requests} ORDER BY position"""
 ROWS_WITHOUT_CHANCES = """
-    SELECT id, answers, upstream_answers FROM {source}
+    SELECT id, answers, upstream_answers FROM {requests}
     WHERE chances IS NULL AND answers IS NOT NULL ORDER BY position"""
 
 Json = dict[str, Any]
@@ -50,6 +50,7 @@ class RecordedRequest:
     chances: dict[str, float]  # By question, of going upstream.
     masked: bool
     outcomes: dict[str, str | None]
+    picked: dict[str, str | None]
 
     def chances_under_one(self, names: Iterable[str]) -> dict[str, float]:
         return {name: self.chances[name] for name in names if self.chances.get(name, 1) < 1}
@@ -79,17 +80,19 @@ class RecordingReader:
 
     def _rows(self) -> Iterator[RecordedRequest]:
         try:
-            with closing(sqlite3.connect(f"{self.path.resolve().as_uri()}?mode=ro", uri=True)) as database:
-                database.execute("BEGIN")  # Every query sees the same rows.
-                source = SOURCES[read_version(database, self.path)]
+            with closing(open_to_read(self.path)) as database:
+                version = read_version(database, self.path)
+                tables = {
+                    "requests": REQUESTS_OF_VERSION_1 if version == 1 else REQUESTS,
+                    "outcomes": OUTCOMES_BEFORE_VERSION_3 if version < 3 else "outcomes",
+                }
                 for reason, count in database.execute("SELECT reason, count FROM lost"):
                     self.summary.skips.add(
                         f"requests that the server could not record ({reason})", str(self.path), count
                     )
-                inferred = self._infer_chances(database.execute(ROWS_WITHOUT_CHANCES.format(source=source)))
-                for id_, session, request, theirs, chances, masked, outcomes in database.execute(
-                    ROWS.format(source=source)
-                ):
+                inferred = self._infer_chances(database.execute(ROWS_WITHOUT_CHANCES.format(**tables)))
+                for id_, session, request, theirs, chances, masked, outcomes in database.execute(ROWS.format(**tables)):
+                    labels = json.loads(outcomes)
                     yield RecordedRequest(
                         id=id_,
                         session=session,
@@ -97,7 +100,8 @@ class RecordingReader:
                         upstream_answers=from_json(theirs or "{}"),
                         chances=from_json(chances) if chances else inferred.get(id_, {}),
                         masked=bool(masked),
-                        outcomes=json.loads(outcomes),
+                        outcomes={name: label for name, label, source in labels if source != LabelSource.PICKED},
+                        picked={name: label for name, label, source in labels if source == LabelSource.PICKED},
                     )
         except sqlite3.Error as error:
             raise TurnoutError(f"Cannot read the recording {self.path}: {error}.") from None
@@ -130,7 +134,7 @@ class RecordingReader:
     def _cases_of(self, row: RecordedRequest) -> Iterator[Json]:
         place, questions = f"{self.path}:{row.id}", QUESTIONS.validate_python(row.request["questions"])
         opinions = self._sound_opinions(row, questions, place)
-        if unlabelled := questions.keys() - row.outcomes.keys() - row.upstream_answers.keys():
+        if unlabelled := questions.keys() - row.outcomes.keys() - row.picked.keys() - row.upstream_answers.keys():
             self.summary.skips.add(
                 "questions with neither feedback nor an answer from the upstream", place, len(unlabelled)
             )
@@ -139,6 +143,9 @@ class RecordingReader:
             shared["imported_with"] = ImportSettings(mask_secrets=True).model_dump(exclude_none=True)
         if row.outcomes:
             yield self._case_of_outcomes(row, questions, opinions) | shared
+        if row.picked:
+            yield _case_of_picks(row, questions) | shared
+        # An opinion stays where a picked label overrules it. Without those, the others would agree with us too often.
         if only_opinions := {name: opinion for name, opinion in opinions.items() if name not in row.outcomes}:
             if self.keep_opinions:
                 yield _case_of_opinions(row, questions, only_opinions) | shared
@@ -172,6 +179,11 @@ class RecordingReader:
             if chances := row.chances_under_one(theirs):
                 case["opinion_chances"] = chances
         return case
+
+
+def _case_of_picks(row: RecordedRequest, questions: dict[str, Question]) -> Json:
+    labels = {name: _as_label(questions[name], outcome) for name, outcome in row.picked.items()}
+    return _case(f"{row.id}.picked", row, labels) | {"labels": labels, "tags": [PICKED]}
 
 
 def _case_of_opinions(row: RecordedRequest, questions: dict[str, Question], opinions: dict[str, Json]) -> Json:
