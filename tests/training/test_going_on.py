@@ -37,7 +37,7 @@ def test_a_labels_head_starts_from_the_earlier_weights_if_they_fit(dense, tmp_pa
     train(make_cases(40), first, recipe(dense, head="labels", epochs=3))
     assert load_file(first / folder.HEAD)["weight"].any()
     monkeypatch.setattr(LabelsLearner, "adapter_learning_rate", 0.0)
-    monkeypatch.setattr(LabelsLearner, "head_learning_rate", 0.0)
+    monkeypatch.setattr("turnout.training.fitting.labels_learner.NONE_LOGIT_STEP", 0.0)
     train_from(first, make_cases(40, seed=3), tmp_path / "next", epochs=1)
     assert "Further training did not improve" in caplog.text
     assert_same_file(folder.ADAPTER, first, tmp_path / "next")

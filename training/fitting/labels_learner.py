@@ -21,10 +21,12 @@ from turnout.training.cases.truth import Truth, truths
 from turnout.training.fitting.batches import in_passes
 from turnout.training.fitting.learner import Learner
 from turnout.training.fitting.losses import Target, Targets, answer_loss, none_loss
+from turnout.training.fitting.recipe import LETTERS
 from turnout.training.fitting.rendered import RenderedCases
 from turnout.training.fitting.trainable import TrainableLanguageModel, mixed_precision
 
 REMOVED_SHARE = 0.1  # The share of choices that lose their right option in training, to teach "none of these".
+NONE_LOGIT_STEP = 0.1  # The most that one step of the head may change the logit of "none of these".
 
 
 class ShuffledChoice(Choice):
@@ -38,7 +40,6 @@ class ShuffledChoice(Choice):
 class LabelsLearner(Learner):
     head: nn.Linear
     adapter_learning_rate = 5e-4
-    head_learning_rate = 1e-3
 
     def __init__(
         self,
@@ -67,6 +68,11 @@ class LabelsLearner(Learner):
         self.format = format
         self.training = RenderedCases(training, format, vocabulary)
         self.validation = RenderedCases(validation, format, vocabulary)
+        # Adam moves every weight by about its rate, so a logit moves by the rate times the sum of its input's sizes.
+        # That sum depends on the model, and is about 17,000 for granite-3.1-1b.
+        with torch.no_grad(), mixed_precision(model):
+            vector = model.vectors(self.training.readouts[0].segments)[0][0]
+        self.head_learning_rate = NONE_LOGIT_STEP / float(vector.abs().sum())
 
     def loss(self, cases: Sequence[int], step: int) -> Tensor:
         return self._summed_loss([self.training.cases[index] for index in cases], step)
@@ -115,8 +121,11 @@ class LabelsLearner(Learner):
         """Shuffle a choice's options, so that no position is favoured, and sometimes remove the right ones."""
         if not isinstance(question, Choice):
             return question, truth
-        # One order for the whole step, so that its cases can still share a list that comes ahead of the state.
-        names = random.Random(f"{self.seed} {step}").sample(question.outcomes, len(question.criteria))
+        # A long list may come ahead of the state, so a step's cases share it by having one order. A short one has an
+        # order for each case, since with one order the whole step would pull the same way on a label's token.
+        is_long = len(question.criteria) > LETTERS
+        order_seed = f"{self.seed} {step}" if is_long else int(torch.randint(2**62, ()))
+        names = random.Random(order_seed).sample(question.outcomes, len(question.criteria))
         has_wrong_option = len(truth.shares) < len(names)
         if has_wrong_option and torch.rand(()) < REMOVED_SHARE:
             names = [name for name in names if name not in truth.shares]
