@@ -57,5 +57,12 @@ def calibrated(dense, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def local(calibrated):
+    """That decider, loaded."""
+    with Decider(calibrated, dtype="float32") as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     return releases.unpack(tmp_path_factory.mktemp("releases"))

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from turnout.heads.calibration.calibrator import Reason, after_error
+from turnout.heads.masking.requests import mask_request
 from turnout.heads.recording import open_to_read
 from turnout.server.exchange import Exchange
 from turnout.server.profiles import ProfiledDecider, Promise
@@ -164,7 +165,14 @@ class Watch:
 
 def _promise_for(exchange: Exchange, decider: ProfiledDecider, name: str) -> tuple[str, Promise] | None:
     request = exchange.parse().request
-    return decider.promise_for(name, request.questions[name], after_error(request.state))
+    said = after_error(request.state)
+    covering = decider.promise_for(name, request.questions[name], said)
+    if covering is None and exchange.decision and exchange.decision.answers[name].get("x_accept"):
+        # So it was accepted under its masked wording, which is the one that the decider's cases had.
+        masked = mask_request(request.model_copy(update={"state": ""}))
+        masked_name = masked.question_names()[name]
+        covering = decider.promise_for(masked_name, masked.request.questions[masked_name], said)
+    return covering
 
 
 def _as_row(key: Key, watch: QuestionWatch) -> WatchRow:

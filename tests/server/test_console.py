@@ -12,8 +12,6 @@ from playwright.sync_api import expect
 from running import ENV, serving, until
 from upstreams import scripted
 
-from turnout.engine import Decider
-
 pytestmark = pytest.mark.browser
 MARKUP = "<img src=x onerror=alert(1)> it's"
 
@@ -32,12 +30,6 @@ LEAST_CONTRAST = """() => {
     return Math.max(ratio, 1 / ratio);
   }));
 }"""
-
-
-@pytest.fixture(scope="module")
-def local(calibrated):
-    with Decider(calibrated, dtype="float32") as decider:
-        yield decider
 
 
 def give_key(page, key):

@@ -14,7 +14,6 @@ from dialects import QUESTIONS, body, post
 from running import serving, until
 from upstreams import answering, scripted
 
-from turnout.engine import Decider
 from turnout.heads.errors import TurnoutError
 from turnout.heads.recording import FORMAT_VERSION
 from turnout.server.console import totals
@@ -26,12 +25,6 @@ from turnout.training.importing.job import Import
 
 STORED = Path(__file__).parents[1] / "stored"
 SURE = {"sure": QUESTIONS["sure"]}
-
-
-@pytest.fixture(scope="module")
-def local(calibrated):
-    with Decider(calibrated, dtype="float32") as decider:
-        yield decider
 
 
 @pytest.fixture

@@ -31,12 +31,6 @@ VERSION_1 = Path(__file__).parents[1] / "stored" / "recording-v1"
 SECRET = "Zq8xT3vLw9Rk2mPd7HcY5nB4"
 
 
-@pytest.fixture(scope="module")
-def local(calibrated):
-    with Decider(calibrated, dtype="float32") as decider:
-        yield decider
-
-
 def feedback(url, request_id, **labels):
     return httpx.post(f"{url}/v1/feedback", json={"request_id": request_id, "labels": labels}, trust_env=False)
 

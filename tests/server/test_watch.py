@@ -1,5 +1,6 @@
 """Drift, and sending a question back upstream when audits show its promise to be broken."""
 
+import json
 import random
 
 import pytest
@@ -18,12 +19,6 @@ from turnout.server.watching.limits import CheckedOpinion, UpstreamErrors
 from turnout.server.watching.question import QuestionWatch
 
 SURE = {"sure": QUESTIONS["sure"]}
-
-
-@pytest.fixture(scope="module")
-def local(calibrated):
-    with Decider(calibrated, dtype="float32") as decider:
-        yield decider
 
 
 @pytest.fixture
@@ -153,3 +148,18 @@ def test_it_needs_no_recording(local, fallback):
         break_promise(console)
         overview = console.read("overview")
         assert (overview["recording"], overview["questions"][0]["status"]) == (None, "suspended")
+
+
+def test_a_question_with_a_secret_in_its_wording_is_watched_too(dense, tmp_path, monkeypatch):
+    monkeypatch.setitem(QUESTIONS, "sure", {"type": "noul", "instructions": "refund password: [secret]"})
+    folder = with_threshold(dense, tmp_path / "masked")
+    manifest = json.loads((folder / "turnout.json").read_text())
+    (folder / "turnout.json").write_text(json.dumps(manifest | {"masks_secrets": True}))
+    asked = {"sure": {"type": "noul", "instructions": "refund password: hunter22"}}
+    with (
+        Decider(folder, dtype="float32") as masking,
+        scripted(200, upstream_against(masking)) as (upstream, _),
+        console_of(masking, upstream=upstream, upstream_mode="fallback", audit_share=1) as console,
+    ):
+        assert console.ask("the order", asked)["sure"]["x_source"] == "local"
+        until(lambda: console.ask("a new intent", asked)["sure"].get("x_reason") == "promise_broken")
