@@ -9,8 +9,9 @@ import subprocess
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import httpx
 import pytest
-from running import BIN, ENV
+from running import BIN, ENV, until
 
 ROOT = Path(__file__).parents[2]
 
@@ -33,6 +34,12 @@ def listening(words, folder):
             process.terminate()
 
 
+def wait_until_the_console_says_ready(url):
+    """In shadow mode the decider's own answers come after the replies."""
+    with httpx.Client(base_url=url, trust_env=False) as client:
+        until(lambda: [each["status"] for each in client.get("/console/overview").json()["questions"]] == ["ready"] * 2)
+
+
 @pytest.mark.pretrained
 def test_the_tutorial_ends_with_most_tickets_answered_locally(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
@@ -49,7 +56,9 @@ def test_the_tutorial_ends_with_most_tickets_answered_locally(tmp_path):
             else:
                 printed = subprocess.check_output(words, cwd=tmp_path, env=ENV, text=True)
                 print(f"$ {command}\n{printed}")
-                sent += [printed] if "send" in arguments else []
+                if "send" in arguments:
+                    sent.append(printed)
+                    wait_until_the_console_says_ready(arguments[2])
 
     draft, router = (json.loads((tmp_path / name / "report.json").read_text())[0] for name in ("draft", "router"))
     assert router["slices"]["question team"]["accuracy"] > draft["slices"]["question team"]["accuracy"] + 0.02
