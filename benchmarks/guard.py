@@ -10,7 +10,6 @@ from typing import Any
 
 from labelled import label_of, sample
 from timing import median_ms
-from workloads import SMALL_MODEL
 
 from turnout.engine import Decider
 from turnout.heads.calibration.guard import Guard, words_by_field
@@ -98,7 +97,7 @@ def main() -> None:
     long_state = " ".join(states["real"][:200])
     print(f"  It takes {guard_time_ms(fitted.guard, [long_state] * 20):.2f} ms for {len(long_state.split())} words")
     with tempfile.TemporaryDirectory() as scratch:
-        train(cases, Path(scratch, "trained"), Recipe(base=SMALL_MODEL, frozen=True))
+        train(cases, Path(scratch, "trained"), Recipe())
         measure_decider("Trained", Path(scratch, "trained"), states)
         if args.stock:
             print(*calibrate(args.stock, cases[:300], Path(scratch, "stock"), STOCK_MAX_ERROR, overwrite=False))

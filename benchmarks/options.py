@@ -1,4 +1,4 @@
-"""Serves a trained `set` decider and times it over HTTP: on 77 options beside a peer, and as the options multiply."""
+"""Serves a trained decider and times it over HTTP: on 77 options beside a peer, and as the options multiply."""
 
 import argparse
 import asyncio
@@ -18,7 +18,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("decider", help="a folder that was trained on banking77")
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--peer", metavar="URL", help="a server on the same base that reads the options in its prompt")
+    parser.add_argument("--peer", metavar="URL", help="a server that reads the options in its prompt")
     args = parser.parse_args()
     cases = sample(args.data, "banking77", "test", 3000)
     intents, rng = json.loads(cases[0].model_dump_json())["questions"], random.Random()

@@ -20,7 +20,7 @@ RECALIBRATE = "Import this recording, and calibrate on it."
 
 # Each finishes the words "Not accepted: ...".
 REASONS: dict[str, str] = {
-    Reason.NO_LOCAL_ANSWER: "the decider gave no answer",
+    Reason.NO_LOCAL_ANSWER: "the decider gave no answer, or has not yet",
     Reason.NOT_CALIBRATED: "the decider has no thresholds",
     NOT_ACCEPTED: "no reason was recorded",
     Reason.BELOW_THRESHOLD: "not certain enough",

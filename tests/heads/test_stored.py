@@ -1,7 +1,7 @@
 """What a released Turnout wrote still opens, and gives the answers that it gave then.
 
-stored/v1 was written by 0.1.0 and stored/v2 by 0.2.0. Each `answers.json` has that release's own answers to the
-cases beside it. stored/calibration-v2.json is a calibration alone, written by 0.3.0.
+stored/v1 was written by 0.1.0, stored/v2 by 0.2.0, and so on. Each `answers.json` has that release's own answers to
+the cases beside it. stored/calibration-v2.json is a calibration alone, written by 0.3.0.
 """
 
 import json
@@ -84,3 +84,11 @@ def test_calibrate_is_the_upgrade_step_and_the_start_up_says_so(stored, tmp_path
         assert decider.decide("xqzv wlrk", QUESTIONS)["answers"]["team"]["x_reason"] == "unfamiliar_state"
         with pytest.raises(BadRequest, match="not trained on this question"):
             decider.decide("card", unlearned)
+
+
+@pytest.mark.parametrize("version", ["v3", "v4"])
+def test_the_deciders_of_0_3_0_and_0_4_0(stored, version):
+    """The first has a labels head with an adapter. The second has a match head, whose hashed words must stay."""
+    with Decider(stored / version / "trained", **ON_CPU) as decider:
+        answers = json.loads((stored / version / "answers.json").read_text())
+        assert_same_answers(decider, "trained", stored / version / "cases.jsonl", answers)

@@ -225,3 +225,9 @@ def test_the_outlook_is_about_what_more_labels_bring():
     assert with_more.fit.coverage == pytest.approx(facts.outlook.coverage, abs=0.2)
     assert fit(many[:3], MAX_ERROR, "w")[1][0].facts.outlook.coverage is None
     assert fit(simulate(500, sharpness=60), MAX_ERROR, "w")[1][0].facts.outlook is None
+
+
+def test_more_labels_are_expected_to_help_where_the_errors_are_just_under_the_limit():
+    answers = [predicted(message(0, n), NOUL, n % 28 != 5, [0, 3 + n / 400]) for n in range(400)]
+    facts = fit(answers, MAX_ERROR, "w")[1][0].facts
+    assert facts.fit.threshold is None and facts.outlook.coverage > 0.5

@@ -33,6 +33,7 @@ class LabelledAnswers:
     certainty: Floats
     is_eligible: Mask  # Whether the guard and the scope would let it through.
     verdicts: Mapping[Judge, Verdicts]
+    multiple: float = 1.0  # See `multiplied`.
 
     @classmethod
     def of(cls, predictions: Sequence[Prediction], eligible: Collection[int], temperature: float) -> "LabelledAnswers":
@@ -90,4 +91,4 @@ class LabelledAnswers:
             judge: replace(each, errors=replace(each.errors, multiple=multiple))
             for judge, each in self.verdicts.items()
         }
-        return replace(self, verdicts=verdicts)
+        return replace(self, verdicts=verdicts, multiple=multiple)

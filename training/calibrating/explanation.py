@@ -8,8 +8,8 @@ from turnout.heads.calibration.calibrator import MissCutoff
 from turnout.training.calibrating.findings import Finding, Outlook, ThresholdFacts
 from turnout.training.calibrating.promises import Promise, Promises
 from turnout.training.judging.bounds import labels_needed, labels_needed_with_errors
+from turnout.training.judging.promised import OTHER_MAX_ERRORS
 
-OTHER_MAX_ERRORS = (0.01, 0.02, 0.05, 0.1, 0.2)
 MULTIPLES = (1.5, 2, 3, 5, 10)  # Of the labels at hand, for the outlook.
 WORTHWHILE_GAIN = 0.05  # In coverage.
 SHOWN_CHARACTERS = 60

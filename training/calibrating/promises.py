@@ -101,8 +101,10 @@ class _Thresholds:
         self._outcomes = answers.labels("outcomes", candidates)
         self._assisted = answers.assisted_outcomes(candidates)
         self._searches = {
-            "outcomes": ThresholdSearch(self._assisted.for_proof() if self._assisted else self._outcomes, risk),
-            "opinions": ThresholdSearch(answers.labels("opinions", candidates), risk),
+            "outcomes": ThresholdSearch(
+                self._assisted.for_proof() if self._assisted else self._outcomes, risk, answers.multiple
+            ),
+            "opinions": ThresholdSearch(answers.labels("opinions", candidates), risk, answers.multiple),
         }
 
     def at(self, max_error: float) -> Promise:

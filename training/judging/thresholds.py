@@ -100,8 +100,9 @@ class ThresholdSearch:
     fallback procedure). The sequence and the starts depend on the certainties, never on the labels.
     """
 
-    def __init__(self, evidence: Evidence, risk: float = RISK) -> None:
-        self._risk = risk
+    def __init__(self, evidence: Evidence, risk: float = RISK, multiple: float = 1.0) -> None:
+        """`multiple` is that of evidence which is only imagined to be more. The starts go by the real labels."""
+        self._risk, self._multiple = risk, multiple
         certainty = evidence.certainty
         self._candidates: list[float] = falling_thresholds(certainty, CANDIDATES).tolist() if len(certainty) else []
         self._worths = np.array([evidence.worth(candidate) for candidate in self._candidates])
@@ -113,7 +114,7 @@ class ThresholdSearch:
         return float(self._worths[-1]) if self._candidates else 0.0
 
     def threshold_for(self, max_error: float) -> float | None:
-        fewest = labels_needed(max_error, self._risk)
+        fewest = labels_needed(max_error, self._risk) * self._multiple
         enough = [np.flatnonzero(self._worths >= multiple * fewest) for multiple in STARTS]
         starts = [int(indices[0]) if len(indices) else len(self._candidates) - 1 for indices in enough]
         threshold, thirds_of_risk = None, 0
