@@ -49,13 +49,13 @@ def main() -> None:
     out, training, test = args.output, *(sample(args.data, "banking77", split, 20_000) for split in ("train", "test"))
     out.mkdir()
     (out / "hosted.jsonl").write_text("".join(case.model_dump_json() + "\n" for case in training[:5000]))
-    turnout("train", out / "hosted.jsonl", "--frozen", "-o", out / "hosted")
+    turnout("train", out / "hosted.jsonl", "--frozen", "--base", SMALL_MODEL, "-o", out / "hosted")
 
     with server(out / "hosted") as (hosted, _):
         with server(SMALL_MODEL, "--upstream", hosted, "--record", out / "first.db") as (url, _):
             send(url, training[5000:8500], FEEDBACK_SHARE)
         print(turnout("import", out / "first.db", "-o", out / "first.jsonl"))
-        print(turnout("train", out / "first.jsonl", "--frozen", "-o", out / "trained"))
+        print(turnout("train", out / "first.jsonl", "--frozen", "--base", SMALL_MODEL, "-o", out / "trained"))
 
         with server(out / "trained", "--upstream", hosted, "--record", out / "second.db") as (url, _):
             send(url, training[8500:], FEEDBACK_SHARE)

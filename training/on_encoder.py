@@ -9,6 +9,7 @@ from shutil import copyfile
 import numpy as np
 from peft import PeftModel
 
+from turnout.engine.models.room import check_fits
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
@@ -196,7 +197,7 @@ def _fit(
 
 
 def _load(base: BaseCheckpoint, run: Run, adapter: Path | None = None) -> Encoder:
-    run.work_on(base)
+    check_fits(base, run.device, run.dtype)
     return load_encoder(base, run.device, run.dtype, adapter)
 
 

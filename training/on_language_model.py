@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from turnout.engine.machine.memory import tune_memory
 from turnout.engine.models import weights
-from turnout.engine.models.room import default_model, token_limit
+from turnout.engine.models.room import check_fits, default_model, token_limit
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.checkpoint import folder
 from turnout.heads.formats.vocabulary import Vocabulary
@@ -30,6 +30,7 @@ def default_language_model(run: Run) -> BaseCheckpoint:
 def train_on_language_model(head: str, run: Run) -> Fitted | None:
     """None in all but the first of several processes."""
     base = run.base or default_language_model(run)
+    check_fits(base, run.device, run.dtype)
     start_from = run.earlier.checkpoint if run.earlier else None
     trained_on = read_seen(start_from) if start_from else set()
     splits, added_options = with_new_options(split(run.cases, run.recipe.seed, run.test, trained_on))

@@ -10,7 +10,6 @@ from accelerate import Accelerator
 from peft import PeftModel
 
 from turnout.engine.models import weights
-from turnout.engine.models.room import check_fits
 from turnout.heads.answers import Outcome
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.cases import Case
@@ -43,7 +42,6 @@ class Run:
 
     def work_on(self, base: BaseCheckpoint) -> Workspace:
         """Saved progress is taken up only on the same weights."""
-        check_fits(base, self.device, self.dtype)
         return replace(self.work, run_id=self.work.run_id + base.digest[:16])
 
     def made_cases(self, training: Sequence[Case]) -> tuple[list[Case], list[str]]:
