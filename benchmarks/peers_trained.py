@@ -25,7 +25,8 @@ from turnout.training.judging.predictions import Answers, predict
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 INVERSE_REGULARISATION = 100  # scikit-learn's default of 1 is far too strong for unit vectors.
-SETFIT_ITERATIONS = 20  # Pairs of each kind for each example, as in its paper. Its default, all pairs, takes hours.
+# Pairs of each kind for each example. Its paper has 20, which takes four times as long, and its default is all pairs.
+SETFIT_ITERATIONS = 5
 UNSEEN_OPTION_SHARE = 1e-9  # For an option that no example had, which a classifier cannot name.
 
 
@@ -82,7 +83,7 @@ def sentence_transformers_peer(cases: Sequence[Case], model: str = MINILM) -> Pe
 
 
 def setfit_peer(cases: Sequence[Case], model: str = MINILM) -> Peer:
-    """It tunes a copy of the encoder for each question, on 40 pairs for each example. It needs `pip install setfit`."""
+    """It tunes a copy of the encoder for each question, on 10 pairs for each example. It needs `pip install setfit`."""
     from datasets import Dataset
     from setfit import SetFitModel, Trainer, TrainingArguments
 
