@@ -222,6 +222,12 @@ def test_openhands_calls_of_one_reply_share_a_state_and_one_still_running_has_no
     assert case.soft_labels == {"next_tool": {"find": 0.5, "track": 0.5}} and case.labels["call_works"] is True
 
 
+def test_openhands_exit_codes_may_be_text_and_a_step_of_an_unknown_kind_is_counted(tmp_path):
+    unknown = {"id": 9, "timestamp": "", "source": "agent", "kind": "ActoinEvent", "action": {}}
+    cases, summary = import_records(tmp_path, [[*OPENHANDS[:4], openhands_result(3, "1"), unknown]])
+    assert cases[0].labels["call_works"] is False and "records that cannot be read" in summary
+
+
 def test_a_call_that_the_user_cancelled_in_gemini_cli_is_no_failure(tmp_path):
     cancelled = gemini_step("find", "cancelled", error="[Operation Cancelled] Reason: User did not allow tool call")
     cases, summary = import_records(tmp_path, [GEMINI_HEADER, GEMINI[1], cancelled, GEMINI[-1]])

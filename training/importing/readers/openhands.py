@@ -62,7 +62,7 @@ class Run:
             mark_last_step(self._messages, REJECTED)
         elif event["observation"] != "null":
             extras = object_in(event.get("extras"))
-            exit_code = (object_in(extras.get("metadata")) | extras).get("exit_code")
+            exit_code = _exit_code(object_in(extras.get("metadata")) | extras)
             failed = True if event["observation"] == "error" or extras.get("error") else _failed(exit_code)
             self._add_result(event.get("cause"), event.get("content"), failed, exit_code)
 
@@ -93,14 +93,16 @@ class Run:
                 self._add_call(event, event["tool_name"], arguments, event.get("llm_response_id"))
             case "ObservationEvent":
                 seen = event["observation"]
-                failed = True if seen.get("is_error") else _failed(seen.get("exit_code"))
+                failed = True if seen.get("is_error") else _failed(_exit_code(seen))
                 content = first(seen, ("content", "output"))
-                self._add_result(event.get("action_id"), content, failed, seen.get("exit_code"))
+                self._add_result(event.get("action_id"), content, failed, _exit_code(seen))
             case "AgentErrorEvent":  # It names no event, so it is matched by the tool's name or by order.
                 self._messages.append(Message("tool", event["error"], failed=True, name=event.get("tool_name")))
             case "UserRejectObservation":
                 mark_last_step(self._messages, REJECTED)
                 self._messages.append(Message("user", event.get("rejection_reason") or ""))
+            case _ if event.keys() & {"llm_message", "action", "observation"}:  # The program's own events have none.
+                raise ValueError("an event of an unknown kind holds a step")
 
     def _add_text(self, source: str, content: Any) -> None:
         self._messages.append(Message(ROLE_BY_SOURCE[source], chat.text_of(content)))
@@ -134,5 +136,11 @@ def _is_event(event: Any) -> bool:
     return event.get("kind") in SDK_KINDS or {"action", "args"} <= event.keys()
 
 
-def _failed(exit_code: Any) -> bool | None:
-    return exit_code != 0 if isinstance(exit_code, int) else None
+def _exit_code(fields: Json) -> int | None:
+    """An export may hold it as text."""
+    stated = fields.get("exit_code")
+    return None if stated is None or stated == "" else int(stated)
+
+
+def _failed(exit_code: int | None) -> bool | None:
+    return None if exit_code is None else exit_code != 0
