@@ -1,24 +1,20 @@
 """The `match` head's format: an encoder reads a state's fields and each option apart, and the head compares them."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from hashlib import blake2b
 from itertools import islice
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from cachetools import LRUCache
 from numpy.typing import NDArray
-from pydantic_core import to_json
 from torch import Tensor
 
 from turnout.heads.errors import BadRequest, TooManyTokens
 from turnout.heads.formats.encoder_texts import EncoderTexts
 from turnout.heads.formats.format import MAX_REQUEST_TOKENS, Format, Options, Readout
-from turnout.heads.formats.options import MAX_OPTIONS, REMEMBERED_TOKENS
+from turnout.heads.formats.options import MAX_OPTIONS, RememberedLists
 from turnout.heads.matching.comparing import FieldVectors, OptionIndex, OptionText
 from turnout.heads.matching.fields import arrange, flat_text, question_text, texts_by_field
 from turnout.heads.matching.head import Layout, QuestionHead, question_keys
@@ -64,8 +60,7 @@ class MatchReader:
 
     def __init__(self, encoder: EncoderTexts) -> None:
         self._encoder = encoder
-        self._lists: LRUCache[bytes, MatchOptions] = LRUCache(REMEMBERED_TOKENS, getsizeof=lambda known: known.tokens)
-        self._lock = threading.Lock()
+        self._lists = RememberedLists[MatchOptions]()
 
     def field_segments(self, text: str, by_token: bool) -> list[Segment]:
         return self._encoder.segments(text, "query", by_token)
@@ -74,16 +69,13 @@ class MatchReader:
         """The same list comes again and again, so it is tokenised and indexed once."""
         if not question.has_options:
             return None
-        key = blake2b(to_json([layout.key, layout.by_token, question.criteria]), digest_size=16).digest()
-        with self._lock:
-            known = self._lists.get(key)
-        if known is None:
+
+        def draw(key: bytes) -> MatchOptions:
             index = OptionIndex(list(self._option_texts(question, layout.by_token)))
             tokens = sum(len(segment.tokens) for segment in index.segments)
-            known = MatchOptions(key, index.segments, tokens, index, layout.columns_of(question.outcomes))
-            with self._lock:
-                self._lists[key] = known
-        return known
+            return MatchOptions(key, index.segments, tokens, index, layout.columns_of(question.outcomes))
+
+        return self._lists.get([layout.key, layout.by_token, question.criteria], draw)
 
     def _option_texts(self, question: Question, by_token: bool) -> Iterator[OptionText]:
         total = 0

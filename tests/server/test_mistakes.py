@@ -12,16 +12,9 @@ from playwright.sync_api import expect, sync_playwright
 from running import serving
 from upstreams import scripted
 
-from turnout.engine import Decider
 from turnout.server.dialects import ROUTES
 
 TYPESAFE, _, OPENAI, GATEWAY = PATHS
-
-
-@pytest.fixture(scope="module")
-def local(calibrated):
-    with Decider(calibrated, dtype="float32") as decider:
-        yield decider
 
 
 @pytest.fixture(scope="module")
