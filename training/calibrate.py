@@ -73,7 +73,14 @@ def calibrate(
             titles = Titles(real)
             predictions, refusals = predict(Local(decider), usable, titles)
             calibration, findings = write_calibration(
-                decider, predictions, refusals, Guards(real, titles), limits, work.staged, earlier
+                found.digest,
+                decider.default.quantisation,
+                predictions,
+                refusals,
+                Guards(real, titles),
+                limits,
+                work.staged,
+                earlier,
             )
             lines += map(str, findings)
             manifest = folder.Manifest.on(
@@ -95,7 +102,8 @@ def calibrate(
 
 
 def write_calibration(
-    decider: Decider,
+    weights: str,
+    quantisation: str,
     predictions: Sequence[Prediction],
     refusals: Sequence[str],
     guards: Guards,
@@ -103,13 +111,15 @@ def write_calibration(
     directory: Path,
     earlier: Calibration | None = None,
 ) -> tuple[Calibration, list[Finding]]:
-    """`predictions` are the uncalibrated answers of `decider`, and `refusals` say why any case has none."""
-    served = decider.default
+    """`predictions` are the uncalibrated answers of the checkpoint whose digest is `weights`.
+
+    `refusals` say why any case has none.
+    """
     calibration, findings = fit(
         predictions,
         limits,
-        served.checkpoint.digest,
-        quantisation=served.quantisation,
+        weights,
+        quantisation=quantisation,
         guards=guards,
         earlier=earlier,
     )

@@ -16,6 +16,7 @@ from turnout.engine.models import weights
 from turnout.heads.calibration.limits import Limits
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
+from turnout.heads.checkpoint.recognise import recognise
 from turnout.heads.errors import TurnoutError
 from turnout.training.calibrate import write_calibration
 from turnout.training.calibrating.cross_fitted import as_served, cross_fitted_predictions
@@ -171,15 +172,16 @@ def _calibrate_and_test(
     titles = Titles(traffic)
     guards = Guards(traffic, titles)
     settings: dict[str, Any] = {"engine": "torch", "device": str(run.device), "dtype": recipe.dtype}
-    with Decider(directory, calibrated=False, **settings) as decider:
-        refusals: list[str] = []
-        if fitted.cross_fitted:
-            predictions = cross_fitted_predictions(fitted.calibration, fitted.cross_fitted, titles)
-        else:
+    refusals: list[str] = []
+    if fitted.cross_fitted:
+        predictions = cross_fitted_predictions(fitted.calibration, fitted.cross_fitted, titles)
+    else:
+        with Decider(directory, calibrated=False, **settings) as decider:
             predictions, refusals = predict(Local(decider), fitted.calibration, titles)
-        _, findings = write_calibration(decider, predictions, refusals, guards, limits, directory)
-    del decider
-    free_memory()
+        del decider
+        free_memory()
+    digest = recognise(directory).digest
+    _, findings = write_calibration(digest, "none", predictions, refusals, guards, limits, directory)
     with Decider(directory, **settings) as decider:
         answers = None
         if fitted.cross_fitted and run.test is None:
