@@ -33,6 +33,10 @@ class TooManyTokens(TurnoutError):
     """The request is longer than the context limit."""
 
 
+class ImageTooLarge(TurnoutError):
+    """An image, or all of a request's together, is over a limit on bytes, pixels or count."""
+
+
 class Overloaded(TurnoutError):
     """The queue is full. The same request may succeed later."""
 

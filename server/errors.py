@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from turnout.heads.errors import (
     BadRequest,
+    ImageTooLarge,
     InvalidRequest,
     NotFinite,
     OutOfMemory,
@@ -74,6 +75,7 @@ HTTP_ERRORS: dict[type[Exception], HttpError] = {
     NotFound: HttpError(404, "not_found_error"),
     BodyTooSlow: HttpError(408, "request_timeout", {"connection": "close"}),
     BodyTooLarge: HttpError(413, "request_too_large"),
+    ImageTooLarge: HttpError(413, "request_too_large"),
     OutOfMemory: HttpError(413, "out_of_memory"),  # Not a 5xx: clients would retry it, and fail again.
     UnsupportedEncoding: HttpError(415, "unsupported_encoding"),
     InvalidRequest: HttpError(422, "validation_error"),

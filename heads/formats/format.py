@@ -42,6 +42,7 @@ class Format(Protocol):
     question_types: tuple[str, ...] = ("noul", "choice", "score")  # Those that it has a prompt for.
     reads_last_only: bool = True  # Whether it reads nothing but each segment's last token.
     two_way: bool = False
+    reads_images: bool = False
 
     def render(self, request: Request) -> Iterator[Readout]:
         """One readout for each question, in order. None depends on the other questions, or on its name."""
@@ -65,6 +66,8 @@ def word_outcomes(question: Question, wordings: OutcomeWordings) -> list[str]:
 
 def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Readout], int]:
     """The request's readouts and its count of tokens, or a refusal as soon as a limit is passed."""
+    if request.has_images and not format.reads_images:
+        raise BadRequest("This model reads only text and JSON, so images are not supported. Use a vision model.")
     for name, question in request.questions.items():
         _check_question(format, name, question)
     readouts, total, counted = [], 0, set[bytes]()

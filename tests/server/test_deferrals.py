@@ -43,7 +43,7 @@ def test_every_dialect_gives_the_reason_with_or_without_an_upstream(local, decid
 def test_a_decider_with_no_calibration_and_a_request_that_we_cannot_read(decider):
     with scripted(200, answering()) as (upstream, _), falling_back(decider, upstream) as url:
         assert field("x_reason", post(url)) == dict.fromkeys(QUESTIONS, "not_calibrated")
-        with_images = httpx.post(url + PATHS[0], json=body(PATHS[0]) | {"assets": {}}, trust_env=False)
+        with_images = httpx.post(url + PATHS[0], json=body(PATHS[0]) | {"assets": {"a": 0}}, trust_env=False)
     assert field("x_reason", with_images) == dict.fromkeys(QUESTIONS, "no_local_answer")
 
 
