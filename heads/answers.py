@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from turnout.heads.questions import Floats, Question
+from turnout.heads.questions import Answer, Edges, Floats, Question
 
 
 @dataclass(frozen=True)
@@ -27,19 +27,26 @@ class Outcome:
 
     logits: Floats
     none: float | None  # The probability that no option is right, if the head has one.
+    edges: Edges | None = None  # A box's. Its logits are then of missing the true box, and of hitting it.
 
     @classmethod
     def of(cls, question: Question, logits: Floats) -> "Outcome":
+        logits, edges = question.split_logits(logits)
         if question.has_options and len(logits) > question.outcome_count:
             return cls(logits[:-1], float(softmax(logits)[-1]))
-        return cls(logits, None)
+        return cls(logits, None, edges)
 
     def probabilities(self, temperature: float = 1.0) -> Floats:
         return softmax(self.logits / temperature)
 
     def certainty(self, temperature: float = 1.0) -> float:
         """The probability that the top answer is right, which is what thresholds are set on."""
+        if self.edges:
+            return float(self.probabilities(temperature)[-1])
         return float(self.probabilities(temperature).max()) * (1 - (self.none or 0))
+
+    def answer(self, question: Question, temperature: float = 1.0) -> Answer:
+        return question.answer(self.probabilities(temperature), self.none, self.edges)
 
 
 def softmax(logits: Floats) -> Floats:

@@ -68,7 +68,7 @@ class Metrics(Collector):
             counts["accepted"] += accepted
             if opinion := exchange.opinions.get(name):
                 question = exchange.call.request.questions[name]
-                agreed = question.top_in(answer) == question.top_in(opinion)
+                agreed = question.agree(question.top_in(answer), question.top_in(opinion))
                 counts.update(
                     compared=1, agreed=agreed, accepted_compared=accepted, accepted_agreed=accepted and agreed
                 )

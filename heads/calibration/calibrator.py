@@ -196,12 +196,12 @@ class Calibrator:
     def answer(self, name: str, question: Question, state: StateFacts, logits: Floats) -> dict[str, Any]:
         outcome = Outcome.of(question, logits)
         if self.calibration is None:
-            return question.answer(outcome.probabilities(), outcome.none)
+            return outcome.answer(question)
         temperature, reason = self.judge(name, question, state, outcome)
         if reason in LOGGED_REASONS:
             self._log_once(name, LOGGED_REASONS[reason])
         verdict = {"x_accept": False, "x_reason": reason.value} if reason else {"x_accept": True}
-        return question.answer(outcome.probabilities(temperature), outcome.none) | verdict
+        return outcome.answer(question, temperature) | verdict
 
     def judge(self, name: str, question: Question, state: StateFacts, outcome: Outcome) -> tuple[float, Reason | None]:
         """The temperature to answer with, and why the answer is not accepted, if it is not."""

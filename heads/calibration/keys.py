@@ -19,10 +19,13 @@ def question_key(question: Question) -> str:
 
 
 def listed_texts(question: Question) -> list[str]:
-    """What may change while the question stays the same: a choice's options, or a noul's criteria as one item."""
+    """What may change while the question stays the same.
+
+    That is a choice's options, or as one item, a noul's criteria or a box's instructions.
+    """
     if question.has_options:
         return [option_text(name, description) for name, description in question.described_outcomes().items()]
-    return [] if question.lists_outcomes else [digest(json.dumps(question.sides))]
+    return [] if question.lists_outcomes else [digest(json.dumps(question.unlisted_criteria))]
 
 
 def list_key(texts: Iterable[str]) -> str:

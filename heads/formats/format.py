@@ -54,6 +54,8 @@ class Format(Protocol):
     def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None) -> Tensor | Readout:
         """One logit for each of the question's outcomes, and last, if the head has it, one for "none of these".
 
+        For a box, it is the numbers of `box_logits`.
+
         A format that needs a second round returns that round's readout instead.
         """
 
@@ -69,6 +71,11 @@ def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Read
     if request.has_images and not format.reads_images:
         raise BadRequest("This model reads only text and JSON, so images are not supported. Use a vision model.")
     for name, question in request.questions.items():
+        if question.needs_image and not request.shows_image_to(question):
+            raise BadRequest(
+                f"questions.{name[:80]}: {question.type} questions need an image, and this one has none. "
+                "Send it in `images`, or in `assets` with its reference in the state."
+            )
         _check_question(format, name, question)
     readouts, total, counted = [], 0, set[bytes]()
     for name, readout in zip(request.questions, format.render(request), strict=True):

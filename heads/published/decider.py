@@ -107,7 +107,7 @@ class DeciderFormat(RowsFormat):
         self, settings: DeciderSettings, rules: BaseRules, vocabulary: Vocabulary, output_rows: OutputRows
     ) -> None:
         self.settings, self.rules, self.vocabulary = settings, rules, vocabulary
-        self._temperatures = settings.by_kind()
+        self._temperatures = {str(kind): shipped for kind, shipped in settings.by_kind().items()}
         encoded = ((code, vocabulary.text(code)) for code in CODES)
         self._labels = dict(islice(((code, ids[0]) for code, ids in encoded if len(ids) == 1), MAX_OPTIONS))
         self._rows, self.max_options = output_rows(list(self._labels.values())), len(self._labels)

@@ -84,7 +84,7 @@ class TemplateFormat(RowsFormat):
 
         self.vocabulary, self.two_way = vocabulary, two_way
         self._lock = threading.Lock()  # transformers changes the tokenizer as it goes.
-        self._rows = {}
+        self._rows: dict[str, tuple[Tensor, Tensor]] = {}
         try:
             self.config = DecisionConfig.from_pretrained(source.path)
             for kind, usual in USUAL_LABELS.items():

@@ -180,6 +180,7 @@ def _part_text(part: Any) -> str:
 
 def _kind(question: Question) -> Kind:
     """The noul and score prompts have no place for criteria, so a question that has some is asked as a choice."""
+    assert question.type != "box"  # It is not among the format's `question_types`.
     own = OWN_PROMPT_DESCRIPTIONS.get(question.type)
     return question.type if own and list(question.described_outcomes().values()) == own else "choice"
 

@@ -103,7 +103,9 @@ class StrandsFormat(Format):
         output_rows: OutputRows,
     ) -> None:
         self.settings, self.vocabulary = settings, vocabulary
-        self._temperatures = {kind: shipped.under(rules) for kind, shipped in settings.by_kind().items()}
+        self._temperatures: dict[str, float] = {
+            kind: shipped.under(rules) for kind, shipped in settings.by_kind().items()
+        }
         frame, start = vocabulary.own_frame(), vocabulary.tokenizer.bos_token_id
         forced = settings.force_bos and start is not None and frame.opening[:1] != [start]
         self._opening, self._closing = ([start], []) if forced else (frame.opening, frame.closing)

@@ -1,6 +1,7 @@
 """What every type of question does: its outcomes, labels, answer, loss and figures."""
 
 import math
+import reprlib
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -10,13 +11,14 @@ from numpy.typing import NDArray
 
 from turnout.heads.questions.checks import MalformedAnswer
 from turnout.heads.questions.content import Content, Schema
+from turnout.heads.questions.edges import Edges
 
 if TYPE_CHECKING:  # Reading a request must not wait for torch.
     from torch import Tensor
 
 Floats = NDArray[np.float64]
 Answer = dict[str, Any]  # As it goes on the wire.
-LabelValue = str | bool | int | None  # As a case has it.
+LabelValue = str | bool | int | dict[str, float] | None  # As a case has it.
 
 BRIER_WEIGHT = 0.5
 
@@ -31,6 +33,9 @@ class QuestionType(Schema):
     has_options: ClassVar[bool] = False
     # Whether the caller supplies the outcomes, so that a prompt has to list them.
     lists_outcomes: ClassVar[bool] = True
+    # Whether a label names one of `outcomes`. If not, it has no soft form, and `agree` says if an answer is right.
+    labels_are_outcomes: ClassVar[bool] = True
+    needs_image: ClassVar[bool] = False
     figure_names: ClassVar[tuple[str, ...]] = ()  # The keys of `figures`.
 
     # Outcomes
@@ -52,6 +57,11 @@ class QuestionType(Schema):
         """Criteria that a prompt shows with the instructions, and not as a list, by the word that leads each."""
         return {}
 
+    @property
+    def unlisted_criteria(self) -> Any:
+        """For a type that lists no outcomes: what may change while the wording stays the same."""
+        return self.sides
+
     def wording(self) -> list[Any]:
         """What makes it this question. Two questions with the same wording differ at most in their criteria."""
         return [self.type, self.instructions, None]
@@ -70,13 +80,25 @@ class QuestionType(Schema):
     @abstractmethod
     def label_of(self, outcome: str) -> LabelValue: ...
 
+    def describe_labels(self) -> str:
+        """Ends a sentence such as "The label is not ..."."""
+        return f"one of {reprlib.repr(self.outcomes)}"
+
+    def agree(self, outcome: str | None, other: str | None) -> bool:
+        """Whether two results of `outcome_of` or `top_in` count as the same answer."""
+        return outcome == other
+
     # Answers
 
+    def split_logits(self, logits: Floats) -> tuple[Floats, Edges | None]:
+        """What a format returned, as the outcomes' logits and, for a box, its edges."""
+        return logits, None
+
     @abstractmethod
-    def answer(self, probabilities: Floats, none: float | None = None) -> Answer:
+    def answer(self, probabilities: Floats, none: float | None = None, edges: Edges | None = None) -> Answer:
         """Every field is derived from the very numbers that are sent, which are not rounded.
 
-        `none` is the probability that no option is right, from a head that has one.
+        `none` is the probability that no option is right, from a head that has one. `edges` are a box's.
         """
 
     def shares_in(self, answer: Answer) -> dict[str, float]:
@@ -93,6 +115,10 @@ class QuestionType(Schema):
     def top_in(self, answer: Answer) -> str:
         shares = self.shares_in(answer)
         return max(shares, key=shares.__getitem__)
+
+    def probability_in(self, answer: Answer) -> float:
+        """The probability that an answer gives itself of being right."""
+        return self.shares_in(answer)[self.top_in(answer)]
 
     def read_opinion(self, answer: Answer) -> Answer | None:
         """Checks another server's answer, and keeps only what it thinks, since other fields may repeat the request.

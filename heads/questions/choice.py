@@ -7,6 +7,7 @@ from pydantic import Field
 from turnout.heads.questions.base import Answer, Floats, LabelValue, QuestionType, clamp, label_text
 from turnout.heads.questions.checks import MalformedAnswer, checked_probabilities, is_likeliest, only_fields
 from turnout.heads.questions.content import FIRST_BAD_ITEM_ONLY, Content
+from turnout.heads.questions.edges import Edges
 
 
 class Choice(QuestionType):
@@ -43,7 +44,7 @@ class Choice(QuestionType):
     def label_of(self, outcome: str) -> str:
         return outcome
 
-    def answer(self, probabilities: Floats, none: float | None = None) -> Answer:
+    def answer(self, probabilities: Floats, none: float | None = None, edges: Edges | None = None) -> Answer:
         outcomes, count, top = self.outcomes, self.outcome_count, int(probabilities.argmax())
         # TypeSafe's definition: 0 if all the options are equally likely, and 1 if one is certain.
         confidence = (count * probabilities[top] - 1) / (count - 1) if count > 1 else 1

@@ -14,6 +14,7 @@ from turnout.heads.questions.checks import (
     only_fields,
 )
 from turnout.heads.questions.content import FIRST_BAD_ITEM_ONLY, Content
+from turnout.heads.questions.edges import Edges
 
 OUTCOME_OF_LABEL = {"true": "true", "yes": "true", "1": "true", "false": "false", "no": "false", "0": "false"}
 
@@ -59,7 +60,7 @@ class Noul(QuestionType):
     def label_of(self, outcome: str) -> bool:
         return outcome == "true"
 
-    def answer(self, probabilities: Floats, none: float | None = None) -> Answer:
+    def answer(self, probabilities: Floats, none: float | None = None, edges: Edges | None = None) -> Answer:
         return {"type": "noul", "noul": float(probabilities[1])}
 
     def _given_shares(self, answer: Answer) -> dict[str, float]:

@@ -12,6 +12,7 @@ from turnout.heads.images import Asset, RequestImage, references_in
 from turnout.heads.images.forms import read_image_fields
 from turnout.heads.images.limits import check_request_pixels
 from turnout.heads.questions.base import QuestionType
+from turnout.heads.questions.box import Box
 from turnout.heads.questions.choice import Choice
 from turnout.heads.questions.content import FIRST_BAD_ITEM_ONLY, Content, Schema
 from turnout.heads.questions.noul import Noul
@@ -21,8 +22,8 @@ from turnout.heads.questions.score import Score
 MAX_NESTING = 64
 IMAGE_FIELDS = ("assets", "images")
 
-Question = Annotated[Noul | Choice | Score, Field(discriminator="type")]
-QUESTION_TYPES: dict[str, type[QuestionType]] = {"noul": Noul, "choice": Choice, "score": Score}
+Question = Annotated[Noul | Choice | Score | Box, Field(discriminator="type")]
+QUESTION_TYPES: dict[str, type[QuestionType]] = {"noul": Noul, "choice": Choice, "score": Score, "box": Box}
 
 
 class Request(Schema):
@@ -53,6 +54,9 @@ class Request(Schema):
     def references_of(self, question: QuestionType) -> list[str]:
         """The references that a question's own text has, in order."""
         return references_in([question.instructions, getattr(question, "criteria", None)], self.assets)
+
+    def shows_image_to(self, question: QuestionType) -> bool:
+        return bool(self.images or references_in(self.state, self.assets) or self.references_of(question))
 
     def _used_references(self) -> tuple[list[str], list[str]]:
         """Those in the state, and those that only questions have."""

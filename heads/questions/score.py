@@ -15,6 +15,7 @@ from turnout.heads.questions.checks import (
     only_fields,
 )
 from turnout.heads.questions.content import FIRST_BAD_ITEM_ONLY, Content
+from turnout.heads.questions.edges import Edges
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -50,7 +51,7 @@ class Score(QuestionType):
     def label_of(self, outcome: str) -> int:
         return int(outcome)
 
-    def answer(self, probabilities: Floats, none: float | None = None) -> Answer:
+    def answer(self, probabilities: Floats, none: float | None = None, edges: Edges | None = None) -> Answer:
         count = self.outcome_count
         levels = np.arange(count)
         # TypeSafe's definition: the mean distance from the likeliest level, against that of an even spread.

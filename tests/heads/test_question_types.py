@@ -1,4 +1,4 @@
-"""What every type of question must do. A new type gets these tests by adding an example."""
+"""What every type of question with named outcomes must do. A new type gets these tests by adding an example."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ EXAMPLES = {
 }
 
 
-@pytest.fixture(params=QUESTION_TYPES)
+@pytest.fixture(params=[name for name, kind in QUESTION_TYPES.items() if kind.labels_are_outcomes])
 def question(request):
     return parse(
         Request, {"state": "", "questions": {"q": {"type": request.param} | EXAMPLES[request.param]}}

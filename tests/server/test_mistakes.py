@@ -31,7 +31,11 @@ MANY_CHOICES = {"type": "choice", "name": "a", "instructions": "", "choices": [{
 MISTAKES = [
     (TYPESAFE, {"instructions": "x"}, "questions.a.type: Field required"),
     (TYPESAFE, {"typ": "noul"}, "questions.a.type: Field required. Is 'typ' meant to be 'type'?"),
-    (TYPESAFE, {"type": "bool"}, "questions.a.type: Input should be one of 'noul', 'choice', 'score' (got 'bool')"),
+    (
+        TYPESAFE,
+        {"type": "bool"},
+        "questions.a.type: Input should be one of 'noul', 'choice', 'score', 'box' (got 'bool')",
+    ),
     (TYPESAFE, "Is it late?", "questions.a: Input should be an object (got 'Is it late?')"),
     (
         TYPESAFE,

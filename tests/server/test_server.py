@@ -103,7 +103,7 @@ def asking(**question):
 REFUSALS = {
     "unknown model": (GOOD | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}, 400, "one of: tiny-dense"),
     "images": (GOOD | {"images": ["R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7"]}, 400, "not supported"),
-    "box": (asking(type="box", instructions="Where?"), 422, "box"),
+    "box": (asking(type="box", instructions="Where?"), 400, "questions.q: box"),
     "too long": (GOOD | {"state": "7" * 40_000}, 400, "max_tokens_exceeded: state and questions.refund"),
     "far too long": (GOOD | {"state": "7 " * 15_000_000}, 400, "max_tokens_exceeded"),
     "too many questions": (GOOD | {"questions": dict.fromkeys(range(9000), GOOD["questions"]["team"])}, 400, "65,536"),

@@ -1,6 +1,5 @@
 """What a case's labels say of each of its questions."""
 
-import reprlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -102,7 +101,5 @@ def _digest(text: str) -> str:
 
 def _outcome(case: Case, name: str, question: Question, label: Label) -> str:
     if (text := question.outcome_of(label)) is None:
-        raise TurnoutError(
-            f"Case {case.id!r} labels {name!r} as {label!r}, which is not one of {reprlib.repr(question.outcomes)}."
-        )
+        raise TurnoutError(f"Case {case.id!r} labels {name!r} as {label!r}, which is not {question.describe_labels()}.")
     return text

@@ -80,9 +80,9 @@ def match(name: str, question: Question, cells: Iterable[str]) -> Labelling:
         return Labelling(question, {cell: YES_OR_NO[key] for cell, key in keys.items() if key in YES_OR_NO})
     if isinstance(question, Score):
         return _match_levels(name, question, keys)
-    by_key = _unambiguous((label_key(option), option) for option in question.criteria)
+    by_key = _unambiguous((label_key(option), option) for option in question.outcomes)
     labels: dict[str, Label] = {cell: by_key[key] for cell, key in keys.items() if key in by_key}
-    return Labelling(question, labels | {cell: cell for cell in keys if cell in question.criteria})
+    return Labelling(question, labels | {cell: cell for cell in keys if question.outcome_of(cell)})
 
 
 def some_of(values: Iterable[str]) -> str:
@@ -136,7 +136,9 @@ def _describe(name: str, question: Question) -> str:
             f"Took {name!r} as a score from {question.criteria[0]} to {question.criteria[-1]}. "
             "If those numbers have no order, make it a choice."
         )
-    return f"Took {name!r} as a choice of {counted(question.outcome_count, 'option')}: {some_of(question.criteria)}."
+    return (
+        f"Took {name!r} as a choice of {counted(question.outcome_count, 'option')}: {some_of(question.criteria or ())}."
+    )
 
 
 def _remarks_on_options(name: str, spellings: Counter[str], label_by_cell: Mapping[str, Label]) -> list[str]:
