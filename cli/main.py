@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from turnout.cli import judging, training
+from turnout.cli import judging, live, training
 from turnout.cli.check import check
 from turnout.cli.decide import decide
 from turnout.cli.importing import import_
@@ -28,6 +28,7 @@ app.command()(training.train)
 app.command()(training.calibrate)
 app.command()(judging.review)
 app.command("eval")(judging.eval_)
+app.command()(live.rollout)
 
 
 def main() -> None:

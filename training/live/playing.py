@@ -1,0 +1,250 @@
+"""Playing episodes side by side.
+
+Each worker process holds one instance of the task, and is used for many episodes. A thread here drives each worker,
+so a controller is plain code that runs in this process, and the threads' requests to a decider share its passes.
+"""
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from turnout.heads.errors import TurnoutError
+from turnout.heads.questions import Request
+from turnout.training.live.episodes import (
+    Episode,
+    Labels,
+    RightLabels,
+    StepRecord,
+    checked_labels,
+    checked_request,
+    describe_broken,
+    describe_seeds,
+)
+from turnout.training.live.options import PlayOptions
+from turnout.training.live.processes import TaskBroke, TaskProcess
+from turnout.training.live.stores import TeacherStore, code_digest, digest_of
+
+log = logging.getLogger(__name__)
+
+BROKEN_IN_A_ROW = 20  # If the first so many episodes all break, the rest are not tried.
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What a controller sees at one step."""
+
+    seed: int
+    number: int  # From 0.
+    sent: dict[str, Any]  # The request as the task wrote it.
+    request: Request
+    key: str  # A digest of the request.
+    is_error: bool  # What the task's `info` said of the step before.
+    ask_teacher: Callable[[], RightLabels]
+
+
+# It returns the answers to play, or None to stop the episode, and what to record of the step.
+Controller = Callable[[Turn], tuple[Labels | None, StepRecord]]
+
+
+@dataclass
+class TeacherUse:
+    """What this run has asked of the teacher."""
+
+    calls: int = 0  # Including those that gave no answer.
+    from_store: int = 0
+    changed_attributes: set[str] = field(default_factory=set)
+    unrepeatable_seeds: set[int] = field(default_factory=set)
+
+
+class Playground:
+    """A task's workers and its teacher's store. Close it, or use it in a `with`."""
+
+    def __init__(self, task: str, options: PlayOptions) -> None:
+        self.task, self.options = task, options
+        file, _, self.task_name = task.rpartition(":")
+        self.teacher_use = TeacherUse()
+        self._lock = threading.Lock()  # Guards `teacher_use` and the three fields below.
+        self._idle: list[TaskProcess] = []
+        self._busy: set[TaskProcess] = set()
+        self._is_closed = False
+        self._has_finished_an_episode = False
+        self._threads = ThreadPoolExecutor(options.workers or os.cpu_count(), "turnout-episode")
+        self._store: TeacherStore | None = None
+        try:
+            self._open(Path(file))
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, file: Path) -> None:
+        first = self._new_process()
+        attributes = first.start(self.task)
+        self._put_back(first)
+        self.state_options: dict[str, Any] | None = attributes["state_options"]
+        self.teacher_has_side_effects: bool | None = attributes["teacher_has_side_effects"]
+        code = code_digest(file)
+        self.identity = digest_of(self.task_name, code, attributes["teacher_version"])
+        if self.teacher_has_side_effects:
+            return
+        path = self.options.teacher_store or file.with_suffix(".teacher.db")
+        self._store = TeacherStore(path, self.task_name, attributes["teacher_version"] or code)
+        if self._store.has_only_other_versions():
+            changed = "teacher_version" if attributes["teacher_version"] else "code"
+            advice = " To keep its answers across edits, give the class a teacher_version." * (changed == "code")
+            log.warning("The task's %s has changed, so the teacher is asked afresh.%s", changed, advice)
+
+    def play(
+        self, seeds: Sequence[int], controller_for: Callable[[int], Controller[StepRecord]], title: str
+    ) -> Iterator[Episode[StepRecord]]:
+        """One episode for each seed, in the order in which they end."""
+        if not seeds:
+            return
+        broken: dict[int, str] = {}
+        # No list of the futures is kept, so that an episode's memory is freed once the caller has done with it.
+        ended = as_completed([self._threads.submit(self._play_one, seed, controller_for(seed)) for seed in seeds])
+        for future in tqdm(ended, title, len(seeds), unit="episode", leave=False, mininterval=1):
+            episode = future.result()
+            if episode.error is None:
+                self._has_finished_an_episode = True
+            elif not self._has_finished_an_episode:
+                broken[episode.seed] = episode.error
+                if len(broken) == BROKEN_IN_A_ROW:
+                    raise all_broke(broken)
+            yield episode
+
+    def teacher_notes(self) -> list[str]:
+        """What the teacher cost, and any sign that its stored answers do not suit this task."""
+        use = self.teacher_use
+        if self._store is None:
+            return [f"The teacher was called {use.calls:,} times. It has side effects, so no answer is stored."]
+        lines = [f"The teacher was called {use.calls:,} times, and {use.from_store:,} answers came from its store."]
+        if use.changed_attributes and self.teacher_has_side_effects is None:
+            names = ", ".join(f"self.{name}" for name in sorted(use.changed_attributes))
+            lines.append(
+                f"Warning: teacher() changed {names}, and it is not called where its answer is stored. If step() or "
+                "later answers depend on that change, set teacher_has_side_effects = True on the class. If they do "
+                "not, set it to False."
+            )
+        if use.unrepeatable_seeds:
+            lines.append(
+                f"Warning: on {describe_seeds(sorted(use.unrepeatable_seeds), 5)}, the same answers led to another "
+                "request than before, so the teacher was asked afresh from there. Let the seed decide all that is "
+                "random in the task, and keep times out of the state."
+            )
+        return lines
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            busy = list(self._busy)
+        for process in busy:
+            process.kill()
+        self._threads.shutdown(cancel_futures=True)
+        for process in self._idle:
+            process.close()
+        if self._store:
+            self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _play_one(self, seed: int, controller: Controller[StepRecord]) -> Episode[StepRecord]:
+        episode: Episode[StepRecord] = Episode(seed)
+        process = self._idle_process()
+        is_new = process is None
+        process = process or self._new_process()
+        try:
+            if is_new:
+                process.start(self.task)
+            self._take_steps(process, episode, controller)
+        except TaskBroke as error:
+            episode.ending, episode.error = "broke", str(error)
+            process.close()  # The task may be in no state to play again, and the next seed must not suffer for it.
+        finally:
+            self._put_back(process)
+        return episode
+
+    def _take_steps(
+        self, process: TaskProcess, episode: Episode[StepRecord], controller: Controller[StepRecord]
+    ) -> None:
+        moves, requests = digest_of(episode.seed), ""
+        reply = process.call("reset", episode.seed)
+        for number in range(self.options.max_steps):
+            request = checked_request(reply["request"], "step" if number else "reset")
+            key = digest_of(reply["request"])
+            requests = digest_of(requests, key)
+            ask_teacher = partial(self._ask_teacher, process, episode.seed, request, moves, requests)
+            turn = Turn(episode.seed, number, reply["request"], request, key, reply["is_error"], ask_teacher)
+            labels, record = controller(turn)
+            episode.steps.append(record)
+            if labels is None:
+                episode.ending = "stopped"
+                return
+            moves = digest_of(moves, labels)
+            reply = process.call("step", labels)
+            episode.reward += reply["reward"]
+            if "ending" in reply:
+                episode.ending, episode.succeeded = reply["ending"], reply["succeeded"]
+                return
+
+    def _ask_teacher(self, process: TaskProcess, seed: int, request: Request, moves: str, requests: str) -> RightLabels:
+        stored = self._store.get(moves, requests) if self._store else None
+        with self._lock:
+            if stored is not None:
+                self.teacher_use.from_store += 1
+                return stored
+            self.teacher_use.calls += 1
+        is_unrepeatable = self._store is not None and self._store.has_moves(moves)
+        reply = process.call("teacher")
+        right = checked_labels(reply["labels"], request)
+        if self._store:
+            self._store.put(moves, requests, right)
+        with self._lock:
+            self.teacher_use.changed_attributes.update(reply["changed"])
+            if is_unrepeatable:
+                self.teacher_use.unrepeatable_seeds.add(seed)
+        return right
+
+    def _idle_process(self) -> TaskProcess | None:
+        with self._lock:
+            if self._is_closed or not self._idle:
+                return None
+            process = self._idle.pop()
+            self._busy.add(process)
+            return process
+
+    def _new_process(self) -> TaskProcess:
+        with self._lock:
+            if self._is_closed:
+                raise TurnoutError("The run was stopped.")
+            process = TaskProcess(self.options.timeout_s)
+            self._busy.add(process)
+            return process
+
+    def _put_back(self, process: TaskProcess) -> None:
+        with self._lock:
+            self._busy.remove(process)
+            if process.is_alive:
+                self._idle.append(process)
+
+
+def all_broke(errors: dict[int, str]) -> TurnoutError:
+    return TurnoutError("\n".join([f"Every episode broke ({len(errors):,} tried):", *describe_broken(errors)]))
+
+
+def checked_seeds(seeds: Sequence[int]) -> list[int]:
+    """In order, and each once, since a seed that counted twice would overstate the evidence."""
+    if not seeds:
+        raise TurnoutError("There are no seeds. A range such as 0:300 leaves out its end.")
+    return sorted(set(map(int, seeds)))
