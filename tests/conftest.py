@@ -6,6 +6,7 @@ import pytest
 import releases
 import tiny
 import tiny_encoders
+import tiny_vision
 import torch
 
 from turnout.engine import Decider
@@ -31,6 +32,12 @@ def folder_of(tmp_path_factory):
 @pytest.fixture(scope="session")
 def dense(folder_of):
     return folder_of("dense")
+
+
+@pytest.fixture(scope="session")
+def vision_folder_of(tmp_path_factory):
+    """By one of `tiny_vision.KINDS`: a stock vision chat model."""
+    return functools.cache(lambda kind: tiny_vision.save(tmp_path_factory.mktemp("models") / f"tiny-{kind}", kind))
 
 
 @pytest.fixture(scope="session")

@@ -11,9 +11,11 @@ from typing import Literal
 from turnout.heads.bases.encoder import read_encoder
 from turnout.heads.bases.files import Source, joint_digest
 from turnout.heads.bases.temperatures import ShippedTemperature
+from turnout.heads.bases.tower import TowerCheckpoint, find_tower
 from turnout.heads.formats.encoder_texts import EncoderSettings
 from turnout.heads.formats.format import Format, OutputRows
-from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.formats.image_layouts import ImageLayout
+from turnout.heads.formats.vocabulary import NO_TOWER, NoImages, Vocabulary
 
 # The rules by which a published decider's files become logits. What was trained or calibrated under one set holds
 # under no other, so a folder of ours records its own.
@@ -44,12 +46,34 @@ class BaseCheckpoint:
     temperatures: tuple[ShippedTemperature, ...] = ()  # Those that `format` divides by.
     objections: tuple[str, ...] = ()  # Why its answers might not be its makers'. Each is a message for the user.
     encoder: EncoderSettings | None = None
+    # Where to look for a vision tower, if `format` has a place for images. It is no part of `digest`, so that what was
+    # built on the text model alone still holds.
+    tower_source: Source | None = None
 
     @classmethod
     def stock(cls, source: Source) -> "BaseCheckpoint":
         """A chat model or an encoder, as its config.json says."""
         encoder, files = read_encoder(source) or (None, ())
-        return cls(source=source, weights=source, tokenizer=source.path, encoder=encoder, files=files)
+        return cls(
+            source=source,
+            weights=source,
+            tokenizer=source.path,
+            encoder=encoder,
+            files=files,
+            tower_source=None if encoder else source,
+        )
+
+    @cached_property
+    def tower(self) -> TowerCheckpoint | NoImages:
+        """The one that its small files describe. `images` says whether its weights are there too."""
+        return find_tower(self.tower_source) if self.tower_source else NO_TOWER
+
+    @cached_property
+    def images(self) -> ImageLayout | NoImages:
+        """How it takes images, or why it takes none. It downloads the tower's weights if need be."""
+        if isinstance(self.tower, NoImages):
+            return self.tower
+        return self.tower.layout if self.tower.tensor_names else NoImages("its files lack the vision tower's weights.")
 
     @cached_property
     def digest(self) -> str:

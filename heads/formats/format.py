@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from turnout.heads.errors import BadRequest, InvalidRequest, Problem, TooManyTokens
+from turnout.heads.formats.vocabulary import NoImages, Vocabulary
 from turnout.heads.questions import Question, Request
 from turnout.heads.segments import Segment
 
@@ -42,7 +43,16 @@ class Format(Protocol):
     question_types: tuple[str, ...] = ("noul", "choice", "score")  # Those that it has a prompt for.
     reads_last_only: bool = True  # Whether it reads nothing but each segment's last token.
     two_way: bool = False
-    reads_images: bool = False
+    no_images: NoImages | None = NoImages("it reads only text and JSON. Use a vision model.")
+    max_images: int | None = None  # In one request, if its makers set a limit.
+
+    @property
+    def reads_images(self) -> bool:
+        return self.no_images is None
+
+    def take_images(self, vocabulary: Vocabulary) -> None:
+        """A format whose prompt has a place for images calls this once. It then reads them if its base can."""
+        self.no_images = vocabulary.images if isinstance(vocabulary.images, NoImages) else None
 
     def render(self, request: Request) -> Iterator[Readout]:
         """One readout for each question, in order. None depends on the other questions, or on its name."""
@@ -68,8 +78,8 @@ def word_outcomes(question: Question, wordings: OutcomeWordings) -> list[str]:
 
 def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Readout], int]:
     """The request's readouts and its count of tokens, or a refusal as soon as a limit is passed."""
-    if request.has_images and not format.reads_images:
-        raise BadRequest("This model reads only text and JSON, so images are not supported. Use a vision model.")
+    if request.has_images:
+        _check_images(format, request)
     for name, question in request.questions.items():
         if question.needs_image and not request.shows_image_to(question):
             raise BadRequest(
@@ -88,6 +98,14 @@ def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Read
             )
         readouts.append(readout)
     return readouts, total
+
+
+def _check_images(format: Format, request: Request) -> None:
+    if format.no_images:
+        raise format.no_images.refusal()
+    count = len(request.images) + len(request.assets)
+    if format.max_images is not None and count > format.max_images:
+        raise BadRequest(f"The request has {count} images; this model reads at most {format.max_images}.")
 
 
 def _check_question(format: Format, name: str, question: Question) -> None:

@@ -13,7 +13,9 @@ from tokenizers import Encoding, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from turnout.heads.errors import BadRequest, LoadError, TooManyTokens
-from turnout.heads.segments import Span
+from turnout.heads.formats.image_layouts import DEFAULT_RESOLUTION, ImageLayout, Resolution
+from turnout.heads.images import DecodedImage
+from turnout.heads.segments import Passage, Span
 
 SLICE_CHARS = 1 << 16
 PHRASES, PHRASE_CHARS = 512, 1 << 14
@@ -35,10 +37,25 @@ class Frame:
     closing: list[int]
 
 
-class Vocabulary:
-    """Safe to share between threads, apart from `tokenizer`."""
+@dataclass(frozen=True)
+class NoImages:
+    """Why a model cannot read images."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_tokens: int) -> None:
+    reason: str = "it has no vision tower."
+
+    def refusal(self) -> BadRequest:
+        return BadRequest(f"Images are not supported by this model: {self.reason}")
+
+
+NO_TOWER = NoImages()
+
+
+class Vocabulary:
+    """Safe to share between threads, apart from `tokenizer`. `images` says how the base's vision tower takes them."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, max_tokens: int, images: ImageLayout | NoImages = NO_TOWER
+    ) -> None:
         self.max_tokens = max_tokens
         self.tokenizer = tokenizer
         # A tokenizer file may switch on truncation or padding, and neither may touch a request.
@@ -51,6 +68,16 @@ class Vocabulary:
         blanks = [added for added in blanks if self._markup.model.token_to_id(added["content"]) is not None]
         self._text = Tokenizer.from_str(json.dumps(spec | {"added_tokens": blanks}))
         self._remembered = lru_cache(PHRASES)(lambda text: array("I", self.text(text)))
+        self.images = images
+        for marker in images.control_tokens if isinstance(images, ImageLayout) else ():
+            if self._markup.token_to_id(marker) not in self._controls:
+                self.images = NoImages(f"its tokenizer lacks the token {marker}.")
+
+    def image(self, image: DecodedImage, resolution: Resolution = DEFAULT_RESOLUTION) -> Passage:
+        """The tokens that stand for an image, with the model's markers around them. No pixel is touched."""
+        if isinstance(self.images, NoImages):
+            raise self.images.refusal()
+        return self.images.passage(image, resolution, self.markup)
 
     def markup(self, text: str) -> list[int]:
         """For our own template text, in which control tokens count."""

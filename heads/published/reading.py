@@ -76,7 +76,7 @@ def makers_vocabulary(folder: Path, loaded: Vocabulary, rules: BaseRules) -> Voc
         return loaded
     if read_settings(config_file, TokenizerConfig).tokenizer_class not in ("Qwen2Tokenizer", "Qwen2TokenizerFast"):
         return loaded
-    return Vocabulary(Qwen2Tokenizer.from_pretrained(folder), loaded.max_tokens)
+    return Vocabulary(Qwen2Tokenizer.from_pretrained(folder), loaded.max_tokens, loaded.images)
 
 
 def _flat(nested: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
