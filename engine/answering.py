@@ -40,7 +40,7 @@ class Answering:
     def __init__(self, served: Served, masked: MaskedRequest, tokens: int) -> None:
         self.served, self.masked, self.tokens = served, masked, tokens
         self.future: Future[Decision] = Future()
-        self._state = StateFacts(masked.request.state)
+        self._state = StateFacts(masked.request.state, masked.request.questions)
         self._answers: dict[str, Any] = dict.fromkeys(masked.request.questions)  # In the request's order.
         self._encodings: dict[bytes, Tensor] = {}  # By the key of the option list.
 

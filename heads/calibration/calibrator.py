@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Mapping
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -12,6 +13,7 @@ from turnout.heads.answers import Outcome
 from turnout.heads.calibration.guard import Guard, words_by_field
 from turnout.heads.calibration.keys import question_key
 from turnout.heads.calibration.limits import Limits
+from turnout.heads.calibration.question_set import QuestionSet
 from turnout.heads.calibration.repertoire import Repertoire
 from turnout.heads.calibration.scope import OptionList, Scope
 from turnout.heads.questions import Floats, Question, Schema
@@ -27,6 +29,7 @@ class Reason(StrEnum):
     UNKNOWN_QUESTION = "unknown_question"
     UNKNOWN_OPTION = "unknown_option"
     UNKNOWN_OPTION_LIST = "unknown_option_list"
+    UNKNOWN_QUESTION_SET = "unknown_question_set"
     UNFAMILIAR_STATE = "unfamiliar_state"
     TOO_FEW_LABELS = "too_few_labels"
     BELOW_THRESHOLD = "below_threshold"
@@ -42,6 +45,7 @@ LOGGED_REASONS = {
     Reason.UNKNOWN_QUESTION: "no threshold was fitted for its type and instructions",
     Reason.UNKNOWN_OPTION: "it has options or criteria that its threshold was not fitted on",
     Reason.UNKNOWN_OPTION_LIST: "its threshold was fitted on other lists of options, and does not hold for this one",
+    Reason.UNKNOWN_QUESTION_SET: "this model reads all the questions together, and was calibrated on another set",
 }
 
 
@@ -112,6 +116,8 @@ class QuestionFit(Schema):
     guard: int | None = None  # An index into the calibration's guards. Format 1 had none.
     ordinary: ThresholdFit
     post_error: ThresholdFit | None
+    # (4) For a model whose questions sway each other: the whole set with which this one was asked.
+    asked_in: QuestionSet | None = Field(default=None, exclude_if=_is_absent)
 
     def parts(self, post_error: bool | None) -> list[ThresholdFit]:
         """The parts that must all accept. `post_error` is None if the state does not say."""
@@ -121,8 +127,8 @@ class QuestionFit(Schema):
 
 
 class Calibration(Schema):
-    # 3 adds the fields marked so. Format 1 is brought into this shape as it is read, and keeps its number.
-    format_version: Literal[1, 2, 3] = 3
+    # 3 and 4 add the fields marked so. Format 1 is brought into this shape as it is read, and keeps its number.
+    format_version: Literal[1, 2, 3, 4] = 4
     weights: str  # The checkpoint's digest.
     quantisation: str = "none"
     max_error: float  # Read this and the next two through `limits`.
@@ -153,10 +159,15 @@ def after_error(state: Any) -> bool | None:
 class StateFacts:
     """What calibration needs to know of one request's state. It is worked out once for all the questions."""
 
-    def __init__(self, state: Any) -> None:
+    def __init__(self, state: Any, questions: Mapping[str, Question] | None = None) -> None:
         self.state = state
+        self._questions = questions or {}  # All of the request's.
         self.after_error = after_error(state)
         self._verdicts: dict[int, bool] = {}
+
+    @cached_property
+    def question_set(self) -> QuestionSet:
+        return QuestionSet.of(self._questions)
 
     @cached_property
     def _words(self) -> dict[int, list[int]]:
@@ -207,7 +218,7 @@ class Calibrator:
         """The temperature to answer with, and why the answer is not accepted, if it is not."""
         if self.calibration is None or not self.applies:
             return 1.0, Reason.STALE_CALIBRATION
-        fit, reason = self._find_fit(name, question)
+        fit, reason = self._find_fit(name, question, state)
         if fit is None:
             return self.calibration.temperatures.get(question.type, 1.0), reason
         parts = fit.parts(state.after_error)
@@ -225,12 +236,18 @@ class Calibrator:
         """The fit for this wording and these options, whatever the caller has named it."""
         return self._find_fit(name, question)[0]
 
-    def _find_fit(self, name: str, question: Question) -> tuple[QuestionFit | None, Reason | None]:
+    def _find_fit(
+        self, name: str, question: Question, state: StateFacts | None = None
+    ) -> tuple[QuestionFit | None, Reason | None]:
         """With both a fit and a reason, the fit's temperature applies and its threshold does not."""
         # The name only settles which fit is meant when several would do.
         candidates = sorted(self._fits.get(question_key(question), ()), key=lambda fit: fit.name != name)
         if not candidates:
             return None, Reason.UNKNOWN_QUESTION
+        if state and candidates[0].asked_in:
+            candidates = [fit for fit in candidates if fit.asked_in and fit.asked_in.covers(state.question_set)]
+            if not candidates:
+                return None, Reason.UNKNOWN_QUESTION_SET
         listed = OptionList.of(question)
         # A list that has a fit of its own must never be let in by another fit, as one of many.
         for fit in candidates:

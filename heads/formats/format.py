@@ -43,6 +43,7 @@ class Format(Protocol):
     question_types: tuple[str, ...] = ("noul", "choice", "score")  # Those that it has a prompt for.
     reads_last_only: bool = True  # Whether it reads nothing but each segment's last token.
     two_way: bool = False
+    questions_interact: bool = False  # Whether an answer may depend on the request's other questions, or on its name.
     no_images: NoImages | None = NoImages("it reads only text and JSON. Use a vision model.")
     max_images: int | None = None  # In one request, if its makers set a limit.
 
@@ -55,7 +56,7 @@ class Format(Protocol):
         self.no_images = vocabulary.images if isinstance(vocabulary.images, NoImages) else None
 
     def render(self, request: Request) -> Iterator[Readout]:
-        """One readout for each question, in order. None depends on the other questions, or on its name."""
+        """One readout for each question, in order. Questions that have one prompt share one list of segments."""
 
     def encode_options(self, vectors: Tensor) -> Tensor:
         """From the reads of a readout's `options` to what `logits` needs of them. The result is cached."""
@@ -87,10 +88,12 @@ def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Read
                 "Send it in `images`, or in `assets` with its reference in the state."
             )
         _check_question(format, name, question)
-    readouts, total, counted = [], 0, set[bytes]()
+    readouts: list[Readout] = []
+    total, counted = 0, set[bytes]()
     for name, readout in zip(request.questions, format.render(request), strict=True):
         check_length(name, readout, max_tokens)
-        total += _count(readout.segments, counted) + (readout.options.tokens if readout.options else 0)
+        if not readouts or readout.segments is not readouts[-1].segments:
+            total += _count(readout.segments, counted) + (readout.options.tokens if readout.options else 0)
         if total > MAX_REQUEST_TOKENS:
             raise TooManyTokens(
                 f"state and questions come to at least {total:,} tokens; the limit is {MAX_REQUEST_TOKENS:,}. "

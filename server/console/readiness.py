@@ -30,6 +30,7 @@ REASONS: dict[str, str] = {
     Reason.UNKNOWN_QUESTION: "this wording was not calibrated",
     Reason.UNKNOWN_OPTION: "it has an option that was not calibrated",
     Reason.UNKNOWN_OPTION_LIST: "this list of options was not calibrated",
+    Reason.UNKNOWN_QUESTION_SET: "it was calibrated beside other questions",
     Reason.STALE_CALIBRATION: "the calibration is for other weights",
     Reason.PROMISE_BROKEN: "audits showed its promise to be broken",
 }

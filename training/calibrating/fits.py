@@ -7,6 +7,7 @@ from turnout.heads.calibration.calibrator import Calibration, Calibrator, Questi
 from turnout.heads.calibration.guard import Guard
 from turnout.heads.calibration.keys import question_key
 from turnout.heads.calibration.limits import Limits, QuestionLimits
+from turnout.heads.calibration.question_set import QuestionSet
 from turnout.training.calibrating.answers import LabelledAnswers
 from turnout.training.calibrating.explanation import Explanation
 from turnout.training.calibrating.findings import Finding
@@ -65,7 +66,7 @@ def fit(
     notes = _idle_limits(predictions, limits)
     for title, titled in grouped(predictions, lambda p: p.title).items():
         own_limits = limits.of(titled[0].name)
-        wordings = grouped(titled, lambda p: question_key(p.question)).values()
+        wordings = grouped(titled, lambda p: (question_key(p.question), p.asked_in and p.asked_in.key)).values()
         common = [alike for alike in wordings if len(alike) >= MIN_LABELS or len(wordings) == 1]
         for alike in common:
             fallback = temperature(alike) if len(alike) >= MIN_LABELS else by_type[alike[0].question.type]
@@ -76,6 +77,8 @@ def fit(
                 f"A threshold belongs to one wording, and takes at least {labels_needed(own_limits.max_error)} labels. "
                 "Keep the instructions the same, and put what varies in the state."
             )
+            if titled[0].asked_in:
+                advice += " This model reads all the questions together, so always ask the same ones, in one order."
             notes.append(Finding(title, text, advice=advice))
     if earlier and _is_same_decider(earlier, blank) and _is_from_fallback(predictions, earlier):
         fitted = _keeping_earlier(fitted, earlier, blank, predictions, guards)
@@ -127,12 +130,14 @@ def _fit_stratum(stratum: Stratum, guard: FittedGuard | None, fallback: float, l
     if left_out:
         text = f"These are never accepted, since too many were wrong: {'; '.join(left_out)}."
         findings.append(Finding(first.title, text, stratum.description))
+    question_sets = [p.asked_in for p in stratum.predictions if p.asked_in]
     found = QuestionFit(
         name=first.name,
         key=question_key(first.question),
         scope=scope,
         ordinary=parts[False],
         post_error=parts.get(True),
+        asked_in=QuestionSet.common_to(question_sets) if question_sets else None,
     )
     return _Fitted(found, guard.guard if guard else None, findings)
 
@@ -218,5 +223,7 @@ def _too_many_misses(
 
 def _accepted(calibrator: Calibrator, predictions: Sequence[Prediction]) -> list[Prediction]:
     return [
-        p for p in predictions if calibrator.judge(p.name, p.question, StateFacts(p.case.state), p.outcome)[1] is None
+        p
+        for p in predictions
+        if calibrator.judge(p.name, p.question, StateFacts(p.case.state, p.case.questions), p.outcome)[1] is None
     ]

@@ -11,21 +11,22 @@ from turnout.training.judging.predictions import Answerer, Prediction
 
 def flip_rate(answerer: Answerer, predictions: Sequence[Prediction]) -> float | None:
     """The share of these answers that change in the reverse order. None if none could be asked that way."""
-    cases, unchanged_tops, weights = [], [], []
+    cases, names, unchanged_tops, weights = [], [], [], []
     for p in predictions:
         if reversal := p.question.in_reverse():
             question, renamed = reversal
-            cases.append(p.case.model_copy(update={"questions": {p.name: question}}))
+            others = p.case.questions if p.asked_in else {}  # Without them, the answer could change for that alone.
+            cases.append(p.case.model_copy(update={"questions": others | {p.name: question}}))
+            names.append(p.name)
             unchanged_tops.append(renamed[p.top])
             weights.append(p.weight)
     with _without_advice_on_questions():
         replies = list(answerer.answer(cases))
     flipped = answered = 0.0
-    for case, top, weight, answers in zip(cases, unchanged_tops, weights, replies, strict=True):
+    for case, name, top, weight, answers in zip(cases, names, unchanged_tops, weights, replies, strict=True):
         if not isinstance(answers, TurnoutError):
-            [(name, question)] = case.questions.items()
             answered += weight
-            if question.top_in(answers[name]) != top:
+            if case.questions[name].top_in(answers[name]) != top:
                 flipped += weight
     return flipped / answered if answered else None
 

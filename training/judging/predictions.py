@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from turnout.engine import Decider
 from turnout.heads.answers import Outcome
+from turnout.heads.calibration.question_set import QuestionSet
 from turnout.heads.calibration.scope import OptionList
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
@@ -51,6 +52,7 @@ class Prediction:
     top: str
     none: float | None
     accept: bool | None
+    asked_in: QuestionSet | None = None  # The case's questions, if they swayed each other's answers.
 
     @property
     def question(self) -> Question:
@@ -106,7 +108,9 @@ def predict(
 ) -> tuple[list[Prediction], list[str]]:
     """One prediction for each label, and the reason for each case that was refused."""
     predictions, refusals, titles = [], [], titles or Titles(cases)
-    replies = answerer.answer(map(labelled_part, cases))
+    # Where questions sway each other, those with no label are asked too, as they are in a live request.
+    asks_all = isinstance(answerer, Local) and answerer.decider.default.format.questions_interact
+    replies = answerer.answer(cases if asks_all else map(labelled_part, cases))
     results = tqdm(zip(cases, replies, strict=True), f"Asking {answerer.name}", len(cases), unit="case")
     for case, answers in results:
         if isinstance(answers, TurnoutError):
@@ -120,6 +124,8 @@ def predict(
             refusals.append(f"case {case.id!r}: the reply has no usable probabilities ({error!r})")
     if not predictions:
         raise TurnoutError(f"{answerer.name} answered none of the cases. The first was {refusals[0]}")
+    if asks_all:
+        predictions = [replace(p, asked_in=QuestionSet.of(p.case.questions)) for p in predictions]
     return predictions, refusals
 
 
