@@ -116,7 +116,8 @@ class Answering:
         self.start_round(next_round)
 
     def _decision(self) -> Decision:
-        return Decision(self.served.name, self.masked.restore_answers(self._answers), self.tokens)
+        answers = self.served.calibrator.hold_together(self.masked.request.questions, self._answers)
+        return Decision(self.served.name, self.masked.restore_answers(answers), self.tokens)
 
 
 def _cancel(only_job: list[Future[Any]], _: Future[Decision]) -> None:

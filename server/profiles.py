@@ -8,6 +8,7 @@ from typing import Self
 from pydantic import BaseModel
 
 from turnout.heads.calibration.calibrator import Calibration, Calibrator, Judge, QuestionFit, ThresholdFit
+from turnout.heads.calibration.joint import JointPromise, JointThreshold
 from turnout.heads.calibration.keys import digest
 from turnout.heads.questions import Question
 
@@ -27,6 +28,20 @@ class Promise(BaseModel):
     max_error: float
     judged_by: Judge
     misses: list[MissLimit]
+    # The promise in words, if the threshold was chosen together with others. Audits cannot test such a promise.
+    joint: str | None = None
+
+    @classmethod
+    def of_joint(cls, promise: JointPromise, threshold: JointThreshold, after_error: bool = False) -> Self:
+        return cls(
+            after_error=after_error,
+            threshold=threshold.threshold_for(after_error),
+            labels=promise.samples,
+            max_error=1.0,
+            judged_by="opinions",
+            misses=[],
+            joint=promise.in_words(),
+        )
 
     @classmethod
     def of(cls, calibration: Calibration, fit: QuestionFit, part: ThresholdFit) -> Self:
@@ -67,12 +82,18 @@ class ProfiledDecider:
                 promises.setdefault(fit.name, []).append(promise)
                 cutoffs = [(miss.outcome, miss.max_miss, miss.cutoff) for miss in part.misses]
                 identity.append([fit.name, fit.key, part.temperature, part.threshold, promise.max_error, cutoffs])
+            if joint := calibration.joint:
+                identity.append(joint.model_dump(mode="json"))
+                for each in joint.questions:
+                    promises[each.name] = [Promise.of_joint(joint.promise, each, moment) for moment in (False, True)]
         profile = Profile(key=digest(json.dumps(identity))[:12], name=name, description=description, promises=promises)
         return cls(profile, calibrator)
 
     def promise_for(self, name: str, question: Question, after_error: bool | None) -> tuple[str, Promise] | None:
         """The name that the question was calibrated under, and the promise that covers it in such a state."""
-        calibration = self.calibrator.calibration
+        calibration, joint = self.calibrator.calibration, self.calibrator.joint
+        if joint and (threshold := self.calibrator.joint_threshold_of(name, question)):
+            return threshold.name, Promise.of_joint(joint.promise, threshold, bool(after_error))
         if not calibration or not (fit := self.calibrator.fit_of(name, question)):
             return None
         return fit.name, Promise.of(calibration, fit, fit.parts(after_error)[0])
@@ -82,7 +103,8 @@ class ProfiledDecider:
         if not self.profile.promises:
             return {}
         others = {name: question for name, question in questions.items() if name not in self.profile.promises}
-        return {name: fit.name for name, question in others.items() if (fit := self.calibrator.fit_of(name, question))}
+        covering = {name: self.promise_for(name, question, None) for name, question in others.items()}
+        return {name: found[0] for name, found in covering.items() if found}
 
 
 def _parts(calibration: Calibration) -> Iterator[tuple[QuestionFit, ThresholdFit]]:

@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 
 from turnout.heads.answers import Outcome
 from turnout.heads.calibration.guard import Guard, words_by_field
+from turnout.heads.calibration.joint import JointThreshold, JointThresholds
 from turnout.heads.calibration.keys import question_key
 from turnout.heads.calibration.limits import Limits
 from turnout.heads.calibration.question_set import QuestionSet
@@ -34,6 +35,9 @@ class Reason(StrEnum):
     TOO_FEW_LABELS = "too_few_labels"
     BELOW_THRESHOLD = "below_threshold"
     POSSIBLE_MISS = "possible_miss"
+    # Only under joint thresholds:
+    KEPT_FOR_TEACHER = "kept_for_teacher"
+    OTHER_ANSWER_DEFERRED = "other_answer_deferred"
     PROMISE_BROKEN = "promise_broken"  # Only from a server, whose audits showed it.
     # Only in fallback mode:
     NOT_CALIBRATED = "not_calibrated"
@@ -54,7 +58,7 @@ Judge = Literal["outcomes", "opinions"]
 
 
 def _is_absent(value: Any) -> bool:
-    """A field of format 3 is not written unless it is set. An older file then keeps its text, and so its digest."""
+    """A field of format 3 or 4 is written only if it is set. An older file then keeps its text, and so its digest."""
     return value in (None, [], {})
 
 
@@ -137,15 +141,22 @@ class Calibration(Schema):
     temperatures: dict[str, float]  # By type, for questions with no fit of their own.
     questions: list[QuestionFit]
     guards: list[Guard] = Field(default_factory=list)
+    joint: JointThresholds | None = Field(default=None, exclude_if=_is_absent)  # (4)
 
     @property
     def limits(self) -> Limits:
         """`limits.of(fit.name)` has one question's `max_error`, and its `max_miss` by outcome."""
         return Limits(self.max_error, self.max_error_by_question, self.max_miss)
 
+    def with_joint(self, joint: JointThresholds | None) -> Self:
+        """These take the place of any earlier joint thresholds. Questions that they do not name keep their own."""
+        return self.model_copy(update={"joint": joint, "format_version": 4})
+
     @model_validator(mode="after")
     def _has_each_guard(self) -> Self:
-        if any(fit.guard not in (None, *range(len(self.guards))) for fit in self.questions):
+        named = [fit.guard for fit in self.questions]
+        named += [each.tried.guard for each in self.joint.questions if each.tried] if self.joint else []
+        if any(guard not in (None, *range(len(self.guards))) for guard in named):
             raise ValueError("a question names a guard that is not in the file")
         return self
 
@@ -198,6 +209,9 @@ class Calibrator:
         self._fits: dict[str, list[QuestionFit]] = defaultdict(list)
         fitted_to = calibration and (calibration.weights, calibration.quantisation)
         self.applies = fitted_to == (weights, quantisation)
+        self.joint = calibration.joint if calibration and self.applies else None
+        if self.joint:
+            self.names |= {each.name for each in self.joint.questions}
         if calibration and self.applies:
             for fit in calibration.questions:
                 self._fits[fit.key].append(fit)
@@ -215,7 +229,64 @@ class Calibrator:
         return outcome.answer(question, temperature) | verdict
 
     def judge(self, name: str, question: Question, state: StateFacts, outcome: Outcome) -> tuple[float, Reason | None]:
-        """The temperature to answer with, and why the answer is not accepted, if it is not."""
+        """The temperature to answer with, and why the answer is not accepted, if it is not.
+
+        Under joint thresholds, `hold_together` has the last word, once all the request's answers are in.
+        """
+        temperature, reason = self._judge_by_own_fit(name, question, state, outcome)
+        if joint := self.joint_threshold_of(name, question):
+            reason = self._joint_objection(joint, name, question, state, outcome, temperature)
+        return temperature, reason
+
+    def hold_together(self, questions: Mapping[str, Question], answers: dict[str, Any]) -> dict[str, Any]:
+        """One request's answers, where none under the joint thresholds is accepted unless all of those are."""
+        if self.joint is None or len(answers) == 1:
+            return answers
+        held = [name for name, question in questions.items() if self.joint_threshold_of(name, question)]
+        if all(answers[name]["x_accept"] for name in held):
+            return answers
+        deferred = {"x_accept": False, "x_reason": Reason.OTHER_ANSWER_DEFERRED.value}
+        return answers | {name: answers[name] | deferred for name in held if answers[name]["x_accept"]}
+
+    def joint_threshold_of(self, name: str, question: Question) -> JointThreshold | None:
+        if self.joint is None:
+            return None
+        fit = self.fit_of(name, question)
+        return self.joint.find(name, question, fit.name if fit else None)
+
+    def _joint_objection(
+        self,
+        joint: JointThreshold,
+        name: str,
+        question: Question,
+        state: StateFacts,
+        outcome: Outcome,
+        temperature: float,
+    ) -> Reason | None:
+        assert self.calibration is not None
+        if joint.tried is None:
+            fit, reason = self._find_fit(name, question)
+            if fit is None or reason:
+                return reason
+            guard = fit.guard
+        else:
+            listed, guard = OptionList.of(question), joint.tried.guard
+            if not joint.tried.has_options(listed):
+                return Reason.UNKNOWN_OPTION
+            if not joint.tried.has_list(listed):
+                return Reason.UNKNOWN_OPTION_LIST
+        threshold = joint.threshold_for(state.after_error)
+        if threshold is None:
+            return Reason.TOO_FEW_LABELS
+        if guard is not None and not state.is_familiar_to(self.calibration.guards[guard]):
+            return Reason.UNFAMILIAR_STATE
+        if joint.kept_outcomes and question.outcomes[int(outcome.logits.argmax())] in joint.kept_outcomes:
+            return Reason.KEPT_FOR_TEACHER
+        return None if outcome.certainty(temperature) >= threshold else Reason.BELOW_THRESHOLD
+
+    def _judge_by_own_fit(
+        self, name: str, question: Question, state: StateFacts, outcome: Outcome
+    ) -> tuple[float, Reason | None]:
         if self.calibration is None or not self.applies:
             return 1.0, Reason.STALE_CALIBRATION
         fit, reason = self._find_fit(name, question, state)

@@ -32,6 +32,8 @@ REASONS: dict[str, str] = {
     Reason.UNKNOWN_OPTION_LIST: "this list of options was not calibrated",
     Reason.UNKNOWN_QUESTION_SET: "it was calibrated beside other questions",
     Reason.STALE_CALIBRATION: "the calibration is for other weights",
+    Reason.KEPT_FOR_TEACHER: "that answer is always left to the teacher",
+    Reason.OTHER_ANSWER_DEFERRED: "another answer in the request was not accepted",
     Reason.PROMISE_BROKEN: "audits showed its promise to be broken",
 }
 
@@ -61,7 +63,7 @@ class Readiness:
             "promises": list(dict.fromkeys(_in_words(promise) for promise in promises)),
             "missing": missing,
             "drift": warnings,
-            "allowed_disagreement": self._allowed if promises else None,
+            "allowed_disagreement": self._allowed if promises and not promises[0].joint else None,
             "accepted": Share(cleared["asked"], every["asked"]),
             # These stay apart, since in fallback mode the upstream sees all of one kind and few of the other.
             "disagreed_when_accepted": self._audits,
@@ -108,7 +110,7 @@ class Readiness:
         elif not self.totals.cleared["asked"]:
             reason, _ = self.totals.asked_by_reason.most_common(1)[0]
             yield f"Accepted answers. It has had none, mostly for this reason: {REASONS.get(reason, reason)}. {RETRAIN}"
-        else:
+        elif not self._promises[0].joint:
             yield from self._missing_evidence()
 
     def _why_no_threshold(self) -> str:
@@ -117,6 +119,8 @@ class Readiness:
             return f"A threshold. This decider has no calibration that applies, so it accepts nothing. {RETRAIN}"
         if not fits:
             return f"A threshold. This question was not among the decider's cases. {RETRAIN}"
+        if fits[0].joint:
+            return "A threshold. The decider's joint thresholds accept no answer to this question."
         fit = max(fits, key=lambda promise: promise.labels)
         every, needed = self.totals.every, labels_needed(fit.max_error)
         on_hand = f"This recording has {every['compared']:,} upstream answers and {every['fair_labels']:,} outcomes."
@@ -170,6 +174,8 @@ def _warnings(drift: Drift, allowed: float) -> Iterator[str]:
 
 
 def _in_words(promise: Promise) -> str:
+    if promise.joint:
+        return f"{promise.joint} Audits cannot test this promise, so they never suspend the question."
     errs = "differ from the upstream's" if promise.judged_by == "opinions" else "are wrong"
     start = "After an error, at" if promise.after_error else "At"
     sentences = [f"{start} most {_percent(promise.max_error)} of accepted answers {errs}."]

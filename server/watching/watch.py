@@ -104,7 +104,7 @@ class Watch:
                 self._watches[key] = QuestionWatch()
             watch = self._watches[key]
             watch.evidence.windows.add(verdict)
-            if promise:
+            if promise and not promise.joint:
                 watch.test(verdict, promise, is_in_fair_sample)
             self._unsaved.add(key)
             if not watch.is_suspended or key in self._suspended:

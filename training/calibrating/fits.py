@@ -80,7 +80,12 @@ def fit(
             if titled[0].asked_in:
                 advice += " This model reads all the questions together, so always ask the same ones, in one order."
             notes.append(Finding(title, text, advice=advice))
-    if earlier and _is_same_decider(earlier, blank) and _is_from_fallback(predictions, earlier):
+    if earlier and earlier.joint:
+        command = "turnout trial" if earlier.joint.promise.kind == "trial" else "turnout calibrate --policy"
+        notes.append(
+            Finding("", f"The thresholds from `{command}` are not kept, nor their promise. Run it again for that.")
+        )
+    elif earlier and _is_same_decider(earlier, blank) and _is_from_fallback(predictions, earlier):
         fitted = _keeping_earlier(fitted, earlier, blank, predictions, guards)
     return _assembled(blank, fitted), [finding for each in fitted for finding in each.findings] + notes
 

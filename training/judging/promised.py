@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from turnout.heads.calibration.calibrator import Calibration, QuestionFit, ThresholdFit
+from turnout.heads.calibration.calibrator import Calibration, Calibrator, QuestionFit, ThresholdFit
 from turnout.heads.calibration.keys import question_key
 from turnout.training.judging.metrics import weighted_mean
 from turnout.training.judging.predictions import Prediction, sample_of
@@ -17,7 +17,8 @@ OTHER_MAX_ERRORS = (0.01, 0.02, 0.05, 0.1, 0.2)
 def promises_of(predictions: Sequence[Prediction], calibration: Calibration | None) -> dict[str, Any]:
     """`calibration` is None for a decider that has none, and for one behind a URL, which does not tell its promise."""
     promises = []
-    if calibration:
+    joint_promise = _joint_promise(predictions[0], calibration) if calibration else None
+    if calibration and not joint_promise:
         fits = _fits_for(predictions, calibration)
         for number, fit in enumerate(fits, 1):
             lists = f"for its lists of options, part {number} of {len(fits)}" if len(fits) > 1 else ""
@@ -36,6 +37,7 @@ def promises_of(predictions: Sequence[Prediction], calibration: Calibration | No
     return {
         "name": predictions[0].name,
         "promises": promises,
+        "joint_promise": joint_promise,
         "max_error": limit,
         "promise_broken": bool(limit and accepted and is_testable and contradicts(errors, limit)),
         # Each threshold, with the share of these answers that is certain enough for it.
@@ -53,6 +55,14 @@ def promise(part: ThresholdFit, question_max_error: float, where: str) -> dict[s
         "labels": part.labels,
         "max_miss": {miss.outcome: miss.max_miss for miss in part.misses},
     }
+
+
+def _joint_promise(prediction: Prediction, calibration: Calibration) -> str | None:
+    """In words, if the question's threshold was chosen together with others. Labelled answers cannot test it."""
+    calibrator = Calibrator(calibration, calibration.weights, calibration.quantisation)
+    if calibration.joint and calibrator.joint_threshold_of(prediction.name, prediction.question):
+        return calibration.joint.promise.in_words()
+    return None
 
 
 def _fits_for(predictions: Sequence[Prediction], calibration: Calibration) -> list[QuestionFit]:

@@ -34,6 +34,7 @@ def verdict(result: Result, title: str) -> Verdict:
     paragraphs = [
         _quality(figures, result["opinions_only"]),
         *map(_promise, question["promises"]),
+        *filter(None, [question.get("joint_promise")]),
         *warnings_of_misses(question),
         *question.get("remarks", ()),
     ]
