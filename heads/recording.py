@@ -92,6 +92,10 @@ MIGRATIONS = {
         *_QUEUE_OF_UNCOUNTED_REQUESTS,
         *_COUNTS,
     ),
+    4: (
+        # The settings with which the server built the state, if the request was an agent's step.
+        "ALTER TABLE requests ADD COLUMN agent_state TEXT",
+    ),
 }
 FORMAT_VERSION = max(MIGRATIONS)
 

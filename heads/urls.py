@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 TYPESAFE_ROUTE = "/v1/systemone"
+AGENT_STEP_ROUTE = "/v1/agent/step"  # Our own. What it asks of an upstream goes to TYPESAFE_ROUTE.
 # Each route, with the name of the dialect that is spoken there.
 DIALECT_BY_ROUTE = {
     TYPESAFE_ROUTE: "typesafe",

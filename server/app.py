@@ -18,7 +18,7 @@ from turnout.server.listening.capacity import Intake
 from turnout.server.openapi import document_requests
 from turnout.server.options import ServerOptions
 from turnout.server.replies import refusal_response
-from turnout.server.routes import console, decisions, feedback, information
+from turnout.server.routes import agent, console, decisions, feedback, information
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ def create_app(decider: Decider, options: ServerOptions) -> FastAPI:
     if not (options.keys or options.allow_no_key):
         app.add_middleware(_loopback_names_only)
     decisions.add_routes(app, service, intake)  # First, since routes are tried in order.
+    agent.add_routes(app, service, intake)
     feedback.add_routes(app, service, intake)
     information.add_routes(app, service)
     console.add_routes(app, service, intake)

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from turnout.heads.answers import Decision
+from turnout.heads.cases import AgentStateSettings
 from turnout.heads.errors import TooManyTokens, TurnoutError
 from turnout.server.dialects import ApiCall
 from turnout.server.dialects.remarks import repeated_key
@@ -32,6 +33,7 @@ class Exchange:
     raw: bytes = b""  # The body as it came, which may be compressed.
     unpacked_bytes: int = 0  # Known once it is parsed.
     call: ApiCall | None = None  # None until it is parsed, and for a request that we cannot read.
+    agent_state: AgentStateSettings | None = None  # How this server built the state, if it is an agent's step.
     decider: ProfiledDecider | None = None  # The one that the request is for. Known once it is read.
     decision: Decision | None = None  # The local model's answers.
     opinions: dict[str, dict[str, Any]] = field(default_factory=dict)  # The upstream's answers, in our words.

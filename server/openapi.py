@@ -2,7 +2,9 @@
 
 from fastapi import FastAPI
 
+from turnout.heads.urls import AGENT_STEP_ROUTE
 from turnout.server.dialects import ROUTES
+from turnout.server.dialects.agent import AgentStepCall
 from turnout.server.recording.feedback import Feedback
 
 FEEDBACK_EXAMPLE = {"request_id": "the x-request-id of a recorded request", "labels": {"refund": True}}
@@ -17,6 +19,7 @@ def document_requests(app: FastAPI) -> None:
     )
     document["security"] = [{"key": []}, {}]
     bodies = {path: (dialect.schema, dialect.example) for path, dialect in ROUTES.items()}
+    bodies[AGENT_STEP_ROUTE] = (AgentStepCall.schema, AgentStepCall.example)
     bodies["/v1/feedback"] = (Feedback, FEEDBACK_EXAMPLE)
     for path, (model, example) in bodies.items():
         schema = model.model_json_schema(ref_template="#/components/schemas/{model}")

@@ -32,7 +32,7 @@ class BaseName(Schema):
 
 
 class Manifest(Schema):
-    format_version: Literal[1, 2, 3, 4]  # 2 adds a published decider as the base; 3 and 4 add the fields marked so.
+    format_version: Literal[1, 2, 3, 4, 5]  # 2 adds a published decider as the base; later ones add the fields marked.
     head: Head
     base: BaseName
     base_rules: BaseRules = 1  # (3) Among other things, which of the base's temperatures the folder was built on.
@@ -44,11 +44,12 @@ class Manifest(Schema):
     agent_state: AgentStateSettings | None = None  # (4) How its cases' states were built, if they are an agent's.
     questions: dict[str, Question] | None = None  # (4) Those that its cases all asked alike, by name.
     text_columns: list[str] | None = None  # (4) Those that its cases' states came from, if they are a table's.
+    step_questions: dict[str, Question] | None = None  # (5) Those that an agent's steps all asked alike, by name.
 
     @classmethod
     def on(cls, base: BaseCheckpoint, base_rules: BaseRules = CURRENT_RULES, **fields: Any) -> "Manifest":
         name = BaseName(name=base.source.name, revision=base.source.revision, digest=base.digest)
-        return cls(format_version=4, base=name, base_rules=base_rules, **fields)
+        return cls(format_version=5, base=name, base_rules=base_rules, **fields)
 
 
 def read_json(path: Path, *schemas: type[M]) -> M:

@@ -22,9 +22,9 @@ REQUESTS_SHARE = 0.95  # Of the size cap. The rest is kept for the outcomes of w
 
 ADD_REQUEST = """
     INSERT INTO requests (id, upstream_id, time, dialect, session, request, model, answers, upstream_model,
-                          upstream_answers, chances, masked, decider, calibrated_as, upstream_tokens)
+                          upstream_answers, chances, masked, decider, calibrated_as, upstream_tokens, agent_state)
     VALUES (:id, :upstream_id, :time, :dialect, :session, :request, :model, :answers, :upstream_model,
-            :upstream_answers, :chances, 1, :decider, :calibrated_as, :upstream_tokens)"""
+            :upstream_answers, :chances, 1, :decider, :calibrated_as, :upstream_tokens, :agent_state)"""
 ADD_LATE_ANSWERS = """
     UPDATE requests SET model = :model, answers = :answers, upstream_id = :upstream_id,
                         upstream_model = :upstream_model, upstream_answers = :upstream_answers,

@@ -36,6 +36,7 @@ class PendingWrite:
             "session": session if isinstance(session, str) else None,
             "request": _as_json(call.request),
             "chances": to_json(chances).decode(),
+            "agent_state": exchange.agent_state.model_dump_json() if exchange.agent_state else None,
         }
         return cls._with_answers(exchange, call, columns, is_new=True)
 

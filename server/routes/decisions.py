@@ -13,14 +13,16 @@ from fastapi.routing import APIRoute
 from turnout.heads.errors import InvalidRequest, Problem, TurnoutError
 from turnout.server.answering.service import Service
 from turnout.server.dialects import ROUTES, ApiCall, typesafe
+from turnout.server.dialects.agent import AgentStepCall
 from turnout.server.errors import Disconnected
 from turnout.server.exchange import Exchange, Reply
 from turnout.server.intake.access import check_key
-from turnout.server.listening.capacity import Intake
+from turnout.server.listening.capacity import Intake, Upload
 from turnout.server.replies import refusal, response
 
 log = logging.getLogger(__name__)
 
+BodyReader = Callable[[Exchange, Upload], Awaitable[None]]  # What is done to a body before the service gets it.
 TYPESAFE_REPLIES: dict[int | str, dict[str, Any]] = {
     200: {"model": typesafe.SystemOneReply},
     "default": {"model": typesafe.ErrorReply},
@@ -36,18 +38,24 @@ class DirectRoute(APIRoute):
 
 def add_routes(app: FastAPI, service: Service, intake: Intake) -> None:
     for path, dialect in ROUTES.items():
-        app.router.add_api_route(
-            path,
-            _decision_route(service, intake, path, dialect),
-            methods=["POST"],
-            name=dialect.name,
-            responses=TYPESAFE_REPLIES if dialect is typesafe.TypeSafeCall else None,
-            route_class_override=DirectRoute,
-        )
+        add_decision_route(app, service, intake, path, dialect, intake.parse_if_large)
+
+
+def add_decision_route(
+    app: FastAPI, service: Service, intake: Intake, path: str, dialect: type[ApiCall], read_body: BodyReader
+) -> None:
+    app.router.add_api_route(
+        path,
+        _decision_route(service, intake, path, dialect, read_body),
+        methods=["POST"],
+        name=dialect.name,
+        responses=TYPESAFE_REPLIES if dialect in (typesafe.TypeSafeCall, AgentStepCall) else None,
+        route_class_override=DirectRoute,
+    )
 
 
 def _decision_route(
-    service: Service, intake: Intake, path: str, dialect: type[ApiCall]
+    service: Service, intake: Intake, path: str, dialect: type[ApiCall], read_body: BodyReader
 ) -> Callable[[Request], Awaitable[Response]]:
     logged_remarks: set[str] = set()
 
@@ -58,7 +66,7 @@ def _decision_route(
             check_key(request.headers, service.options.keys)
             async with intake.admit(request) as upload:
                 exchange.raw = upload.raw
-                await intake.parse_if_large(exchange, upload)
+                await read_body(exchange, upload)
                 reply = await _unless_abandoned(service.answer(exchange), request)
         except Exception as error:
             if not isinstance(error, TurnoutError):

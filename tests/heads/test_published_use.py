@@ -85,7 +85,7 @@ def test_training_goes_on_from_a_published_decider_in_its_own_prompt(tmp_path, k
         for each in evaluate_each([str(base), str(mine)], cases, {}, dtype="float32", device="cpu", calibrated=False)
     )
     assert after["slices"]["all"]["log_loss"] < 0.95 * before["slices"]["all"]["log_loss"]
-    assert json.loads((mine / "turnout.json").read_text())["format_version"] == 4
+    assert json.loads((mine / "turnout.json").read_text())["format_version"] == 5
     with Decider(mine, dtype="float32") as merged, Decider(base, adapters={"mine": mine}, dtype="float32") as both:
         paths = [[s.path() for r in served.format.render(case) for s in r.segments] for served in both.served.values()]
         assert paths[0] == paths[1]

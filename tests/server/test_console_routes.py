@@ -148,12 +148,12 @@ def test_a_try_goes_neither_upstream_nor_into_the_recording(local, tmp_path):
     assert not sent and not query(tmp_path / "db", "SELECT * FROM requests")
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_earlier_releases_recording_opens_whole(local, tmp_path, version):
     path = Path(shutil.copy(STORED / f"recording-v{version}" / "recording.db", tmp_path))
     rows, cases = query(path, "SELECT * FROM requests"), list(Import(paths=[path]).cases())
     with console_of(local, record=path) as console:
-        _, *earlier = console.read("overview")["deciders"]
+        earlier = console.read("overview")["deciders"]
         overviews = [console.read("overview", decider=each["key"]) for each in earlier]
     assert sum(overview["savings"]["requests"] for overview in overviews) == len(rows)
     fair_labels = sum(question["fair_labels"] for overview in overviews for question in overview["questions"])
@@ -161,8 +161,9 @@ def test_an_earlier_releases_recording_opens_whole(local, tmp_path, version):
     assert query(path, "PRAGMA user_version") == [(FORMAT_VERSION,)]
     assert [row[: len(rows[0])] for row in query(path, "SELECT * FROM requests")] == rows
     assert list(Import(paths=[path]).cases()) == cases
-    if version == 2:  # Turnout 0.3.0 recorded it in shadow mode and then in fallback mode, and imported it.
-        assert cases == [json.loads(line) for line in (STORED / "recording-v2/cases.jsonl").read_text().splitlines()]
+    if version > 1:  # Its release recorded it in shadow mode and then in fallback mode, and imported it.
+        cases_then = (STORED / f"recording-v{version}/cases.jsonl").read_text()
+        assert cases == [json.loads(line) for line in cases_then.splitlines()]
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,8 +1,9 @@
-"""What a decider keeps of its cases, so that `turnout decide` can answer a table with nothing more."""
+"""What a decider keeps of its cases, so that it can answer a table or an agent's step with nothing more."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from turnout.heads.calibration.repertoire import Repertoire
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint.folder import Manifest
 from turnout.heads.questions import Question
@@ -12,19 +13,24 @@ from turnout.training.cases.truth import group_key, truths
 
 def with_table_settings(manifest: Manifest, cases: Sequence[Case], earlier: Manifest | None = None) -> Manifest:
     """`earlier` is the manifest of a decider that is being calibrated again. What `cases` do not settle stays."""
-    repertoire, text_columns = manifest.repertoire, _commonest_text_columns(cases)
+    text_columns = _commonest_text_columns(cases)
+    step_questions = _fixed_questions(list(filter(_is_agents_step, cases)), manifest.repertoire)
     if text_columns:  # A question that was asked only of another kind of state does not suit such a table.
         fields = text_columns if len(text_columns) > 1 else None
         cases = [case for case in cases if _fields_of(case) == fields]
     else:  # An agent's steps are no rows of a table.
-        cases = [case for case in cases if not (case.imported_with and case.imported_with.agent_state)]
-    questions = {
-        name: each for name, each in _fixed_questions(cases).items() if not repertoire or repertoire.knows(each)
-    }
+        cases = [case for case in cases if not _is_agents_step(case)]
+    questions = _fixed_questions(cases, manifest.repertoire)
     if earlier:
         questions = (earlier.questions or {}) | questions
         text_columns = text_columns or earlier.text_columns
-    return manifest.model_copy(update={"questions": questions or None, "text_columns": text_columns})
+        step_questions = (earlier.step_questions or {}) | step_questions
+    kept = {"questions": questions or None, "text_columns": text_columns, "step_questions": step_questions or None}
+    return manifest.model_copy(update=kept)
+
+
+def _is_agents_step(case: Case) -> bool:
+    return bool(case.imported_with and case.imported_with.agent_state)
 
 
 def _fields_of(case: Case) -> list[str] | None:
@@ -34,7 +40,7 @@ def _fields_of(case: Case) -> list[str] | None:
     return list(case.state) if isinstance(case.state, dict) and not is_one_column else None
 
 
-def _fixed_questions(cases: Sequence[Case]) -> dict[str, Question]:
+def _fixed_questions(cases: Sequence[Case], repertoire: Repertoire | None) -> dict[str, Question]:
     """Those that every case asks alike. One that few groups have is left out, since it may quote a user's text."""
     questions: dict[str, Question] = {}
     varying: set[str] = set()
@@ -49,7 +55,9 @@ def _fixed_questions(cases: Sequence[Case]) -> dict[str, Question]:
     return {
         name: question
         for name, question in questions.items()
-        if name not in varying and len(groups[name]) >= RECURRING_GROUPS
+        if name not in varying
+        and len(groups[name]) >= RECURRING_GROUPS
+        and (not repertoire or repertoire.knows(question))
     }
 
 

@@ -29,6 +29,8 @@ __all__ = ["ROLES", "arguments_text", "decoded", "messages", "text_of", "tools"]
 
 NOT_UNDERSTOOD = "steps whose reply was not understood"
 NO_RESULTS = "stretches of calls and a reply with no results between them, whose steps cannot be told apart"
+# What reading a record of the wrong shape raises.
+MALFORMED = (KeyError, IndexError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
 
 # By a role's or a class's name in lower case, without separators or a final "message".
 ROLES: dict[str, Any] = {
@@ -64,6 +66,13 @@ class UnknownRole(KeyError):
     def __init__(self, role: str) -> None:
         super().__init__(f"role {role}")
         self.role = role
+
+
+def why_unreadable(error: Exception) -> str:
+    """For one of MALFORMED."""
+    if isinstance(error, UnknownRole):
+        return f"a message has the role {error.role[:30]!r}; rename it to user, assistant, tool or system"
+    return f"{str(error)[:30]} is missing or unknown" if isinstance(error, KeyError) else "a field has the wrong type"
 
 
 def messages(items: Iterable[Any]) -> list[Message]:

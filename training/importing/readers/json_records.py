@@ -12,13 +12,13 @@ from pydantic_core import from_json
 from turnout.heads.errors import TurnoutError
 from turnout.heads.textfiles import check_is_file, lines, open_text
 from turnout.training.episodes import chat
+from turnout.training.episodes.chat import MALFORMED
 from turnout.training.importing.readers.trace_rows import trace_rows
 from turnout.training.importing.summary import Skips
 
 Record = tuple[str, Any]  # Its place in the file, for messages, and its value.
 
 # What reading a record of the wrong shape raises.
-MALFORMED = (KeyError, IndexError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
 START_OF_DOCUMENT = re.compile(r"^\{|^\[\s{0,80}[{\[]|(?<=^\})\{", re.MULTILINE)
 
 
@@ -40,13 +40,7 @@ def skip_if_malformed(place: str, skips: Skips) -> Iterator[None]:
     try:
         yield
     except MALFORMED as error:
-        skips.add(f"records that cannot be read ({_cause_of(error)})", place)
-
-
-def _cause_of(error: Exception) -> str:
-    if isinstance(error, chat.UnknownRole):
-        return f"a message has the role {error.role[:30]!r}; rename it to user, assistant, tool or system"
-    return f"{str(error)[:30]} is missing or unknown" if isinstance(error, KeyError) else "a field has the wrong type"
+        skips.add(f"records that cannot be read ({chat.why_unreadable(error)})", place)
 
 
 def _json_lines(path: Path, skips: Skips) -> Iterator[Record]:

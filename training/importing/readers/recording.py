@@ -16,7 +16,7 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic_core import from_json
 
-from turnout.heads.cases import ImportSettings, Label
+from turnout.heads.cases import AgentStateSettings, ImportSettings, Label
 from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import MalformedAnswer, Question
 from turnout.heads.recording import LabelSource, open_to_read, read_version
@@ -28,10 +28,13 @@ NAME = "recording"
 QUESTIONS: TypeAdapter[dict[str, Question]] = TypeAdapter(dict[str, Question])
 # Importing never writes to a recording, so an older one is read as it would be after its migration.
 REQUESTS = "(SELECT rowid AS position, * FROM requests)"
-REQUESTS_OF_VERSION_1 = "(SELECT rowid AS position, *, NULL AS chances, 0 AS masked FROM requests)"
+OLDER_REQUESTS = {
+    1: "(SELECT rowid AS position, *, NULL AS chances, 0 AS masked, NULL AS agent_state FROM requests)",
+    **dict.fromkeys([2, 3], "(SELECT rowid AS position, *, NULL AS agent_state FROM requests)"),
+}
 OUTCOMES_BEFORE_VERSION_3 = "(SELECT *, 'feedback' AS source FROM outcomes)"
 ROWS = """
-    SELECT id, session, request, upstream_answers, chances, masked,
+    SELECT id, session, request, upstream_answers, chances, masked, agent_state,
            (SELECT json_group_array(json_array(question, label, source)) FROM {outcomes} WHERE request_id = id)
     FROM {requests} ORDER BY position"""
 ROWS_WITHOUT_CHANCES = """
@@ -49,6 +52,7 @@ class RecordedRequest:
     upstream_answers: dict[str, Json]
     chances: dict[str, float]  # By question, of going upstream.
     masked: bool
+    agent_state: AgentStateSettings | None
     outcomes: dict[str, str | None]
     picked: dict[str, str | None]
 
@@ -83,7 +87,7 @@ class RecordingReader:
             with closing(open_to_read(self.path)) as database:
                 version = read_version(database, self.path)
                 tables = {
-                    "requests": REQUESTS_OF_VERSION_1 if version == 1 else REQUESTS,
+                    "requests": OLDER_REQUESTS.get(version, REQUESTS),
                     "outcomes": OUTCOMES_BEFORE_VERSION_3 if version < 3 else "outcomes",
                 }
                 for reason, count in database.execute("SELECT reason, count FROM lost"):
@@ -91,7 +95,8 @@ class RecordingReader:
                         f"requests that the server could not record ({reason})", str(self.path), count
                     )
                 inferred = self._infer_chances(database.execute(ROWS_WITHOUT_CHANCES.format(**tables)))
-                for id_, session, request, theirs, chances, masked, outcomes in database.execute(ROWS.format(**tables)):
+                rows = database.execute(ROWS.format(**tables))
+                for id_, session, request, theirs, chances, masked, agent_state, outcomes in rows:
                     labels = json.loads(outcomes)
                     yield RecordedRequest(
                         id=id_,
@@ -100,6 +105,7 @@ class RecordingReader:
                         upstream_answers=from_json(theirs or "{}"),
                         chances=from_json(chances) if chances else inferred.get(id_, {}),
                         masked=bool(masked),
+                        agent_state=AgentStateSettings.model_validate_json(agent_state) if agent_state else None,
                         outcomes={name: label for name, label, source in labels if source != LabelSource.PICKED},
                         picked={name: label for name, label, source in labels if source == LabelSource.PICKED},
                     )
@@ -140,7 +146,8 @@ class RecordingReader:
             )
         shared = _group(row.request["state"], row.session, self.group_by, place)
         if row.masked:
-            shared["imported_with"] = ImportSettings(mask_secrets=True).model_dump(exclude_none=True)
+            settings = ImportSettings(mask_secrets=True, agent_state=row.agent_state)
+            shared["imported_with"] = settings.model_dump(exclude_none=True)
         if row.outcomes:
             yield self._case_of_outcomes(row, questions, opinions) | shared
         if row.picked:
