@@ -44,7 +44,7 @@ class NoImages:
     reason: str = "it has no vision tower."
 
     def refusal(self) -> BadRequest:
-        return BadRequest(f"Images are not supported by this model: {self.reason}")
+        return BadRequest(f"For this model, images are not supported: {self.reason}")
 
 
 NO_TOWER = NoImages()
