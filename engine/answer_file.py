@@ -20,6 +20,7 @@ from turnout.engine.decider import Decider
 from turnout.heads.case_files import read_cases
 from turnout.heads.cases import Case
 from turnout.heads.errors import BadRequest, InvalidRequest, NotFinite, TooManyTokens, TurnoutError
+from turnout.heads.images import Asset
 from turnout.heads.outputs import only_writer_of
 
 CaseSource = Callable[[], Iterator[Case]]  # Each call starts again at the first case.
@@ -159,4 +160,14 @@ def _is_torn(line: bytes) -> bool:
 def _digest(decider: Decider, case: Case) -> str:
     """Ties a line to its case and to all that decides its answer."""
     asked = to_json([decider.default.fingerprint, decider.default.max_tokens, case.id, case.state, case.questions])
+    if case.has_images:
+        asked += to_json(list(case.assets)) + b"".join(map(_digest_or_fault, case.all_assets))
     return blake2b(asked, digest_size=8).hexdigest()
+
+
+def _digest_or_fault(image: Asset) -> bytes:
+    """An image that cannot be read makes its case's line an error, and must not stop the others."""
+    try:
+        return image.digest
+    except TurnoutError as error:
+        return str(error).encode(errors="replace")

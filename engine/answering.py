@@ -40,7 +40,7 @@ class Answering:
     def __init__(self, served: Served, masked: MaskedRequest, tokens: int) -> None:
         self.served, self.masked, self.tokens = served, masked, tokens
         self.future: Future[Decision] = Future()
-        self._state = StateFacts(masked.request.state, masked.request.questions)
+        self._state = StateFacts.of(masked.request)
         self._answers: dict[str, Any] = dict.fromkeys(masked.request.questions)  # In the request's order.
         self._encodings: dict[bytes, Tensor] = {}  # By the key of the option list.
 
@@ -103,7 +103,8 @@ class Answering:
             logits = result.numpy().astype(np.float64)
             if not np.isfinite(logits).all():
                 raise NotFinite(f"The model produced NaN or infinity for questions.{name[:80]}.")
-            self._answers[name] = served.calibrator.answer(name, readout.question, self._state, logits)
+            is_foreign = not served.format.knows_image(readout, own_vectors)
+            self._answers[name] = served.calibrator.answer(name, readout.question, self._state, logits, is_foreign)
         return next_round
 
     def _end_round(self, next_round: dict[str, Readout]) -> None:

@@ -76,7 +76,8 @@ class Served:
 
     def as_in_its_cases(self, request: Request) -> MaskedRequest:
         """A decider that learned from masked cases has never seen a secret, and is not shown one now."""
-        return mask_request(request) if self._masks_secrets else MaskedRequest(request, request)
+        shown = request.with_numbered_references() if request.assets else request
+        return MaskedRequest(mask_request(shown).request if self._masks_secrets else shown, request)
 
     def unknown_questions(self, request: Request) -> list[str]:
         """The names of those that it would refuse, because its head never learned them."""

@@ -28,13 +28,14 @@ class Outcome:
     logits: Floats
     none: float | None  # The probability that no option is right, if the head has one.
     edges: Edges | None = None  # A box's. Its logits are then of missing the true box, and of hitting it.
+    is_foreign: bool = False  # Whether the head found the image unlike all that it learned from.
 
     @classmethod
-    def of(cls, question: Question, logits: Floats) -> "Outcome":
+    def of(cls, question: Question, logits: Floats, is_foreign: bool = False) -> "Outcome":
         logits, edges = question.split_logits(logits)
         if question.has_options and len(logits) > question.outcome_count:
-            return cls(logits[:-1], float(softmax(logits)[-1]))
-        return cls(logits, None, edges)
+            return cls(logits[:-1], float(softmax(logits)[-1]), is_foreign=is_foreign)
+        return cls(logits, None, edges, is_foreign)
 
     def probabilities(self, temperature: float = 1.0) -> Floats:
         return softmax(self.logits / temperature)

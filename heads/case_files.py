@@ -71,7 +71,10 @@ class CaseEncoder:
 
 
 def read_cases(path: Path) -> Iterator[Case]:
-    """Cases that share a question share one object. A case without an `id` gets its number in the file, from 1."""
+    """Cases that share a question share one object. A case without an `id` gets its number in the file, from 1.
+
+    An image's `path` starts from the file's folder. No image is opened here.
+    """
     shared = _SharedQuestions(path)
     for number, (place, data) in enumerate(json_lines(path), 1):
         if not isinstance(data, dict):
@@ -82,10 +85,14 @@ def read_cases(path: Path) -> Iterator[Case]:
             )
         fields = {"id": number} | {key: value for key, value in data.items() if value is not None}
         questions = shared.questions_of(place, data)
+        if questions and "assets" in data:  # A shared question may hold a reference, so no stand-in will do.
+            written = {name: question.model_dump(exclude_unset=True) for name, question in questions.items()}
+            fields["questions"], questions = data["questions"] | written, {}
         if not questions:
-            yield _parse_case(place, fields)
+            yield _parse_case(place, fields, path.parent)
             continue
-        case = _parse_case(place, fields | {"questions": data["questions"] | dict.fromkeys(questions, _STAND_IN)})
+        fields["questions"] = data["questions"] | dict.fromkeys(questions, _STAND_IN)
+        case = _parse_case(place, fields, path.parent)
         yield case.model_copy(update={"questions": case.questions | questions})
 
 
@@ -150,8 +157,8 @@ class _SharedQuestions:
         return self._by_key[key].question
 
 
-def _parse_case(place: str, fields: dict[str, Any]) -> Case:
+def _parse_case(place: str, fields: dict[str, Any], image_folder: Path | None = None) -> Case:
     try:
-        return parse(Case, fields)
+        return parse(Case, fields, image_folder)
     except TurnoutError as error:
         raise TurnoutError(f"{place}: {error}") from None

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -11,13 +11,15 @@ from pydantic import Field, model_validator
 
 from turnout.heads.answers import Outcome
 from turnout.heads.calibration.guard import Guard, words_by_field
+from turnout.heads.calibration.image_guard import Vectors, looks_of
 from turnout.heads.calibration.joint import JointThreshold, JointThresholds
 from turnout.heads.calibration.keys import question_key
 from turnout.heads.calibration.limits import Limits
 from turnout.heads.calibration.question_set import QuestionSet
 from turnout.heads.calibration.repertoire import Repertoire
 from turnout.heads.calibration.scope import OptionList, Scope
-from turnout.heads.questions import Floats, Question, Schema
+from turnout.heads.images import Asset
+from turnout.heads.questions import Floats, Question, Request, Schema
 
 log = logging.getLogger(__name__)
 MAX_LOGGED_REASONS = 100
@@ -43,6 +45,8 @@ class Reason(StrEnum):
     NOT_CALIBRATED = "not_calibrated"
     NO_LOCAL_ANSWER = "no_local_answer"
 
+
+FOREIGN = {"x_accept": False, "x_reason": Reason.UNFAMILIAR_STATE.value}
 
 # These come from how a program words its requests, so they will come again, and the log says so once.
 LOGGED_REASONS = {
@@ -170,11 +174,18 @@ def after_error(state: Any) -> bool | None:
 class StateFacts:
     """What calibration needs to know of one request's state. It is worked out once for all the questions."""
 
-    def __init__(self, state: Any, questions: Mapping[str, Question] | None = None) -> None:
+    def __init__(
+        self, state: Any, questions: Mapping[str, Question] | None = None, images: Sequence[Asset] = ()
+    ) -> None:
         self.state = state
+        self._images = images
         self._questions = questions or {}  # All of the request's.
         self.after_error = after_error(state)
         self._verdicts: dict[int, bool] = {}
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        return cls(request.without_references(request.state), request.questions, request.all_assets)
 
     @cached_property
     def question_set(self) -> QuestionSet:
@@ -184,9 +195,13 @@ class StateFacts:
     def _words(self) -> dict[int, list[int]]:
         return words_by_field(self.state)
 
+    @cached_property
+    def _looks(self) -> list[Vectors]:
+        return [looks_of(asset.decode()) for asset in self._images]
+
     def is_familiar_to(self, guard: Guard) -> bool:
         if id(guard) not in self._verdicts:
-            self._verdicts[id(guard)] = guard.is_familiar(self._words)
+            self._verdicts[id(guard)] = guard.is_familiar(self._words) and guard.knows_images(self._looks)
         return self._verdicts[id(guard)]
 
 
@@ -218,10 +233,13 @@ class Calibrator:
         elif calibration:
             log.warning("The calibration was fitted to other weights or another quantisation, so nothing is accepted.")
 
-    def answer(self, name: str, question: Question, state: StateFacts, logits: Floats) -> dict[str, Any]:
-        outcome = Outcome.of(question, logits)
+    def answer(
+        self, name: str, question: Question, state: StateFacts, logits: Floats, is_foreign: bool = False
+    ) -> dict[str, Any]:
+        outcome = Outcome.of(question, logits, is_foreign)
         if self.calibration is None:
-            return outcome.answer(question)
+            # A threshold is fitted on these answers, and must know which of them it would never get to accept.
+            return outcome.answer(question) | (FOREIGN if is_foreign else {})
         temperature, reason = self.judge(name, question, state, outcome)
         if reason in LOGGED_REASONS:
             self._log_once(name, LOGGED_REASONS[reason])
@@ -278,7 +296,7 @@ class Calibrator:
         threshold = joint.threshold_for(state.after_error)
         if threshold is None:
             return Reason.TOO_FEW_LABELS
-        if guard is not None and not state.is_familiar_to(self.calibration.guards[guard]):
+        if not self._is_familiar(guard, state, outcome):
             return Reason.UNFAMILIAR_STATE
         if joint.kept_outcomes and question.outcomes[int(outcome.logits.argmax())] in joint.kept_outcomes:
             return Reason.KEPT_FOR_TEACHER
@@ -297,11 +315,15 @@ class Calibrator:
         if reason is None:
             if strictest.threshold is None:
                 reason = Reason.TOO_FEW_LABELS
-            elif fit.guard is not None and not state.is_familiar_to(self.calibration.guards[fit.guard]):
+            elif not self._is_familiar(fit.guard, state, outcome):
                 reason = Reason.UNFAMILIAR_STATE
             else:
                 reason = next(filter(None, (part.objection(question, outcome) for part in parts)), None)
         return strictest.temperature, reason
+
+    def _is_familiar(self, guard: int | None, state: StateFacts, outcome: Outcome) -> bool:
+        assert self.calibration is not None
+        return not outcome.is_foreign and (guard is None or state.is_familiar_to(self.calibration.guards[guard]))
 
     def fit_of(self, name: str, question: Question) -> QuestionFit | None:
         """The fit for this wording and these options, whatever the caller has named it."""

@@ -12,18 +12,20 @@ import json
 import re
 import string
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from operator import not_
 from typing import Any, Self
 from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, Field, model_validator
 from pydantic_core import from_json
 
+from turnout.heads.calibration.image_guard import ImageGuard, Vectors
 from turnout.heads.questions import Floats, Schema
 
 Hashes = NDArray[np.uint32]
@@ -118,6 +120,9 @@ class Guard(Schema):
     empty_is_familiar: bool  # Some traffic has all its content in the questions.
     keys: bytes  # Ascending, as HASH_TYPE.
     weights: bytes  # One for each key, as WEIGHT_TYPE.
+    # From format 4, and only where the traffic had images.
+    images: ImageGuard | None = Field(default=None, exclude_if=not_)
+    requires_image: bool = Field(default=False, exclude_if=not_)
 
     @model_validator(mode="after")
     def _has_a_weight_for_each_key(self) -> Self:
@@ -138,6 +143,12 @@ class Guard(Schema):
         places = keys.searchsorted(features.keys)
         found = keys.take(places, mode="clip") == features.keys
         return self.admits(features, features.scores(weights.take(places, mode="clip") * found))
+
+    def knows_images(self, looks: Sequence[Vectors]) -> bool:
+        """`looks` has `looks_of` each of a request's images."""
+        if not looks:
+            return not self.requires_image
+        return self.images is not None and all(map(self.images.is_familiar, looks))
 
     def admits(self, features: WordFeatures, scores: Floats) -> bool:
         if not set(self.required_fields).issubset(features.fields):

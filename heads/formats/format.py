@@ -70,6 +70,10 @@ class Format(Protocol):
         A format that needs a second round returns that round's readout instead.
         """
 
+    def knows_image(self, readout: Readout, vectors: Sequence[Tensor]) -> bool:
+        """False if the head can tell that the image, or what is asked of it, is unlike all that it learned from."""
+        return True
+
 
 def word_outcomes(question: Question, wordings: OutcomeWordings) -> list[str]:
     """The text that a prompt shows for each outcome, in order."""
@@ -82,7 +86,7 @@ def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Read
     if request.has_images:
         _check_images(format, request)
     for name, question in request.questions.items():
-        if question.needs_image and not request.shows_image_to(question):
+        if question.needs_image and not request.assets_seen_by(question):
             raise BadRequest(
                 f"questions.{name[:80]}: {question.type} questions need an image, and this one has none. "
                 "Send it in `images`, or in `assets` with its reference in the state."

@@ -2,6 +2,7 @@
 
 import base64
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +46,11 @@ class Asset:
         from turnout.heads.images.decoding import decode
 
         return self.decoded or decode(self.read_bytes(), self.place)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """That of its pixels, which are decoded for it once and not kept."""
+        return self.decode().digest
 
     def as_json(self) -> dict[str, str]:
         """As a file of cases has it. `path` is absolute."""

@@ -80,6 +80,10 @@ class QuestionType(Schema):
     @abstractmethod
     def label_of(self, outcome: str) -> LabelValue: ...
 
+    def in_words(self, outcome: str) -> str:
+        """As people read and write it, in a report or in a table."""
+        return outcome
+
     def describe_labels(self) -> str:
         """Ends a sentence such as "The label is not ..."."""
         return f"one of {reprlib.repr(self.outcomes)}"

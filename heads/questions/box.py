@@ -8,12 +8,13 @@ from pydantic import Field
 
 from turnout.heads.questions.base import Answer, Floats, LabelValue, QuestionType
 from turnout.heads.questions.checks import MalformedAnswer, check_number, only_fields
-from turnout.heads.questions.content import Content
+from turnout.heads.questions.content import Content, as_text
 from turnout.heads.questions.edges import MIN_OVERLAP, Edges
 
 MISS, HIT = "miss", "hit"
 MIN_CHANCE = 1e-9  # Keeps the logit of a confidence of 0 or 1 finite.
 MIN_SIDE = 1e-4  # Of an answer, as a fraction of the image's side.
+SHOWN_DECIMALS = 4
 
 
 def box_logits(edges: Sequence[float], confidence: float) -> list[float]:
@@ -65,6 +66,11 @@ class Box(QuestionType):
 
     def label_of(self, outcome: str) -> LabelValue:
         return None if outcome in self.outcomes else Edges.from_text(outcome).as_json()
+
+    def in_words(self, outcome: str) -> str:
+        if outcome in self.outcomes:
+            return outcome
+        return as_text({side: round(edge, SHOWN_DECIMALS) for side, edge in Edges.from_text(outcome).as_json().items()})
 
     def describe_labels(self) -> str:
         return 'a box: {"top", "bottom", "left", "right"} as fractions from 0 to 1, with top < bottom and left < right'

@@ -60,6 +60,9 @@ class Noul(QuestionType):
     def label_of(self, outcome: str) -> bool:
         return outcome == "true"
 
+    def in_words(self, outcome: str) -> str:
+        return "yes" if self.label_of(outcome) else "no"
+
     def answer(self, probabilities: Floats, none: float | None = None, edges: Edges | None = None) -> Answer:
         return {"type": "noul", "noul": float(probabilities[1])}
 

@@ -3,12 +3,12 @@
 import math
 from operator import not_
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
 from turnout.heads.errors import BadRequest, InvalidRequest
-from turnout.heads.images import Asset, RequestImage, references_in
+from turnout.heads.images import Asset, RequestImage, references_in, replace_references
 from turnout.heads.images.forms import read_image_fields
 from turnout.heads.images.limits import check_request_pixels
 from turnout.heads.questions.base import QuestionType
@@ -21,6 +21,7 @@ from turnout.heads.questions.score import Score
 
 MAX_NESTING = 64
 IMAGE_FIELDS = ("assets", "images")
+WORDING_FIELDS = {"instructions", "criteria"}
 
 Question = Annotated[Noul | Choice | Score | Box, Field(discriminator="type")]
 QUESTION_TYPES: dict[str, type[QuestionType]] = {"noul": Noul, "choice": Choice, "score": Score, "box": Box}
@@ -55,8 +56,40 @@ class Request(Schema):
         """The references that a question's own text has, in order."""
         return references_in([question.instructions, getattr(question, "criteria", None)], self.assets)
 
-    def shows_image_to(self, question: QuestionType) -> bool:
-        return bool(self.images or references_in(self.state, self.assets) or self.references_of(question))
+    @property
+    def all_assets(self) -> list[Asset]:
+        return [*self.images, *self.assets.values()]
+
+    def assets_seen_by(self, question: QuestionType) -> list[Asset]:
+        """Those that all questions see, and then its own."""
+        references = dict.fromkeys(references_in(self.state, self.assets) + self.references_of(question))
+        return [*self.images, *(self.assets[name] for name in references)]
+
+    def without_references(self, content: Any) -> Any:
+        """The words of its state or of a question. A reference is no word: clients make up a new one for each image."""
+        return replace_references(content, dict.fromkeys(self.assets, ""))
+
+    def with_numbered_references(self) -> Self:
+        """With `<image 1>` and so on for the references in its questions, whose wording then stays the same."""
+        used = dict.fromkeys(name for question in self.questions.values() for name in self.references_of(question))
+        numbered = {name: f"<image {number}>" for number, name in enumerate(used, 1)}
+        if not numbered:
+            return self
+        written = {name: question.model_dump(include=WORDING_FIELDS) for name, question in self.questions.items()}
+        # A new name that is in use already, for another image or as plain text, would show the model the wrong thing.
+        plain_text = self.without_references([self.state, written])
+        if references_in([plain_text, [name for name in self.assets if name not in used]], numbered.values()):
+            return self
+        renamed = {name: numbered.get(name, name) for name in self.assets}
+        changes = {
+            "state": replace_references(self.state, renamed),
+            "questions": {
+                name: question.model_copy(update=replace_references(written[name], renamed))
+                for name, question in self.questions.items()
+            },
+            "assets": {renamed[name]: asset for name, asset in self.assets.items()},
+        }
+        return self.model_copy(update=changes)
 
     def _used_references(self) -> tuple[list[str], list[str]]:
         """Those in the state, and those that only questions have."""

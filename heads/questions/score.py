@@ -14,7 +14,7 @@ from turnout.heads.questions.checks import (
     is_likeliest,
     only_fields,
 )
-from turnout.heads.questions.content import FIRST_BAD_ITEM_ONLY, Content
+from turnout.heads.questions.content import FIRST_BAD_ITEM_ONLY, Content, as_text
 from turnout.heads.questions.edges import Edges
 
 if TYPE_CHECKING:
@@ -50,6 +50,9 @@ class Score(QuestionType):
 
     def label_of(self, outcome: str) -> int:
         return int(outcome)
+
+    def in_words(self, outcome: str) -> str:
+        return as_text(self.criteria[int(outcome)])
 
     def answer(self, probabilities: Floats, none: float | None = None, edges: Edges | None = None) -> Answer:
         count = self.outcome_count

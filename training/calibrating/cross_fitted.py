@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from turnout.heads.answers import Outcome
-from turnout.heads.calibration.calibrator import Calibrator, StateFacts
+from turnout.heads.calibration.calibrator import FOREIGN, Calibrator, StateFacts
 from turnout.heads.calibration.guard import Guard
 from turnout.heads.cases import Case
 from turnout.training.calibrating.guards import Guards
 from turnout.training.cases.titles import Titles
 from turnout.training.cases.truth import state_key, truths
-from turnout.training.judging.predictions import Prediction
+from turnout.training.judging.predictions import Prediction, prediction
 
 
 def cross_fitted_predictions(
@@ -22,7 +22,11 @@ def cross_fitted_predictions(
     predictions = []
     for case in cases:
         for name, truth in truths(case).items():
-            if outcome := outcomes.get((id(case), name)):
+            outcome = outcomes.get((id(case), name))
+            if outcome and case.has_images:
+                answer = outcome.answer(case.questions[name]) | (FOREIGN if outcome.is_foreign else {})
+                predictions.append(prediction(case, name, truth, answer, titles))
+            elif outcome:
                 question, probabilities = case.questions[name], outcome.probabilities()
                 listed = question.outcomes
                 shares = np.array([truth.shares.get(each, 0.0) for each in listed])

@@ -106,7 +106,7 @@ def _idle_limits(predictions: Sequence[Prediction], limits: Limits) -> list[Find
 def _fit_stratum(stratum: Stratum, guard: FittedGuard | None, fallback: float, limits: QuestionLimits) -> _Fitted:
     first = stratum.predictions[0]
     # The promise is tested on just those answers that could be accepted.
-    eligible = {id(p) for p in stratum.covered if guard and state_key(p.case) in guard.familiar}
+    eligible = {id(p) for p in stratum.covered if guard and state_key(p.case) in guard.familiar and not p.is_foreign}
     kinds = grouped(stratum.predictions, lambda p: is_post_error(p.case))
     parts: dict[bool, ThresholdFit] = {}
     findings = []
@@ -227,8 +227,4 @@ def _too_many_misses(
 
 
 def _accepted(calibrator: Calibrator, predictions: Sequence[Prediction]) -> list[Prediction]:
-    return [
-        p
-        for p in predictions
-        if calibrator.judge(p.name, p.question, StateFacts(p.case.state, p.case.questions), p.outcome)[1] is None
-    ]
+    return [p for p in predictions if calibrator.judge(p.name, p.question, StateFacts.of(p.case), p.outcome)[1] is None]

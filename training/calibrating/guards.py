@@ -8,8 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnout.heads.calibration.guard import HASH_TYPE, WEIGHT_TYPE, Guard, WordFeatures, words_by_field
+from turnout.heads.calibration.image_guard import looks_of
 from turnout.heads.cases import Case
+from turnout.heads.images import Asset
 from turnout.heads.questions import Floats
+from turnout.training.calibrating.image_guards import fit_image_guard
 from turnout.training.calibrating.word_rates import everyday_rates
 from turnout.training.cases.titles import Titles
 from turnout.training.cases.truth import group_key, sampling_weight, state_key
@@ -32,7 +35,7 @@ class Guards:
         self._by_title: dict[str, FittedGuard] = {}
         for alike, states in _traffics(cases, titles):
             if len({state.group for state in states.values()}) >= MIN_GROUPS:
-                self._by_title |= dict.fromkeys(alike, _fit(states))
+                self._by_title |= dict.fromkeys(alike, _with_images(_fit(states), states))
 
     def of(self, title: str) -> "FittedGuard | None":
         """None if the question had too few states to tell what is like them."""
@@ -48,6 +51,7 @@ class FittedGuard:
 @dataclass
 class _State:
     words: dict[int, list[int]]
+    images: list[Asset]
     group: str
     weight: float = 0.0  # How many requests it stands for.
     copies: int = 0
@@ -76,7 +80,8 @@ def _traffics(cases: Sequence[Case], titles: Titles) -> list[tuple[list[str], di
             if key not in states:
                 case = asked[0][0]
                 weight = sum(sampling_weight(case, name) for case, name in asked)
-                states[key] = _State(words_by_field(case.state), group_key(case), weight, len(asked))
+                words = words_by_field(case.without_references(case.state))
+                states[key] = _State(words, case.all_assets, group_key(case), weight, len(asked))
     return traffics
 
 
@@ -111,6 +116,24 @@ def _fit(states: dict[str, _State]) -> FittedGuard:
         if guard.is_familiar(state.words) if state.copies > 1 else guard.admits(each, score):
             familiar.add(key)
     return FittedGuard(guard, familiar)
+
+
+def _with_images(fitted: FittedGuard, states: dict[str, _State]) -> FittedGuard:
+    shown = [(key, asset) for key, state in states.items() for asset in state.images]
+    if not shown:
+        return fitted
+    distinct = {asset.digest: asset for _, asset in shown}
+    looks = {digest: looks_of(asset.decode()) for digest, asset in distinct.items()}
+    images, passes = fit_image_guard(
+        np.stack([looks[asset.digest] for _, asset in shown]), [states[key].group for key, _ in shown]
+    )
+    unfamiliar = {key for (key, _), does_pass in zip(shown, passes, strict=True) if not does_pass}
+    without_images = {key for key, state in states.items() if not state.images}
+    requires_image = len(without_images) < EMPTY_SHARE * len(states)
+    if requires_image:
+        unfamiliar |= without_images
+    guard = fitted.guard.model_copy(update={"images": images, "requires_image": requires_image})
+    return FittedGuard(guard, fitted.familiar - unfamiliar)
 
 
 def _groups_by_field(fields_of_states: list[tuple[str, list[int]]]) -> Counter[int]:

@@ -15,6 +15,7 @@ POST_ERROR = "post_error"
 MADE = "made"  # Tags a case that was made for training, and never happened.
 PICKED = "picked"  # Tags a case that was labelled because a decider was torn over it.
 OPINION = "opinion"  # Tags a case whose labels are another model's answers, and not what happened.
+MAX_FAULTS_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ def truths(case: Case) -> dict[str, Truth]:
     """For the labelled questions. A question may have a label, a soft label, both or neither."""
     if stray := (case.labels.keys() | case.soft_labels.keys()) - case.questions.keys():
         raise TurnoutError(f"Case {case.id!r} has a label for {min(stray)!r}, which is not one of its questions.")
+    for name in case.soft_labels:
+        if not case.questions[name].labels_are_outcomes:
+            raise TurnoutError(f"Case {case.id!r} has `soft_labels` for {name!r}, which takes only `labels`.")
     found = {}
     for name, question in case.questions.items():
         soft = {_outcome(case, name, question, key): p for key, p in case.soft_labels.get(name, {}).items() if p}
@@ -64,10 +68,27 @@ def read_labelled(paths: Iterable[Path]) -> list[Case]:
                     raise TurnoutError(f"Case {case.id!r} has no `labels`. Label it, or take it out.")
             except TurnoutError as error:
                 raise TurnoutError(f"{path}: {error}") from None
-            cases.append(case)
+            cases.append(case.with_numbered_references())
     if not cases:
         raise TurnoutError("There are no cases in these files.")
+    check_images(cases)
     return cases
+
+
+def check_images(cases: Iterable[Case]) -> None:
+    """Names the images that are missing or broken, all at once and before any model is loaded."""
+    faults: dict[bytes | Path, str] = {}
+    for case in cases:
+        for asset in case.all_assets:
+            try:
+                asset.digest  # noqa: B018  It decodes the image, and every later step needs the result.
+            except TurnoutError as error:
+                faults.setdefault(asset.source, f"  case {case.id!r}, {error}")
+    if faults:
+        shown = list(faults.values())[:MAX_FAULTS_SHOWN]
+        more = [f"  and {len(faults) - len(shown):,} more"] if len(faults) > len(shown) else []
+        heading = f"{len(faults):,} of the cases' images cannot be read. A path starts from its file of cases' folder."
+        raise TurnoutError("\n".join([heading, *shown, *more]))
 
 
 def stands_for_traffic(case: Case) -> bool:
@@ -82,17 +103,24 @@ def is_post_error(case: Case) -> bool:
 
 
 def state_key(case: Case) -> str:
-    """Equal for states that differ only in letter case and spacing."""
-    return _digest("state " + " ".join(as_text(case.state).casefold().split()))
+    """Equal for states that differ only in letter case and spacing, and whose images have the same pixels."""
+    state = case.without_references(case.state)
+    return _digest(" ".join([*image_keys(case), "state " + " ".join(as_text(state).casefold().split())]))
+
+
+def image_keys(case: Case) -> list[str]:
+    return [_digest(f"image {asset.digest.hex()}") for asset in case.all_assets]
 
 
 def group_key(case: Case) -> str:
-    """Cases with no group are grouped by their state, so that copies stay together."""
-    return state_key(case) if case.group is None else _digest(f"group {case.group}")
+    """Cases with no group are grouped by their images, or else by their state, so that copies stay together."""
+    if case.group is not None:
+        return _digest(f"group {case.group}")
+    return _digest(" ".join(sorted(image_keys(case)))) if case.has_images else state_key(case)
 
 
 def seen_keys(cases: Sequence[Case]) -> set[str]:
-    return {key(case) for case in cases for key in (state_key, group_key)}
+    return {key for case in cases for key in (state_key(case), group_key(case), *image_keys(case))}
 
 
 def _digest(text: str) -> str:

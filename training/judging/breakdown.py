@@ -44,8 +44,9 @@ def breakdown(predictions: Sequence[Prediction], quoting: bool = False) -> dict[
     wrong = [(p, answer) for p, answer in answered if answer != p.truth.label]
     surest = sorted(wrong, key=lambda pair: (not pair[0].accept, -pair[0].outcome.certainty()))[:SHOWN_MISTAKES]
     return {
-        "outcomes": _by_outcome(answered, names),
-        "confusions": _confusions(wrong, names),
+        # No two boxes are the same, so there is nothing to count them by.
+        "outcomes": _by_outcome([pair for pair in answered if not pair[0].edges], names),
+        "confusions": _confusions([pair for pair in wrong if not pair[0].edges], names),
         "sure_mistakes": sum(p.outcome.certainty() >= SURE for p, _ in wrong),
         "mistakes": [
             {

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from turnout.heads.cases import Case
-from turnout.heads.questions import QUESTION_TYPES
+from turnout.heads.questions import QUESTION_TYPES, Edges
 from turnout.heads.questions.base import auroc
 from turnout.training.judging.bounds import Sample
 from turnout.training.judging.predictions import Prediction, grouped, sample_of
@@ -26,8 +26,10 @@ def measure(predictions: Sequence[Prediction], ngrams: Baseline | None = None) -
     has_nulls = {p.title for p in predictions if p.truth.label is None}
     said = answers_given(predictions)
     right = sample_of(predictions, (answer == p.truth.label for answer, p in zip(said, predictions, strict=True)))
-    commonest = _commonest(predictions)
-    baseline = sample_of(predictions, (p.truth.label == commonest[p.title] for p in predictions))
+    boxes, others = [p for p in predictions if p.edges], [p for p in predictions if not p.edges]
+    usual_boxes = _usual_boxes(boxes)
+    constant = _commonest(others) | {title: edges.as_text() for title, edges in usual_boxes.items()}
+    baseline = sample_of(predictions, (p.question.agree(p.truth.label, constant[p.title]) for p in predictions))
     answerable = [p for p in predictions if p.truth.label is not None]
     reliability, ece = _reliability(answerable)
     return {
@@ -37,7 +39,11 @@ def measure(predictions: Sequence[Prediction], ngrams: Baseline | None = None) -
         "accuracy_interval": right.interval(),
         "majority": baseline.rate,
         "beats_majority": _is_better(right, baseline),
-        "ngrams": ngrams and weighted_mean(predictions, lambda p: ngrams(p.case, p.name) == p.truth.label),
+        "ngrams": None
+        if boxes or not ngrams
+        else weighted_mean(others, lambda p: ngrams(p.case, p.name) == p.truth.label),
+        "mean_iou": weighted_mean(boxes, lambda p: p.edges and p.edges.overlap(p.true_edges)),
+        "usual_box_iou": weighted_mean(boxes, lambda p: usual_boxes[p.title].overlap(p.true_edges)),
         "brier": weighted_mean(answerable, lambda p: p.question.brier(p.probabilities, p.shares)),
         "log_loss": weighted_mean(answerable, lambda p: -p.shares @ np.log(p.probabilities.clip(FLOOR))),
         "ece": ece,
@@ -63,6 +69,14 @@ def _commonest(predictions: Sequence[Prediction]) -> dict[str, str | None]:
     return {title: max(labels, key=labels.__getitem__) for title, labels in weights.items()}
 
 
+def _usual_boxes(predictions: Sequence[Prediction]) -> dict[str, Edges]:
+    """By title, the median of each true edge. It is to a box what the commonest answer is to a choice."""
+    return {
+        title: Edges(*np.median([p.true_edges for p in alike], axis=0).tolist())
+        for title, alike in grouped(predictions, lambda p: p.title).items()
+    }
+
+
 def _is_better(right: Sample, baseline: Sample) -> bool:
     """A paired test over groups."""
     gains = np.bincount(right.groups, (right.events.astype(float) - baseline.events) * right.weights)
@@ -75,7 +89,7 @@ def _is_better(right: Sample, baseline: Sample) -> bool:
 
 def _reliability(predictions: Sequence[Prediction]) -> tuple[list[tuple[float, float, int]], float | None]:
     """Each occupied bin's mean confidence, accuracy and size; and the expected calibration error."""
-    confidence = np.array([p.probabilities.max() for p in predictions])
+    confidence = np.array([p.confidence for p in predictions])
     right = sample_of(predictions, (p.top == p.truth.label for p in predictions))
     bins = np.minimum((confidence * BINS).astype(int), BINS - 1)
     points, error = [], 0.0

@@ -11,11 +11,12 @@ from tqdm import tqdm
 
 from turnout.engine import Decider
 from turnout.heads.answers import Outcome
+from turnout.heads.calibration.calibrator import Reason
 from turnout.heads.calibration.question_set import QuestionSet
 from turnout.heads.calibration.scope import OptionList
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
-from turnout.heads.questions import Floats, Question
+from turnout.heads.questions import Edges, Floats, Question
 from turnout.training.cases.titles import Titles
 from turnout.training.cases.truth import OPINION, Truth, group_key, labelled_part, sampling_weight, truths
 from turnout.training.judging.bounds import Sample
@@ -53,6 +54,8 @@ class Prediction:
     none: float | None
     accept: bool | None
     asked_in: QuestionSet | None = None  # The case's questions, if they swayed each other's answers.
+    edges: Edges | None = None  # A box's. If they overlap the true box enough, `top` is the true box itself.
+    is_foreign: bool = False  # Whether the decider called the state unfamiliar.
 
     @property
     def question(self) -> Question:
@@ -68,7 +71,17 @@ class Prediction:
 
     @cached_property
     def outcome(self) -> Outcome:
-        return Outcome(np.log(self.probabilities.clip(1e-300)), self.none)
+        return Outcome(np.log(self.probabilities.clip(1e-300)), self.none, self.edges, self.is_foreign)
+
+    @property
+    def confidence(self) -> float:
+        """The probability that it gives its answer, if any option is right."""
+        return float(self.probabilities[-1] if self.edges else self.probabilities.max())
+
+    @property
+    def true_edges(self) -> Edges:
+        assert self.truth.label is not None
+        return Edges.from_text(self.truth.label)
 
     @property
     def is_opinion(self) -> bool:
@@ -77,7 +90,8 @@ class Prediction:
     @property
     def opinion(self) -> str | None:
         """What the upstream answered, if that is known."""
-        return self.truth.label if self.is_opinion else self.question.outcome_of(self.case.opinions.get(self.name))
+        said = self.truth.label if self.is_opinion else self.question.outcome_of(self.case.opinions.get(self.name))
+        return self.top if self.edges and self.question.agree(self.edges.as_text(), said) else said
 
     @property
     def weight(self) -> float:
@@ -135,9 +149,24 @@ def prediction(case: Case, name: str, truth: Truth, answer: dict[str, Any], titl
     if question.lists_outcomes and "probabilities" not in answer:
         raise KeyError("probabilities")
     probabilities = np.fromiter(question.shares_in(answer).values(), np.float64)
-    shares = np.zeros(len(outcomes))
-    shares[[outcomes.index(outcome) for outcome in truth.shares]] = list(truth.shares.values())
-    top, title = question.top_in(answer), titles.of(name, question)
+    top, edges = question.top_in(answer), None
+    if question.labels_are_outcomes:
+        shares = np.zeros(len(outcomes))
+        shares[[outcomes.index(outcome) for outcome in truth.shares]] = list(truth.shares.values())
+    else:
+        edges, is_hit = Edges.from_text(top), question.agree(top, truth.label)
+        shares = np.array([not is_hit, is_hit], np.float64)
+        top = str(truth.label) if is_hit else top
     return Prediction(
-        case, name, title, truth, probabilities, shares, top, answer.get("x_none"), answer.get("x_accept")
+        case=case,
+        name=name,
+        title=titles.of(name, question),
+        truth=truth,
+        probabilities=probabilities,
+        shares=shares,
+        top=top,
+        none=answer.get("x_none"),
+        accept=answer.get("x_accept"),
+        edges=edges,
+        is_foreign=answer.get("x_reason") == Reason.UNFAMILIAR_STATE,
     )

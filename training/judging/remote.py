@@ -88,6 +88,13 @@ class Remote:
     async def _post_with_retries(self, session: aiohttp.ClientSession, case: Case) -> tuple[int, str]:
         """The status and text of the last reply. Labels, ids and tags never leave this machine."""
         body = {"model": self.model} | case.model_dump(include={"state", "questions"}, exclude_unset=True)
+        seen = {id(asset) for question in case.questions.values() for asset in case.assets_seen_by(question)}
+        if assets := {name: asset.as_inline_json() for name, asset in case.assets.items() if id(asset) in seen}:
+            body["assets"] = assets
+        if case.images:
+            body["images"] = [
+                "data:image/{format};base64,{data_base64}".format(**asset.as_inline_json()) for asset in case.images
+            ]
         proxy = proxy_for(self.url)
         for attempt in range(ATTEMPTS):
             await asyncio.sleep(attempt**2)

@@ -18,6 +18,8 @@ Result = dict[str, Any]
 COLUMNS = {
     "majority": "Majority",
     "ngrams": "N-grams",
+    "mean_iou": "Mean IoU",
+    "usual_box_iou": "Usual box",
     "brier": "Brier",
     "log_loss": "Log loss",
     "ece": "ECE",
@@ -32,10 +34,13 @@ MEANINGS = {
     "Slice": "Which labels the row is about.",
     "Model": "The decider that answered.",
     "Labels": "How many answers were checked. A case has one for each question that it has a label for.",
-    "Accuracy (95%)": "The share of all answers that were right, and the range in which the true share likely lies.",
-    "Majority": "The accuracy of always giving the commonest answer. A decider should be well above it.",
+    "Accuracy (95%)": "The share of all answers that were right, and the range in which the true share likely lies. "
+    "A box is right if its IoU is 0.5 or more.",
+    "Majority": "The accuracy of always giving the commonest answer or the usual box. A decider should be far higher.",
     "N-grams": "The accuracy of a linear model on the words alone, which needs no pretrained model. In training, it "
     "is fitted on the training cases. In an evaluation, it is cross-validated on the cases that were given.",
+    "Mean IoU": "For boxes: the area that the answer shares with the true box, over the area that either covers.",
+    "Usual box": "The mean IoU of always giving the same box, whose edges are the medians of the true ones.",
     "Brier": "The mean squared error of the probabilities. 0 is perfect.",
     "Log loss": "The mean of -ln(the label's probability). 0 is perfect, and a sure mistake costs most.",
     "ECE": "Expected calibration error: how far an answer's probability is, on average, from how often such answers "
@@ -127,6 +132,8 @@ def _cells(figures: dict[str, Any], shown: Sequence[str]) -> list[str]:
 def _notes(result: Result) -> list[str]:
     model, latency = result["model"], result["latency_ms"]
     notes = [f"{model}: median {latency['median']:.0f} ms and p95 {latency['p95']:.0f} ms, one case at a time."]
+    if result["slices"]["all"]["mean_iou"] is not None:
+        notes.append("A box is right at an IoU of 0.5 or more. Its baselines always give the median of the true boxes.")
     if result["flips"] is not None:
         notes.append(f"{model} changes {result['flips']:.1%} of its choices when the options are numbered in reverse.")
     if result["score_flips"] is not None:

@@ -27,7 +27,8 @@ class NGramBaseline:
 
     @classmethod
     def on(cls, cases: Sequence[Case], seed: int = 0) -> "NGramBaseline":
-        by_key = rows_by_key(rows_of(cases, deal_folds(cases, seed)))
+        rows = rows_of(cases, deal_folds(cases, seed))
+        by_key = rows_by_key([row for row in rows if row.question.labels_are_outcomes])
         return cls({key: fit_words(key, rows, seed) for key, rows in by_key.items()})
 
     def __call__(self, case: Case, name: str) -> str | None:
