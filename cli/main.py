@@ -1,5 +1,6 @@
 """The entry point."""
 
+import gc
 import io
 import logging
 import sys
@@ -12,6 +13,10 @@ from turnout.cli.decide import decide
 from turnout.cli.importing import import_
 from turnout.cli.serve import serve
 from turnout.heads.errors import TurnoutError
+
+# Importing torch and transformers makes most of a million lasting objects. With Python's own limit, of 10, the garbage
+# collector walks them all seven times on the way, which is a fifth of the time that a command takes to start.
+YOUNGER_COLLECTIONS_FOR_A_FULL_ONE = 200
 
 app = typer.Typer(
     help="Serve and train open decision models.",
@@ -32,6 +37,7 @@ app.command()(live.rollout)
 
 
 def main() -> None:
+    gc.set_threshold(*gc.get_threshold()[:2], YOUNGER_COLLECTIONS_FOR_A_FULL_ONE)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A report must not fail on a name that the locale cannot spell.
         sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("turnout")
