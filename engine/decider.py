@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from itertools import islice
@@ -46,8 +46,8 @@ class Decider:
     ) -> None:
         self._model = model
         self._adapters = dict(adapters or {})
-        self._settings = Settings(**settings)
-        self._option_cache = option_cache(self._settings.cache_gib)
+        self.settings = Settings(**settings)
+        self._option_cache = option_cache(self.settings.cache_gib)
         self._threads = torch.get_num_threads()  # Noted now, since a busy CPU engine changes what a new thread gets.
         self._reloading = threading.Lock()
         self._changed = threading.Condition()  # Guards `served`, `default` and the four fields below.
@@ -83,9 +83,25 @@ class Decider:
                 self._open_engines.remove(old.engine)
                 self._closed_engines_totals += replace(old.engine.statistics(), unanswered=0)
 
-    def decide(self, state: Any, questions: Mapping[str, Any], model: str | None = None) -> dict[str, Any]:
-        """Takes and returns the same JSON values as `POST /v1/systemone`."""
-        pending = self.submit(parse(Request, {"state": state, "questions": dict(questions)}), model)
+    def decide(
+        self,
+        state: Any,
+        questions: Mapping[str, Any],
+        model: str | None = None,
+        *,
+        images: Sequence[Any] | None = None,
+        assets: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """Takes and returns the same JSON values as `POST /v1/systemone`.
+
+        Each of `images`, and each value of `assets`, may also be bytes, a `Path` or a Pillow image.
+        """
+        fields = {"state": state, "questions": dict(questions)}
+        if images:
+            fields["images"] = images
+        if assets:
+            fields["assets"] = dict(assets)
+        pending = self.submit(parse(Request, fields), model)
         try:
             return pending.result().reply()
         finally:
@@ -102,7 +118,7 @@ class Decider:
         """Each request's decision, or why it has none, in order. Only a few are held at a time."""
         waiting: deque[Future[Decision]] = deque()
         requests = iter(requests)
-        window = max(1, min(REQUESTS_IN_FLIGHT, self._settings.max_queue // 2))  # Other callers need room too.
+        window = max(1, min(REQUESTS_IN_FLIGHT, self.settings.max_queue // 2))  # Other callers need room too.
         try:
             while True:
                 for request in islice(requests, window - len(waiting)):
@@ -119,7 +135,7 @@ class Decider:
     def submit(self, request: Request, model: str | None = None) -> Future[Decision]:
         """Start a request without waiting for it. Cancel the future to abandon it."""
         with self._changed:
-            served = self._find(model)
+            served = self.find(model)
             self._open_requests[served.engine] += 1
         try:
             future = answering.submit(served, request)
@@ -128,6 +144,15 @@ class Decider:
             raise
         future.add_done_callback(lambda _: self._release(served.engine))
         return future
+
+    def find(self, model: str | None) -> Served:
+        """The decider that answers to this name now."""
+        with self._changed:
+            if model in self.served:
+                return self.served[model]
+            if model is None or model in self._former_names or HOSTED_NAME.fullmatch(model):
+                return self.default
+        raise BadRequest(f"model: {model[:80]!r} is not served. Use jev-latest, or one of: {', '.join(self.served)}.")
 
     def statistics(self) -> Statistics:
         """A snapshot of the totals since this was made. They carry on across reloads."""
@@ -164,9 +189,9 @@ class Decider:
 
         def load_with_threads() -> list[Served]:
             use_threads(self._threads)
-            return load(self._model, self._adapters, self._settings, self._option_cache, running)
+            return load(self._model, self._adapters, self.settings, self._option_cache, running)
 
-        served = in_passing_thread(load_with_threads, self._settings.background)
+        served = in_passing_thread(load_with_threads, self.settings.background)
         try:
             for decider in served:  # A model that cannot give a finite answer never counts as loaded.
                 _warm_up(decider, is_new=not running or decider.engine is not running.engine)
@@ -183,8 +208,10 @@ class Decider:
 
     def _release(self, engine: Engine) -> None:
         with self._changed:
-            self._open_requests -= Counter([engine])
-            self._changed.notify_all()
+            self._open_requests[engine] -= 1
+            if not self._open_requests[engine]:
+                del self._open_requests[engine]
+                self._changed.notify_all()
 
     def _submit_or_refuse(self, request: Request, model: str | None) -> Future[Decision]:
         try:
@@ -193,13 +220,6 @@ class Decider:
             refused: Future[Decision] = Future()
             refused.set_exception(error)
             return refused
-
-    def _find(self, model: str | None) -> Served:
-        if model in self.served:
-            return self.served[model]
-        if model is None or model in self._former_names or HOSTED_NAME.fullmatch(model):
-            return self.default
-        raise BadRequest(f"model: {model[:80]!r} is not served. Use jev-latest, or one of: {', '.join(self.served)}.")
 
 
 def _warm_up(served: Served, is_new: bool) -> None:

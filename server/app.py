@@ -1,12 +1,13 @@
 """The web application: its routes, and what stands in front of all of them."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
 from fastapi_offline import FastAPIOffline
+from starlette.routing import BaseRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from turnout.engine import Decider
@@ -35,13 +36,14 @@ def create_app(decider: Decider, options: ServerOptions) -> FastAPI:
 
     app = FastAPIOffline(title="Turnout", version=version("turnout"), redoc_url=None, lifespan=lifespan)
     app.state.options = options
-    if not (options.keys or options.allow_no_key):
-        app.add_middleware(_loopback_names_only)
-    decisions.add_routes(app, service, intake)  # First, since routes are tried in order.
+    decisions.add_routes(app, service, intake)
     agent.add_routes(app, service, intake)
     feedback.add_routes(app, service, intake)
     information.add_routes(app, service)
     console.add_routes(app, service, intake)
+    app.add_middleware(_past_the_router, app.routes)
+    if not (options.keys or options.allow_no_key):
+        app.add_middleware(_loopback_names_only)  # Added last, so that every request meets it first.
 
     @app.exception_handler(TurnoutError)
     async def refuse(request: Request, error: TurnoutError) -> Response:
@@ -49,6 +51,28 @@ def create_app(decider: Decider, options: ServerOptions) -> FastAPI:
 
     document_requests(app)
     return app
+
+
+def _past_the_router(app: ASGIApp, routes: Sequence[BaseRoute]) -> ASGIApp:
+    """Hands a request for a `DirectRoute` straight to its endpoint, past the layers that have nothing to do for it.
+
+    A path with parameters, or under a prefix, reaches the same endpoint through the router.
+    """
+    endpoints = {
+        (method, route.path): route.endpoint
+        for route in routes
+        if isinstance(route, decisions.DirectRoute) and not route.param_convertors
+        for method in route.methods or ()
+    }
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and (endpoint := endpoints.get((scope["method"], scope["path"]))):
+            response = await endpoint(Request(scope, receive))
+            await response(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return dispatch
 
 
 def _loopback_names_only(app: ASGIApp) -> ASGIApp:

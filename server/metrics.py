@@ -43,12 +43,16 @@ class Metrics(Collector):
         self._before_serving = decider.statistics()  # The histograms leave out the warm-up.
         self._requests = Tally[tuple[str, str, str]]()
         self._questions: dict[str, Tally[str]] = defaultdict(Tally)
+        self._repeated_answers = 0  # To requests that came before. The decider never sees those.
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
     def count_request(self, exchange: Exchange, status: int, seconds: float) -> None:
         self._requests[exchange.dialect.name, str(status), exchange.source] += 1
         self._latency.labels(exchange.dialect.name).observe(seconds)
+
+    def count_repeated_answers(self, count: int) -> None:
+        self._repeated_answers += count
 
     def count_local_failure(self, cause: str) -> None:
         self._failures.labels(cause).inc()
@@ -109,7 +113,9 @@ class Metrics(Collector):
         yield CounterMetricFamily("turnout_computed_tokens", "Tokens that went through the model.", totals.tokens)
         yield CounterMetricFamily("turnout_cache_hit_tokens", "Tokens from the prefix cache.", totals.cached_tokens)
         yield CounterMetricFamily(
-            "turnout_cache_hit_results", "Questions and option lists that needed no pass.", totals.cached_results
+            "turnout_cache_hit_results",
+            "Questions and option lists that needed no pass.",
+            totals.cached_results + self._repeated_answers,
         )
 
     def _histogram(self, name: str, meaning: str, histogram: counters.Histogram) -> Metric:

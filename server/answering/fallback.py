@@ -13,13 +13,10 @@ from pydantic_core import to_json
 from turnout.heads.calibration.calibrator import Reason
 from turnout.heads.errors import TurnoutError
 from turnout.heads.questions.base import Answer
-from turnout.server.answering.background import BackgroundWork
-from turnout.server.answering.local import LocalModel
+from turnout.server.answering.upstream_mode import UpstreamMode
 from turnout.server.errors import UpstreamFailed
 from turnout.server.exchange import Exchange, Reply
-from turnout.server.recording.recorder import Recorder
 from turnout.server.upstream.answers import UpstreamAnswers, as_deferred, relay_unread
-from turnout.server.upstream.client import Upstream
 
 OUT_OF_SERVICE = {402, 408, 429}  # No credit, a timeout and a rate limit. No change to the request would help.
 
@@ -33,13 +30,7 @@ class Routing:
     sent: list[str]  # The deferred and the audited, in the request's order.
 
 
-@dataclass(frozen=True)
-class FallbackMode:
-    local: LocalModel
-    upstream: Upstream
-    background: BackgroundWork
-    recorder: Recorder | None
-
+class FallbackMode(UpstreamMode):
     async def answer(self, exchange: Exchange) -> Reply:
         names = await self.local.try_to_read(exchange)
         has_decided = bool(names) and await self.local.try_to_decide(exchange)

@@ -15,6 +15,7 @@ from turnout.engine import Decider
 from turnout.engine.loading import Served
 from turnout.heads.answers import Decision
 from turnout.heads.errors import TurnoutError
+from turnout.server.answering.recent import RecentDecisions
 from turnout.server.dialects.call import ApiCall, Json
 from turnout.server.errors import classify
 from turnout.server.exchange import Exchange, Reply
@@ -43,6 +44,7 @@ class LocalModel:
         self._options = options
         self._metrics = metrics
         self._watch = watch
+        self._recent = RecentDecisions(decider, metrics.count_repeated_answers)
         self._profiled: WeakKeyDictionary[Served, ProfiledDecider] = WeakKeyDictionary()
         # Background requests are tokenised apart, so that their backlog never stands ahead of a caller's own work.
         self._background_thread = ThreadPoolExecutor(1, "turnout-shadow")
@@ -51,7 +53,7 @@ class LocalModel:
         def submit() -> Future[Decision]:
             call = exchange.parse()
             exchange.decider = self._profile(self._served_for(call))
-            return self._decider.submit(call.request, self._model_to_ask(call))
+            return self._recent.submit(call.request, self._model_to_ask(call))
 
         await self._take_decision(exchange, await _without_stalling(exchange, submit))
 
@@ -104,7 +106,7 @@ class LocalModel:
         self._background_thread.shutdown(wait=False)
 
     async def _take_decision(self, exchange: Exchange, pending: Future[Decision]) -> None:
-        exchange.decision = await asyncio.wrap_future(pending)
+        exchange.decision = pending.result() if pending.done() else await asyncio.wrap_future(pending)
         self._watch.hold_back_suspended(exchange)
 
     def _served_for(self, call: ApiCall) -> Served:
@@ -129,7 +131,7 @@ class LocalModel:
         if unknown := set(served.unknown_questions(request.model_copy(update={"state": ""}))):
             known = {name: question for name, question in request.questions.items() if name not in unknown}
             request = request.model_copy(update={"questions": known})
-        return self._decider.submit(request, model) if request.questions else None
+        return self._recent.submit(request, model) if request.questions else None
 
     @contextmanager
     def _failures_counted(self, exchange: Exchange) -> Iterator[None]:

@@ -8,6 +8,7 @@ from turnout.server.answering.background import BackgroundWork
 from turnout.server.answering.fallback import FallbackMode
 from turnout.server.answering.local import LocalModel
 from turnout.server.answering.shadow import ShadowMode
+from turnout.server.answering.upstream_mode import UpstreamMode
 from turnout.server.exchange import Exchange, Reply
 from turnout.server.metrics import Metrics
 from turnout.server.options import ServerOptions
@@ -32,16 +33,11 @@ class Service:
         self.metrics.registry.register(DriftGauges(self.watch, self.local.served_profiles))
         self.console_thread = ThreadPoolExecutor(1, "turnout-console")  # One, however many consoles are open.
         self._background = BackgroundWork()
-        self._upstream: Upstream | None = None
-        self._upstream_mode: ShadowMode | FallbackMode | None = None
+        self._upstream_mode: UpstreamMode | None = None
         if options.upstream:
-            self._upstream = Upstream(options, self.metrics.count_upstream_failure)
-            if options.upstream_mode == "shadow":
-                self._upstream_mode = ShadowMode(
-                    self.local, self._upstream, self._background, self.metrics, self.recorder
-                )
-            else:
-                self._upstream_mode = FallbackMode(self.local, self._upstream, self._background, self.recorder)
+            upstream = Upstream(options, self.metrics.count_upstream_failure)
+            mode = ShadowMode if options.upstream_mode == "shadow" else FallbackMode
+            self._upstream_mode = mode(self.local, upstream, self._background, self.metrics, self.recorder)
 
     async def answer(self, exchange: Exchange) -> Reply:
         if self._upstream_mode:
@@ -55,8 +51,8 @@ class Service:
     async def close(self) -> None:
         await self._background.close()
         self.local.close()
-        if self._upstream:
-            await self._upstream.close()
+        if self._upstream_mode:
+            await self._upstream_mode.upstream.close()
         self.console_thread.shutdown(wait=False, cancel_futures=True)
         await asyncio.to_thread(self.watch.close)
         if self.recorder:

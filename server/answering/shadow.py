@@ -2,25 +2,13 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
 
-from turnout.server.answering.background import BackgroundWork
-from turnout.server.answering.local import LocalModel
+from turnout.server.answering.upstream_mode import UpstreamMode
 from turnout.server.errors import UpstreamFailed
 from turnout.server.exchange import Exchange, Reply
-from turnout.server.metrics import Metrics
-from turnout.server.recording.recorder import Recorder
-from turnout.server.upstream.client import Upstream
 
 
-@dataclass(frozen=True)
-class ShadowMode:
-    local: LocalModel
-    upstream: Upstream
-    background: BackgroundWork
-    metrics: Metrics
-    recorder: Recorder | None
-
+class ShadowMode(UpstreamMode):
     async def answer(self, exchange: Exchange) -> Reply:
         """The request is recorded when the upstream has answered. The local answer may take far longer."""
         upstream_finished = asyncio.Event()

@@ -9,6 +9,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
+from starlette.background import BackgroundTask
 
 from turnout.heads.errors import InvalidRequest, Problem, TurnoutError
 from turnout.server.answering.service import Service
@@ -23,6 +24,7 @@ from turnout.server.replies import refusal, response
 log = logging.getLogger(__name__)
 
 BodyReader = Callable[[Exchange, Upload], Awaitable[None]]  # What is done to a body before the service gets it.
+LOOKOUT_DELAY_S = 0.05  # Most answers are ready sooner, and need no task that looks out for their caller's leaving.
 TYPESAFE_REPLIES: dict[int | str, dict[str, Any]] = {
     200: {"model": typesafe.SystemOneReply},
     "default": {"model": typesafe.ErrorReply},
@@ -30,7 +32,10 @@ TYPESAFE_REPLIES: dict[int | str, dict[str, Any]] = {
 
 
 class DirectRoute(APIRoute):
-    """For an endpoint that takes the request and returns a response. It skips FastAPI's work on parameters."""
+    """For an endpoint that takes the request and returns a response. It skips FastAPI's work on parameters.
+
+    The endpoint must word its own refusals, since `app.py` also takes it past the handlers of exceptions.
+    """
 
     def get_route_handler(self) -> Callable[..., Any]:
         return self.endpoint
@@ -75,9 +80,6 @@ def _decision_route(
             reply = refusal(_placed_in_body(error, exchange.call), dialect, exchange.id)
         seconds, source = time.perf_counter() - started, exchange.source
         service.metrics.count_request(exchange, reply.status, seconds)
-        log.info(
-            "request=%s route=%s status=%d source=%s ms=%.1f", exchange.id, path, reply.status, source, 1e3 * seconds
-        )
         headers = {"x-turnout-source": source}
         if exchange.call and exchange.call.remarks:
             headers["x-turnout-warnings"] = json.dumps(exchange.call.warnings)  # Escaped, so it is all ASCII.
@@ -85,9 +87,16 @@ def _decision_route(
             for message in {remark.message for remark in exchange.call.remarks} - logged_remarks:
                 logged_remarks.add(message)
                 log.warning("request=%s has a field that its x-turnout-warnings header names. %s", exchange.id, message)
-        return response(exchange.id, reply, headers)
+        answered = response(exchange.id, reply, headers)
+        answered.background = BackgroundTask(_log_request, exchange.id, path, reply.status, source, seconds)
+        return answered
 
     return decide
+
+
+async def _log_request(request_id: str, path: str, status: int, source: str, seconds: float) -> None:
+    """It runs once the reply is sent. As a coroutine, it stays on the event loop and needs no thread."""
+    log.info("request=%s route=%s status=%d source=%s ms=%.1f", request_id, path, status, source, 1e3 * seconds)
 
 
 def _placed_in_body(error: Exception, call: ApiCall | None) -> Exception:
@@ -99,13 +108,23 @@ def _placed_in_body(error: Exception, call: ApiCall | None) -> Exception:
 
 async def _unless_abandoned(work: Awaitable[Reply], request: Request) -> Reply:
     """Cancel `work` if the caller leaves. Once the body is read, the only message left to receive says so."""
-    answer = asyncio.ensure_future(work)
-    gone: asyncio.Future[Any] = asyncio.ensure_future(request.receive())
+    lookout: asyncio.Handle | asyncio.Task[None]  # First a timer, and then the task that it starts.
+
+    async def end_when_caller_leaves() -> None:
+        await request.receive()
+        deadline.reschedule(0)
+
+    def start_looking() -> None:
+        nonlocal lookout
+        lookout = asyncio.create_task(end_when_caller_leaves())
+
+    lookout = asyncio.get_running_loop().call_later(LOOKOUT_DELAY_S, start_looking)
     try:
-        await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
-        if not answer.done():
-            raise Disconnected("The caller left before the answer was ready.")
-        return answer.result()
+        async with asyncio.timeout(None) as deadline:
+            return await work
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        raise Disconnected("The caller left before the answer was ready.") from None
     finally:
-        answer.cancel()
-        gone.cancel()
+        lookout.cancel()
