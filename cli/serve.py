@@ -59,6 +59,14 @@ def serve(
     upstream_model: Annotated[
         str | None, _option("UPSTREAM_MODEL", "Ask the upstream for this model, whichever the caller names.")
     ] = None,
+    upstream_images: Annotated[
+        str,
+        _option(
+            "UPSTREAM_IMAGES",
+            "The form in which the upstream reads images: `assets` as TypeSafe does, `list` as open servers do, "
+            "or `as-sent`.",
+        ),
+    ] = ServerOptions.upstream_images,
     upstream_timeout: Annotated[
         float, _option("UPSTREAM_TIMEOUT", "Seconds to wait for the upstream.", min=0.01)
     ] = ServerOptions.upstream_timeout_s,
@@ -101,6 +109,7 @@ def serve(
         upstream_key=upstream_key,
         upstream_mode=upstream_mode,
         upstream_model=upstream_model,
+        upstream_images=upstream_images,
         upstream_timeout_s=upstream_timeout,
         audit_share=audit,
         answer_when_down=answer_when_down,

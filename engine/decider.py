@@ -28,7 +28,9 @@ from turnout.heads.questions import Request, parse
 from turnout.heads.segments import Segment
 
 # The hosted models' names, which clients send by default. They all mean the default model here.
-HOSTED_NAME = re.compile(r"(~?typesafe(-ai)?/)?jev(-latest|-preview|-[\d.]+(-\d{8})?)?|(openai/)?gpt-6-luna")
+HOSTED_NAME = re.compile(
+    r"(~?typesafe(-ai)?/)?jev(-latest|-preview|-[\d.]+(-\d{8})?)?|(openai/)?gpt-6-luna|decisions-prerelease"
+)
 REQUESTS_IN_FLIGHT = 128
 POLL_S = 1  # How often a wait on an engine makes sure that it is still healthy.
 WARM_UP = parse(Request, {"state": "Hi", "questions": {"q": {"type": "noul", "instructions": "Polite?"}}})

@@ -15,6 +15,7 @@ DIALECT_BY_ROUTE = {
     "/v4/ai/decision-model": "gateway",
     "/v4/ai/evaluation-model": "gateway",  # Where @ai-sdk/gateway posts before 4.0.104.
     "/typesafe/v1/systemone": "typesafe",  # Where Vercel's gateway has it.
+    "/v1beta/decisions": "gemini",
 }
 
 

@@ -1,7 +1,7 @@
 """One HTTP request, and all that is learnt about it on the way to its reply."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,7 @@ class Exchange:
     upstream_model: str | None = None
     upstream_id: str | None = None
     upstream_tokens: int | None = None  # The input tokens that the upstream charged for.
+    not_comparable: Collection[str] = ()  # Questions for which the upstream's answer means something else than ours.
     source: str = "none"  # Who answered the caller: local, upstream or mixed.
     _refusal_to_raise: TurnoutError | None = None
 
@@ -63,18 +64,22 @@ class Exchange:
                 self._refusal_to_raise = None  # Its traceback holds this exchange, which would make a cycle.
         if self.call is None:
             unpacked = body.unpack(self.raw, self.headers)
-            data, repeated = body.read_json(unpacked)
+            data, repeated = body.read_request(unpacked, self.headers, self.dialect.takes_multipart)
             call = self.dialect(data, self.headers)
             if repeated:
                 call.remarks.insert(0, repeated_key(repeated))
             # Only a large body is measured again, this time without the fields that no model reads.
-            if len(unpacked) > MAX_PROMPT_BYTES and (size := len(to_json(call.request))) > MAX_PROMPT_BYTES:
+            if len(unpacked) > MAX_PROMPT_BYTES and (size := _prompt_bytes(call)) > MAX_PROMPT_BYTES:
                 raise TooManyTokens(
                     f"state and questions come to {size:,} bytes, far more than the limit on tokens allows. "
                     "Send a smaller state."
                 )
             self.call, self.unpacked_bytes = call, len(unpacked)
         return self.call
+
+
+def _prompt_bytes(call: ApiCall) -> int:
+    return len(to_json(call.request, include={"state", "questions"}))
 
 
 @dataclass(frozen=True)

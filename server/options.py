@@ -17,6 +17,7 @@ class ServerOptions:
     upstream_key: str | None = field(default=None, repr=False)
     upstream_mode: str = "shadow"
     upstream_model: str | None = None
+    upstream_images: str = "as-sent"  # Or the one form of images that the upstream reads: "assets" or "list".
     upstream_timeout_s: float = 8.0  # TypeSafe's SDKs give up after 10, and should get our reply first.
     audit_share: float = 0.02
     answer_when_down: bool = False  # If the upstream fails, the deferred questions get our answers, unaccepted.
@@ -38,6 +39,8 @@ class ServerOptions:
             )
         if self.upstream_mode not in ("shadow", "fallback"):
             raise TurnoutError(f"--upstream-mode is {self.upstream_mode!r}. Choose shadow or fallback.")
+        if self.upstream_images not in ("as-sent", "assets", "list"):
+            raise TurnoutError(f"--upstream-images is {self.upstream_images!r}. Choose as-sent, assets or list.")
         if self.answer_when_down and self.upstream_mode != "fallback":
             raise TurnoutError("--answer-when-down needs --upstream-mode fallback.")
         if self.upstream is None:

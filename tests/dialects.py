@@ -20,7 +20,8 @@ AS_OPENAI = {
     "sure": {"type": "predicate"},
     "rush": {"type": "score", "levels": [{"label": "no"}, {"label": "yes", "description": "please"}]},
 }
-PATHS = ["/v1/systemone", "/api/alpha/decisions", "/v1/decisions", "/v4/ai/decision-model"]
+GEMINI = "/v1beta/decisions"
+PATHS = ["/v1/systemone", "/api/alpha/decisions", "/v1/decisions", "/v4/ai/decision-model", GEMINI]
 
 
 def body(path, state="the order", names=QUESTIONS):
@@ -31,6 +32,10 @@ def body(path, state="the order", names=QUESTIONS):
     if path == "/v4/ai/decision-model":
         renamed = {name: q | {"type": q["type"].replace("noul", "boolean")} for name, q in questions.items()}
         return {"stateParts": [{"type": "text", "text": state}], "questions": renamed}
+    if path == GEMINI:
+        described = {"team": QUESTIONS["team"] | {"criteria": {"shipping": "late", "billing": ""}}}
+        asked = {name: described.get(name, question) for name, question in questions.items()}
+        return {"model": "decisions-prerelease", "input": state, "questions": asked}
     return {"model": "jev-latest", "state": state, "questions": questions}
 
 

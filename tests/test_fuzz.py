@@ -67,6 +67,8 @@ def damaged(value, rng):
 
 def request(path):
     body = dialects.body(path)
+    if path == dialects.GEMINI:
+        return body | {"input": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}
     items = [
         {"role": "user", "content": [{"type": "input_text", "text": "a"}, {"type": "input_json", "data": {}}]},
         {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},

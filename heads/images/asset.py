@@ -61,6 +61,9 @@ class Asset:
         image_format = self.header().media_type.removeprefix("image/")
         return {"format": image_format, "data_base64": base64.b64encode(self.read_bytes()).decode()}
 
+    def as_data_url(self) -> str:
+        return f"data:{self.header().media_type};base64,{base64.b64encode(self.read_bytes()).decode()}"
+
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> CoreSchema:
         """`parse` has made the instances by the time that pydantic sees them."""

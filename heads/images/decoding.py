@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from hashlib import sha256
 from io import BytesIO
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from turnout.heads.errors import BadRequest, OutOfMemory, TurnoutError
 from turnout.heads.images import limits
@@ -30,6 +30,22 @@ def decode(data: bytes, place: str) -> DecodedImage:
         pixels = _as_rgb(image, place)
         pixels.info = {}  # So that nothing further on rotates it again, or copies where a photo was taken.
         return DecodedImage(pixels, _digest(pixels), data, media_type)
+
+
+def is_rotated(data: bytes, place: str) -> bool:
+    """Whether the file says that its pixels must be turned or mirrored. A PNG file has to be decoded to find out."""
+    with _opened(data, place) as image:
+        return image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+
+
+def upright_file(data: bytes, place: str) -> bytes:
+    """The same image in a file that needs no turning. A photo stays a JPEG, since a PNG would be far larger."""
+    image = decode(data, place)
+    if image.media_type != "image/jpeg":
+        return as_png(image.pixels)
+    file = BytesIO()
+    image.pixels.save(file, "JPEG", quality=95)
+    return file.getvalue()
 
 
 def as_png(pixels: Image.Image) -> bytes:

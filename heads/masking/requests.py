@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
+from turnout.heads.images import references_in, split_at_references
 from turnout.heads.masking.text import MASK, is_secret_name, mask_text, may_hold_secret
 from turnout.heads.questions import Question, Request
 
@@ -48,23 +49,28 @@ class MaskedRequest:
 
 
 def mask_request(request: Request) -> MaskedRequest:
-    """Masks the state and the questions. The other fields of a subclass, such as a case's labels, stay as they are."""
-    state = mask_value(request.state)
+    """Masks the state and the questions. The other fields of a subclass, such as a case's labels, stay as they are.
+
+    So do images, and the references to them: without its reference, no model would see an image.
+    """
+    references = request.assets
+    state = mask_value(request.state, references)
     # A question or an option may well be called `password`. That makes no secret of its wording.
-    questions = dict(zip(mask_names(request.questions), map(_mask_question, request.questions.values()), strict=True))
+    masked_questions = [_mask_question(question, references) for question in request.questions.values()]
+    questions = dict(zip(mask_names(request.questions), masked_questions, strict=True))
     if state == request.state and questions == request.questions:
         return MaskedRequest(request, request)
     return MaskedRequest(request.model_copy(update={"state": state, "questions": questions}), request)
 
 
-def mask_value(value: Any) -> Any:
+def mask_value(value: Any, references: Collection[str] = ()) -> Any:
     """Any JSON value. Whatever is under a secret's name becomes `[secret]`, unless it is empty, null or a boolean."""
     if isinstance(value, str):
-        return mask_text(value)
+        return _mask_around(value, references) if references else mask_text(value)
     if isinstance(value, dict):
-        return _mask_object(value)
+        return _mask_object(value, references)
     if isinstance(value, list | tuple):
-        return _mask_list(value)
+        return _mask_list(value, references)
     return value
 
 
@@ -101,12 +107,18 @@ def _with_digest(masked_name: str, name: str, length: int) -> str:
     return f"{masked_name} #{sha256(name.encode(errors='replace')).hexdigest()[:length]}"
 
 
-def _mask_object(fields: dict[Any, Any]) -> dict[Any, Any]:
+def _mask_around(text: str, references: Collection[str]) -> str:
+    pieces = split_at_references(text, references)
+    return "".join(mask_text(piece) if isinstance(piece, str) else piece.name for piece in pieces)
+
+
+def _mask_object(fields: dict[Any, Any], references: Collection[str]) -> dict[Any, Any]:
     masked = {}
     names = [str(key) for key in fields]
     for (key, value), name, masked_name in zip(fields.items(), names, mask_names(names), strict=True):
         is_secret = is_secret_name(name) or _is_secret_beside(name, fields)
-        masked[key if masked_name == name else masked_name] = _hidden(value) if is_secret else mask_value(value)
+        masked_value = _hidden(value, references) if is_secret else mask_value(value, references)
+        masked[key if masked_name == name else masked_name] = masked_value
     return masked
 
 
@@ -118,15 +130,15 @@ def _is_secret_beside(name: str, fields: dict[Any, Any]) -> bool:
     return name == "pass" and not fields.keys().isdisjoint(("user", "username", "login", "email"))
 
 
-def _mask_list(items: Sequence[Any]) -> list[Any]:
+def _mask_list(items: Sequence[Any], references: Collection[str]) -> list[Any]:
     masked = []
     for index, item in enumerate(items):
         if index and _is_secret_option(items[index - 1]):
-            masked.append(_hidden(item))
+            masked.append(_hidden(item, references))
         elif _is_secret_pair(item):
-            masked.append([mask_text(item[0]), _hidden(item[1])])
+            masked.append([mask_value(item[0], references), _hidden(item[1], references)])
         else:
-            masked.append(mask_value(item))
+            masked.append(mask_value(item, references))
     return masked
 
 
@@ -135,8 +147,10 @@ def _is_secret_pair(item: Any) -> bool:
     return isinstance(item, list | tuple) and len(item) == 2 and isinstance(item[0], str) and is_secret_name(item[0])
 
 
-def _hidden(value: Any) -> Any:
+def _hidden(value: Any, references: Collection[str]) -> Any:
     """That a password is missing or empty is no secret, and may be just what a question is about."""
+    if kept := references_in(value, references):
+        return value if kept == [value] else " ".join([MASK, *kept])
     return value if value is None or isinstance(value, bool) or value in ("", [], {}) else MASK
 
 
@@ -145,13 +159,13 @@ def _is_secret_option(argument: Any) -> bool:
     return isinstance(argument, str) and argument.startswith("--") and "=" not in argument and is_secret_name(argument)
 
 
-def _mask_question(question: Question) -> Question:
+def _mask_question(question: Question, references: Collection[str]) -> Question:
     criteria: Any = question.criteria
     if isinstance(criteria, dict):
-        criteria = dict(zip(mask_names(criteria), _mask_each(criteria.values()), strict=True))
+        criteria = dict(zip(mask_names(criteria), _mask_each(criteria.values(), references), strict=True))
     elif criteria is not None:
-        criteria = _mask_each(criteria)
-    instructions = mask_value(question.instructions)
+        criteria = _mask_each(criteria, references)
+    instructions = mask_value(question.instructions, references)
     changes = {
         name: value
         for name, value in (("instructions", instructions), ("criteria", criteria))
@@ -160,12 +174,12 @@ def _mask_question(question: Question) -> Question:
     return question.model_copy(update=changes) if changes else question
 
 
-def _mask_each(descriptions: Collection[Any]) -> list[Any]:
+def _mask_each(descriptions: Collection[Any], references: Collection[str]) -> list[Any]:
     """A long list of options is tested all at once."""
     given = [description for description in descriptions if description is not None]
     if all(isinstance(description, str) for description in given) and not may_hold_secret("\n".join(given)):
         return list(descriptions)
-    return [mask_value(description) for description in descriptions]
+    return [mask_value(description, references) for description in descriptions]
 
 
 def _translate_answers(answers: Answers, source: Request, target: Request) -> dict[str, dict[str, Any]]:

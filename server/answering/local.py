@@ -15,6 +15,8 @@ from turnout.engine import Decider
 from turnout.engine.loading import Served
 from turnout.heads.answers import Decision
 from turnout.heads.errors import TurnoutError
+from turnout.heads.questions import Request
+from turnout.server.answering.images import ImageDecoder
 from turnout.server.answering.recent import RecentDecisions
 from turnout.server.dialects.call import ApiCall, Json
 from turnout.server.errors import classify
@@ -48,17 +50,18 @@ class LocalModel:
         self._profiled: WeakKeyDictionary[Served, ProfiledDecider] = WeakKeyDictionary()
         # Background requests are tokenised apart, so that their backlog never stands ahead of a caller's own work.
         self._background_thread = ThreadPoolExecutor(1, "turnout-shadow")
+        self._images = ImageDecoder()
 
     async def decide(self, exchange: Exchange) -> None:
         def submit() -> Future[Decision]:
             call = exchange.parse()
             exchange.decider = self._profile(self._served_for(call))
-            return self._recent.submit(call.request, self._model_to_ask(call))
+            return self._submit(call, call.request)
 
         await self._take_decision(exchange, await _without_stalling(exchange, submit))
 
     async def try_to_read(self, exchange: Exchange) -> list[str]:
-        """The names of the request's questions, or none if this server cannot read it, as with images."""
+        """The names of the request's questions, or none if this server cannot read it."""
         with self._failures_counted(exchange):
             call = await _without_stalling(exchange, exchange.parse)
             exchange.decider = self._profile(self._served_for(call))
@@ -104,6 +107,7 @@ class LocalModel:
 
     def close(self) -> None:
         self._background_thread.shutdown(wait=False)
+        self._images.close()
 
     async def _take_decision(self, exchange: Exchange, pending: Future[Decision]) -> None:
         exchange.decision = pending.result() if pending.done() else await asyncio.wrap_future(pending)
@@ -126,12 +130,19 @@ class LocalModel:
     def _submit_known_questions(self, exchange: Exchange) -> Future[Decision] | None:
         """Questions that the decider never learned are left to the upstream. None if that is all of them."""
         call = exchange.parse()
-        request, model, served = call.request, self._model_to_ask(call), self._served_for(call)
+        request, served = call.request, self._served_for(call)
         exchange.decider = self._profile(served)  # There may have been a reload since the request was read.
         if unknown := set(served.unknown_questions(request.model_copy(update={"state": ""}))):
             known = {name: question for name, question in request.questions.items() if name not in unknown}
             request = request.model_copy(update={"questions": known})
-        return self._recent.submit(request, model) if request.questions else None
+        return self._submit(call, request) if request.questions else None
+
+    def _submit(self, call: ApiCall, request: Request) -> Future[Decision]:
+        """A model that cannot see refuses images without their being decoded."""
+        model = self._model_to_ask(call)
+        if request.has_images and self._served_for(call).format.reads_images:
+            return self._images.submit(request, partial(self._decider.submit, model=model))
+        return self._recent.submit(request, model)
 
     @contextmanager
     def _failures_counted(self, exchange: Exchange) -> Iterator[None]:

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel
 
-from turnout.heads.errors import Location, TurnoutError
+from turnout.heads.errors import BadRequest, Location, TurnoutError
 from turnout.heads.questions import Request
+from turnout.heads.questions.request import IMAGE_FIELDS
 from turnout.server.dialects.remarks import MAX_REMARKS, Remark
 
 Json = dict[str, Any]
@@ -27,6 +28,8 @@ class ApiCall(ABC):
     example: ClassVar[Json]  # A body for /docs.
     invalid_status: ClassVar[int] = 400  # For a body that does not fit the schema.
     model_header: ClassVar[str | None] = None  # Set if the model is named in a header, and not in the body.
+    key_header: ClassVar[str | None] = None  # Set if the key has a header of its own, and is no bearer token.
+    takes_multipart: ClassVar[bool] = False
     request: Request
     model: str
 
@@ -69,6 +72,28 @@ class ApiCall(ABC):
     def with_only(self, names: Collection[str]) -> Json:
         """The request as it came, with just these questions."""
         return self.data | {"questions": {name: self.data["questions"][name] for name in names}}
+
+    def body_for_upstream(self, names: Collection[str] | None, images_as: str) -> Json | None:
+        """With just these questions, or with all. None if the caller's own bytes will do.
+
+        `images_as` is the server's `upstream_images`. Only TypeSafe's API has more than one form for images.
+        """
+        return None if names is None else self.with_only(names)
+
+
+def refuse_typesafe_fields(data: Any, api: str) -> None:
+    """For an API whose clients cannot read a box, and which would ignore images in fields that it lacks."""
+    if not isinstance(data, dict):
+        return
+    for field in IMAGE_FIELDS:
+        if data.get(field):
+            raise BadRequest(f"{field}: {api} has no such field. Put images in the state, or use /v1/systemone.")
+    questions = data.get("questions")
+    if not isinstance(questions, dict | list):
+        return
+    for place, asked in questions.items() if isinstance(questions, dict) else enumerate(questions):
+        if isinstance(asked, dict) and asked.get("type") == "box":
+            raise BadRequest(f"questions.{str(place)[:80]}: {api} has no box questions. Ask it at /v1/systemone.")
 
 
 def extra_fields(answer: Json) -> Json:

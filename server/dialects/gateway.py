@@ -7,8 +7,10 @@ from pydantic import Field, model_validator
 from pydantic_core import PydanticCustomError, to_json
 
 from turnout.heads.errors import BadRequest, InvalidRequest, Problem, TurnoutError
+from turnout.heads.images import references_in
 from turnout.heads.questions import FIRST_BAD_ITEM_ONLY, Content, Request, Schema, parse
-from turnout.server.dialects.call import QUESTION_FIELDS, ApiCall, Json, extra_fields
+from turnout.server.dialects.call import QUESTION_FIELDS, ApiCall, Json, extra_fields, refuse_typesafe_fields
+from turnout.server.dialects.inline_images import InlineImages
 from turnout.server.dialects.remarks import ignored_fields
 from turnout.server.errors import error_message
 
@@ -30,8 +32,22 @@ class JsonPart(Schema):
     value: Any
 
 
+class ReferenceOptions(Schema):
+    """What the SDK's own TypeSafe provider lets a caller say of an image."""
+
+    reference: str | None = None
+    is_inserted: bool | None = Field(default=None, alias="insertReference")  # If unset: unless the state has it.
+
+
+class ProviderOptions(Schema):
+    typesafe: ReferenceOptions = ReferenceOptions()
+
+
 class FilePart(Schema):
     type: Literal["file"]
+    media_type: str = Field("image", alias="mediaType")
+    data: Any = Field(None, description='An image, as `{"type": "data", "data": BASE64}`.')
+    options: ProviderOptions = Field(ProviderOptions(), alias="providerOptions")
 
 
 StatePart = Annotated[TextPart | JsonPart | FilePart, Field(discriminator="type")]
@@ -59,14 +75,15 @@ class GatewayCall(ApiCall):
 
     def __init__(self, data: Any, headers: Mapping[str, str]) -> None:
         super().__init__(data, headers)
-        given = parse(GatewayRequest, data)
-        state = given.state if given.parts is None else _joined(given.parts)
+        refuse_typesafe_fields(data, "the gateway's API")
+        given, images = parse(GatewayRequest, data), InlineImages(data)
+        state = given.state if given.parts is None else _joined(given.parts, images)
         questions = {
             name: question | {"type": "noul"} if question.get("type") == "boolean" else question
             for name, question in given.questions.items()
         }
         try:
-            self.request = parse(Request, {"state": state, "questions": questions})
+            self.request = parse(Request, images.added_to({"state": state, "questions": questions}))
         except InvalidRequest as error:
             in_own_words = [Problem(p.loc, p.msg.replace("'noul'", "'boolean'"), p.type) for p in error.problems]
             raise InvalidRequest(in_own_words) from None
@@ -101,13 +118,29 @@ class GatewayCall(ApiCall):
         return super().with_answers(reply, answers) | {"providerMetadata": metadata}
 
 
-def _joined(parts: list[StatePart]) -> Any:
+def _joined(parts: list[StatePart], images: InlineImages) -> Any:
     """As the SDK's own TypeSafe provider joins them, so that both routes give one answer."""
+    written = [_value_of(part) for part in parts if not isinstance(part, FilePart)]
     values = []
-    for part in parts:
-        if isinstance(part, FilePart):
-            raise BadRequest("stateParts: files are not supported; Turnout reads text and JSON only.")
-        values.append(part.text if isinstance(part, TextPart) else part.value)
+    for index, part in enumerate(parts):
+        if not isinstance(part, FilePart):
+            values.append(_value_of(part))
+            continue
+        place, options = f"stateParts.{index}", part.options.typesafe
+        reference = images.add(_base64_of(part, place), place, options.reference)
+        if options.is_inserted or (options.is_inserted is None and not references_in(written, [reference])):
+            values.append(reference)
     if len(values) == 1 and isinstance(values[0], dict | list):
         return values[0]
     return "\n".join(value if isinstance(value, str) else to_json(value).decode() for value in values)
+
+
+def _value_of(part: TextPart | JsonPart) -> Any:
+    return part.text if isinstance(part, TextPart) else part.value
+
+
+def _base64_of(part: FilePart, place: str) -> str:
+    match part.data:
+        case {"data": str(text)} | {"url": str(text)} if part.media_type.startswith("image"):
+            return text
+    raise BadRequest(f'{place}: a file must be an image, with its bytes as {{"type": "data", "data": BASE64}}.')

@@ -9,7 +9,8 @@ from pydantic import Field
 
 from turnout.heads.errors import BadRequest, InvalidRequest, Location, TurnoutError
 from turnout.heads.questions import FIRST_BAD_ITEM_ONLY, MAX_SCORE_LEVELS, Request, Schema, option_text, parse
-from turnout.server.dialects.call import ApiCall, Json, extra_fields
+from turnout.server.dialects.call import ApiCall, Json, extra_fields, refuse_typesafe_fields
+from turnout.server.dialects.inline_images import InlineImages
 from turnout.server.dialects.openai_input import content_of, state_of
 from turnout.server.dialects.remarks import repeated_name
 from turnout.server.errors import error_message
@@ -68,11 +69,13 @@ class OpenAICall(ApiCall):
 
     def __init__(self, data: Any, headers: Mapping[str, str]) -> None:
         super().__init__(data, headers)
-        given = parse(DecisionsRequest, data)
+        refuse_typesafe_fields(data, "OpenAI's API")
+        given, images = parse(DecisionsRequest, data), InlineImages(data)
+        state = state_of(given.input, images)
         self._asked = dict(zip(_names(given.questions), given.questions, strict=True))
         self._values = {name: _values(asked) for name, asked in self._asked.items() if isinstance(asked, Choices)}
-        questions = {name: self._question(name) for name in self._asked}
-        self.request = parse(Request, {"state": state_of(given.input), "questions": questions})
+        questions = {name: self._question(name, place, images) for place, name in enumerate(self._asked)}
+        self.request = parse(Request, images.added_to({"state": state, "questions": questions}))
         self.model = given.model
         uses = Counter(asked.name for asked in given.questions if asked.name)
         self.remarks += [repeated_name(n) for n, asked in enumerate(given.questions) if uses[asked.name or ""] > 1]
@@ -139,9 +142,10 @@ class OpenAICall(ApiCall):
         as_sent = dict(zip(self._asked, self.data["questions"], strict=True))
         return self.data | {"questions": [as_sent[name] for name in names]}
 
-    def _question(self, name: str) -> Json:
+    def _question(self, name: str, place: int, images: InlineImages) -> Json:
         asked = self._asked[name]
-        question = {"type": asked.type, "instructions": content_of(asked.instructions)}
+        instructions = content_of(asked.instructions, f"questions.{place}.instructions", images)
+        question = {"type": asked.type, "instructions": instructions}
         if isinstance(asked, Choices):
             descriptions = [option.description for option in asked.choices]
             return question | {"criteria": dict(zip(self._values[name], descriptions, strict=True))}

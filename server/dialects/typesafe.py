@@ -1,13 +1,14 @@
 """TypeSafe's dialect: the schemas of `/v1/systemone` and `/v1/models`, and their error bodies."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from turnout.heads.answers import Decision
-from turnout.heads.errors import InvalidRequest, TurnoutError
+from turnout.heads.errors import BadRequest, InvalidRequest, TurnoutError
 from turnout.heads.questions import Content, Request, parse
+from turnout.server.dialects import typesafe_images
 from turnout.server.dialects.call import QUESTION_FIELDS, ApiCall, Json
 from turnout.server.dialects.remarks import ignored_fields
 from turnout.server.errors import error_message
@@ -59,6 +60,21 @@ class ScoreAnswer(Answer):
     probabilities: dict[str, float]
 
 
+class BoxEdges(BaseModel):
+    """Fractions of the image's height and width, from its top left corner once it is upright."""
+
+    top: float
+    bottom: float
+    left: float
+    right: float
+
+
+class BoxAnswer(Answer):
+    type: Literal["box"]
+    box: BoxEdges
+    confidence: float | None = Field(description="The probability that its IoU with the true box is 0.5 or more.")
+
+
 class Usage(BaseModel):
     input_tokens: int
     output_tokens: int
@@ -66,7 +82,7 @@ class Usage(BaseModel):
 
 class SystemOneReply(BaseModel):
     model: str
-    answers: dict[str, Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer, Field(discriminator="type")]]
+    answers: dict[str, Annotated[NoulAnswer | ChoiceAnswer | ScoreAnswer | BoxAnswer, Field(discriminator="type")]]
     usage: Usage
     x_warnings: list[str] = Field([], description="Only if the request seems to have a mistake, such as a misspelling.")
 
@@ -103,12 +119,28 @@ class TypeSafeCall(ApiCall):
     schema = SystemOneRequest
     example = EXAMPLE
     invalid_status = 422
+    takes_multipart = True
 
     def __init__(self, data: Any, headers: Mapping[str, str]) -> None:
         super().__init__(data, headers)
-        self.request = request = parse(SystemOneRequest, data)
+        self.request = request = parse(SystemOneRequest, self._as_request(data))
         self.model = request.model
         self.remarks += ignored_fields(data["questions"], QUESTION_FIELDS)
+
+    def _as_request(self, data: Any) -> Any:
+        match data:
+            case {"files": [str(first), *_]} if first.startswith("data:image/"):  # llama.cpp's other name for the list.
+                raise BadRequest("files: no model would see these images. Call the list `images`.")
+        return data
+
+    def body_for_upstream(self, names: Collection[str] | None, images_as: str) -> Json | None:
+        if not self.request.has_images or (names is None and images_as == "as-sent"):
+            return super().body_for_upstream(names, images_as)
+        body = self.data if names is None else typesafe_images.without_unused_assets(self.with_only(names))
+        if images_as == "list":
+            return typesafe_images.with_assets_as_list(body)
+        body = typesafe_images.with_assets_in_base64(body)
+        return typesafe_images.with_list_as_assets(body) if images_as == "assets" else body
 
     def envelope(self, model: str, input_tokens: int, request_id: str) -> Json:
         return Decision(model, {}, input_tokens).reply()

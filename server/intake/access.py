@@ -49,6 +49,8 @@ def check_key(headers: Mapping[str, str], keys: Sequence[str]) -> None:
             raise Unauthorized("A server with no API key does not answer other sites' pages.")
         return
     scheme, _, given = headers.get("authorization", "").partition(" ")
+    if not scheme:  # Gemini's clients have a header of their own.
+        scheme, given = "bearer", headers.get("x-goog-api-key", "")
     # Digests have one length and every key is tried, so the time tells nothing of any key.
     digest = sha256(given.strip().encode("latin-1")).digest()
     matches = sum(hmac.compare_digest(digest, sha256(key.encode()).digest()) for key in keys)

@@ -12,6 +12,7 @@ from turnout.heads.errors import BadRequest, InvalidRequest, Problem, TooManyTok
 from turnout.heads.questions import MAX_NESTING
 from turnout.server.errors import BodyTooLarge, BodyTooSlow, Disconnected
 from turnout.server.intake.compression import decompress
+from turnout.server.intake.multipart import is_multipart, read_parts, with_parts
 
 MAX_BODY_BYTES = 32 << 20
 LARGE_BODY_BYTES = 512 << 10  # About twice the text that the limit on tokens allows.
@@ -20,6 +21,7 @@ MIN_BYTES_PER_S = 1024
 # This allows 16 bytes for each token that a request may have; the wordiest dialect needs about half of that.
 MAX_STRUCTURE_BYTES = 1 << 20
 SLICE_BYTES = 128 << 10  # Other threads can run between slices.
+NO_MULTIPART_HERE = "This route takes no multipart body. Send JSON."
 REPEATED_KEY = re.compile("Detected duplicate key (?P<key>.*) (?P<position>at line .*)", re.DOTALL)
 
 
@@ -61,16 +63,27 @@ def is_large(body: bytes, headers: Mapping[str, str]) -> bool:
 
 
 def decode(body: bytes, headers: Mapping[str, str]) -> Any:
+    if is_multipart(headers):
+        raise BadRequest(NO_MULTIPART_HERE)
     data, _ = read_json(unpack(body, headers))
     return data
 
 
 def unpack(body: bytes, headers: Mapping[str, str]) -> bytes:
-    if headers.get("content-type", "").lower().startswith("multipart/"):
-        raise BadRequest("Multipart bodies carry images, and images are not supported. Send JSON.")
     body = decompress(body, _encoding(headers), MAX_BODY_BYTES)
     _check_size(len(body))
     return body
+
+
+def read_request(body: bytes, headers: Mapping[str, str], takes_multipart: bool) -> tuple[Any, str | None]:
+    """As `read_json`, for a body that may also have images in parts of their own."""
+    if not is_multipart(headers):
+        return read_json(body)
+    if not takes_multipart:
+        raise BadRequest(NO_MULTIPART_HERE)
+    json, parts = read_parts(body, headers)
+    data, repeated = read_json(json)
+    return with_parts(data, parts), repeated
 
 
 def read_json(body: bytes) -> tuple[Any, str | None]:

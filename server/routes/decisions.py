@@ -13,7 +13,7 @@ from starlette.background import BackgroundTask
 
 from turnout.heads.errors import InvalidRequest, Problem, TurnoutError
 from turnout.server.answering.service import Service
-from turnout.server.dialects import ROUTES, ApiCall, typesafe
+from turnout.server.dialects import ROUTES, ApiCall, dialect_of_caller, typesafe
 from turnout.server.dialects.agent import AgentStepCall
 from turnout.server.errors import Disconnected
 from turnout.server.exchange import Exchange, Reply
@@ -66,7 +66,8 @@ def _decision_route(
 
     async def decide(request: Request) -> Response:
         """Answer typed questions about a state. The body may be compressed with zstd or gzip."""
-        exchange, started = Exchange(path, dialect, request.headers), time.perf_counter()
+        started = time.perf_counter()
+        exchange = Exchange(path, dialect_of_caller(dialect, request.headers), request.headers)
         try:
             check_key(request.headers, service.options.keys)
             async with intake.admit(request) as upload:
@@ -77,7 +78,7 @@ def _decision_route(
             if not isinstance(error, TurnoutError):
                 log.exception("request=%s failed", exchange.id)
             exchange.source = "none"
-            reply = refusal(_placed_in_body(error, exchange.call), dialect, exchange.id)
+            reply = refusal(_placed_in_body(error, exchange.call), exchange.dialect, exchange.id)
         seconds, source = time.perf_counter() - started, exchange.source
         service.metrics.count_request(exchange, reply.status, seconds)
         headers = {"x-turnout-source": source}

@@ -8,9 +8,11 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from turnout.heads.calibration.calibrator import Reason
-from turnout.heads.questions import Choice, MalformedAnswer, Noul
+from turnout.heads.questions import Box, Choice, MalformedAnswer, Noul
 from turnout.server.dialects.call import ApiCall, Json
 from turnout.server.exchange import Reply
+
+INPUT_TOKENS = ("input_tokens", "inputTokens", "total_input_tokens")
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class UpstreamAnswers:
     def input_tokens(self) -> int | None:
         """In any dialect's spelling. None unless it is a plausible count."""
         usage = self.envelope.get("usage")
-        count = usage.get("input_tokens", usage.get("inputTokens")) if isinstance(usage, dict) else None
+        count = next((usage[name] for name in INPUT_TOKENS if name in usage), None) if isinstance(usage, dict) else None
         return count if isinstance(count, int) and 0 < count < 1 << 31 else None
 
 
@@ -68,7 +70,7 @@ def as_deferred(answer: Json, reason: str) -> Json:
 
 
 def relay_unread(reply: Reply) -> Reply:
-    """The reply to a request that we could not read, such as one with images, with each answer's source marked."""
+    """The reply to a request that we could not read, such as one with audio, with each answer's source marked."""
     envelope = _read_json(reply)
     with well_formed():
         answers = envelope["answers"]
@@ -96,5 +98,7 @@ def _check_against_itself(answer: Json) -> None:
     """All that can be checked without the question."""
     if answer.get("type") == "noul":
         Noul(type="noul", instructions="").read_opinion(answer)
+    elif answer.get("type") == "box":
+        Box(type="box").read_opinion(answer)
     elif answer.get("type") == "choice" and isinstance(answer.get("probabilities"), dict):
         Choice(type="choice", criteria=dict.fromkeys(answer["probabilities"])).read_opinion(answer)

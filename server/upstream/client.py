@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property
 from http.client import responses
@@ -15,11 +16,14 @@ from pydantic_core import to_json
 from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import MalformedAnswer
 from turnout.heads.urls import endpoint_url, proxy_for
-from turnout.server.dialects import ROUTES
+from turnout.server.dialects import ROUTES, TypeSafeCall
+from turnout.server.dialects.call import ApiCall, Json
 from turnout.server.errors import RETRY_HEADERS, UpstreamFailed, UpstreamUnusable
 from turnout.server.exchange import Exchange, Reply
+from turnout.server.intake.multipart import is_multipart
 from turnout.server.options import ServerOptions
 from turnout.server.upstream.answers import UpstreamAnswers, read_answers, well_formed
+from turnout.server.upstream.rotation import boxes_in_rotated_photos, with_upright_images
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +35,7 @@ SENT_HEADERS = re.compile(
 RETURNED_HEADERS = ("content-type", *RETRY_HEADERS)
 HOPS_HEADER = "x-turnout-hops"  # It holds one "+" for each Turnout that the request has passed through.
 MAX_HOPS = 3
+IMAGES_HEADER = "typesafe-danger-zone-images"  # TypeSafe refuses images without it, but our callers need not send it.
 ERROR_CODE = re.compile(rb'"(?:error_type|code|type)": ?"(?P<code>[a-z]+(?:_[a-z]+){1,5})"')  # As in "no_credit".
 
 # These statuses are about our key, our URL or our proxy, so the caller can do nothing, and must not read why.
@@ -48,15 +53,14 @@ class Upstream:
         self._count_failure = count_failure
         self._proxy = proxy_for(options.upstream)
         self._urls = {route: endpoint_url(options.upstream, route) for route in ROUTES}
+        self._image_thread = ThreadPoolExecutor(1, "turnout-upstream-images")  # One, since it may decode a photo.
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
         """Made on first use, since it needs the running event loop."""
-        key = self.options.upstream_key
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),  # Many servers drop an idle one at 5 s.
             timeout=aiohttp.ClientTimeout(),  # None of its own, since it rounds them up to a whole second.
-            headers={"authorization": f"Bearer {key}"} if key else {},
             cookie_jar=aiohttp.DummyCookieJar(),
             proxy=self._proxy,
         )
@@ -101,7 +105,9 @@ class Upstream:
             first_fault = next(iter(theirs.faults.values()))
             self._report(exchange, "malformed", _describe_fault(first_fault))
         else:
-            exchange.opinions = theirs.opinions
+            exchange.opinions = {
+                name: opinion for name, opinion in theirs.opinions.items() if name not in exchange.not_comparable
+            }
         return theirs
 
     @contextmanager
@@ -126,7 +132,13 @@ class Upstream:
         if len(headers[HOPS_HEADER]) > MAX_HOPS:
             self._report(exchange, "loop", "leads back to this server")
             raise UpstreamUnusable("The request is going round in a loop: --upstream leads back to this server.")
-        content = self._body_to_send(exchange, names, headers)
+        headers |= self._key_headers(exchange)
+        if exchange.call and exchange.call.request.has_images:
+            if exchange.dialect is TypeSafeCall:
+                headers.setdefault(IMAGES_HEADER, "true")
+            content = await asyncio.wrap_future(self._image_thread.submit(self._body_to_send, exchange, names, headers))
+        else:
+            content = self._body_to_send(exchange, names, headers)
         url, timeout_s = self._urls[exchange.path], self.options.upstream_timeout_s
         try:
             async with (
@@ -148,25 +160,42 @@ class Upstream:
         return Reply(body, response.status, returned)
 
     async def close(self) -> None:
+        self._image_thread.shutdown(wait=False, cancel_futures=True)
         await self._session.close()
 
+    def _key_headers(self, exchange: Exchange) -> dict[str, str]:
+        key, own_header = self.options.upstream_key, exchange.dialect.key_header
+        if not key:
+            return {}
+        return {own_header: key} if own_header else {"authorization": f"Bearer {key}"}
+
     def _body_to_send(self, exchange: Exchange, names: Collection[str] | None, headers: dict[str, str]) -> bytes:
-        """The caller's own bytes, unless the questions or the model must change. It edits `headers` to match."""
-        model_in_body = self.options.upstream_model
+        """The caller's own bytes, unless its questions, images or model must change. It edits `headers` to match."""
+        model_in_body, call = self.options.upstream_model, exchange.call
         if model_in_body and exchange.dialect.model_header:
             headers[exchange.dialect.model_header] = model_in_body
             model_in_body = None
-        if names is not None:
-            data = exchange.parse().with_only(names)
-        elif model_in_body and not headers.get("content-type", "").lower().startswith("multipart/"):
+        if call and model_in_body and names is None:
+            names = call.request.questions
+        data = self._rewritten(exchange, call, names) if call else None
+        if data is None:
+            if not model_in_body or is_multipart(headers):
+                return exchange.raw
             data = exchange.decode()
-        else:
-            return exchange.raw
         if model_in_body and isinstance(data, dict):
             data = data | {"model": model_in_body}
         headers.pop("content-encoding", None)
         headers["content-type"] = "application/json"
         return to_json(data)
+
+    def _rewritten(self, exchange: Exchange, call: ApiCall, names: Collection[str] | None) -> Json | None:
+        data = call.body_for_upstream(names, self.options.upstream_images)
+        if not call.request.has_images or not (boxes := boxes_in_rotated_photos(call.request)):
+            return data
+        if self.options.upstream_mode == "shadow":  # The caller gets what it would get without us.
+            exchange.not_comparable = boxes
+            return data
+        return with_upright_images(data or call.data)
 
 
 def _is_web_page(reply: Reply) -> bool:

@@ -25,7 +25,7 @@ from turnout.server.intake import body as bodies
 from turnout.server.intake.compression import MAX_FRAMES, decompress, zstd
 from turnout.server.recording.feedback import Feedback
 
-TYPESAFE, _, OPENAI, GATEWAY = PATHS
+TYPESAFE, _, OPENAI, GATEWAY, _ = PATHS
 PACKERS = {"gzip": gzip.compress, "zstd": zstd.compress}
 
 

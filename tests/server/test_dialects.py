@@ -9,12 +9,14 @@ import openai
 import openrouter
 import pytest
 import tiny
-from dialects import PATHS, QUESTIONS, answers, body, first_share, post
+from dialects import GEMINI, PATHS, QUESTIONS, answers, body, first_share, post
+from google import genai
 from running import BIN, ENV, serving
 from typesafe_sdk import TypeSafeClient
 
 from turnout.engine import Decider
 from turnout.heads.errors import BadRequest
+from turnout.server.dialects.inline_images import InlineImages
 from turnout.server.dialects.openai_input import state_of
 from turnout.server.dialects.typesafe import SystemOneReply
 from turnout.training.state import agent_state
@@ -105,10 +107,40 @@ def test_openai_sdk(url, local, expected):
     assert reply.answers[1].probability == pytest.approx(local.decide(state, QUESTIONS)["answers"]["sure"]["noul"])
 
     picture = [{"role": "user", "content": [{"type": "input_image", "image_url": f"{url}/picture.png"}]}]
-    with pytest.raises(openai.BadRequestError, match="input_image"):
+    with pytest.raises(openai.BadRequestError, match="never fetches a URL"):
         client.decisions.create(**asked | {"input": picture})
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").decisions.create(**asked)
+
+
+@pytest.mark.parametrize("version", [{}, {"api_version": "v1beta"}], ids=["on OpenAI's path", "on its own"])
+def test_gemini_sdk(url, local, expected, version):
+    def client(key):
+        return genai.Client(api_key=key, vertexai=False, http_options={"base_url": url} | version)
+
+    asked, right, wrong = body(GEMINI, [{"type": "text", "text": LONG}]), client("key"), client("wrong")
+    reply = right.decisions.create(**asked)
+    assert shares(reply.answers) == pytest.approx(expected, abs=1e-5)
+    assert reply.answers["sure"].confidence == max(reply.answers["sure"].noul, 1 - reply.answers["sure"].noul)
+    for name in ("team", "rush"):
+        assert reply.answers[name].confidence == max(reply.answers[name].probabilities.values())
+    assert reply.answers["rush"].legend == {"0": "no", "1": "yes: please"}
+    assert reply.answers["sure"].x_accept is True
+    assert reply.usage.total_input_tokens == reply.usage.total_tokens > 400
+
+    blocks = [{"type": "text", "text": "angry"}, {"type": "text", "text": "now"}]
+    sided = {"type": "noul", "instructions": blocks, "criteria": {"true_description": "rude"}}
+    ours = {"type": "noul", "instructions": "angry\nnow", "criteria": {"true": "rude"}}
+    reply = right.decisions.create(model="decisions-prerelease", input=blocks[0], questions={"q": sided})
+    assert reply.answers["q"].noul == pytest.approx(local.decide("angry", {"q": ours})["answers"]["q"]["noul"])
+
+    with pytest.raises(Exception, match="Audio, video and documents"):
+        right.decisions.create(**asked | {"input": [{"type": "audio", "data": "AAAA"}]})
+    with pytest.raises(Exception, match="API key is missing or wrong"):
+        wrong.decisions.create(**asked)
+    error = send(url, GEMINI, asked | {"questions": {"q": ours}}).json()["error"]
+    assert (error["code"], error["status"]) == (400, "INVALID_ARGUMENT")
+    assert "questions.q.criteria.true" in error["message"]
 
 
 def test_openai_names_may_be_missing_or_repeat_and_true_is_not_the_string_true(url):
@@ -198,7 +230,7 @@ OPENAI_ITEMS = [
 
 
 def test_openai_items_give_the_two_states_that_stored_deciders_were_trained_on():
-    assert state_of(OPENAI_ITEMS) == [
+    assert state_of(OPENAI_ITEMS, InlineImages(OPENAI_ITEMS)) == [
         {"role": "developer", "content": "Be brief."},
         {"role": "user", "content": ["Where", {"id": 7}]},
         {"call_id": "a", "call": "find", "arguments": '{"id":7}'},
@@ -226,7 +258,7 @@ def test_an_openai_item_that_lacks_a_field_is_refused():
         optional = {"id", "type"} if "role" in item else {"id"}
         for field in item.keys() - optional:
             with pytest.raises(BadRequest, match="with all its fields"):
-                state_of([item | {field: None}])
+                state_of([item | {field: None}], InlineImages(item))
 
 
 def choice(criteria, instructions="Which?"):

@@ -14,7 +14,7 @@ from upstreams import scripted
 
 from turnout.server.dialects import ROUTES
 
-TYPESAFE, _, OPENAI, GATEWAY = PATHS
+TYPESAFE, _, OPENAI, GATEWAY, _ = PATHS
 
 
 @pytest.fixture(scope="module")

@@ -61,7 +61,7 @@ def test_outcomes_and_opinions_are_imported_apart(decider, folder_of, tmp_path):
         assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o600}
         summary = Import(paths=[path]).write(tmp_path / "cases.jsonl")  # While the server still has it open.
     cases = read_labelled([tmp_path / "cases.jsonl"])
-    assert [case.labels for case in cases[::2]] == [{"team": t, "sure": False} for t in ["shipping"] * 3 + [None]]
+    assert [case.labels for case in cases[::2]] == [{"team": t, "sure": False} for t in ["shipping"] * 4 + [None]]
     assert all(case.opinions.keys() == {"team", "sure"} and not case.chances for case in cases[::2])
     for case in cases[1::2]:
         assert (case.labels, case.tags, list(case.questions)) == ({}, [OPINION], ["rush"])
@@ -71,7 +71,7 @@ def test_outcomes_and_opinions_are_imported_apart(decider, folder_of, tmp_path):
     without_opinions = list(Import(paths=[path], opinions=False).cases())
     assert [case["id"] for case in without_opinions] == [case.id for case in cases[::2]]
     assert not any("opinions" in case for case in without_opinions)
-    assert " of the 8 questions with both its answer and a true outcome" in summary[-1]
+    assert " of the 10 questions with both its answer and a true outcome" in summary[-1]
 
 
 def test_opinions_never_count_as_truth(dense, tmp_path):

@@ -144,7 +144,7 @@ def test_bad_input_gets_a_4xx_that_names_the_cause(post, name):
 def test_the_edges_of_the_transport(post):
     assert post(GOOD | {"state": nested(63)}).status_code == 200
     assert post(GOOD, content_encoding="br").status_code == 415
-    assert "images are not supported" in post(b"--x--", content_type="multipart/form-data; boundary=x").text
+    assert "multipart body" in post(b"--x--", content_type="multipart/form-data; boundary=x").text
     assert post(b" " * (1 << 20) for _ in range(33)).status_code == 413
     big, bigger = (post(GOOD | {"state": [10**30 + n]}).json() for n in range(2))
     assert big["answers"] != bigger["answers"]

@@ -309,8 +309,11 @@ def test_an_upstream_that_does_not_speak_tls_is_not_worth_a_retry(local):
         assert post(url, key="our key").status_code == 424
 
 
-def test_images_go_upstream_and_the_callers_key_and_text_go_nowhere_else(local, caplog):
-    reply = {"model": "jev", "answers": {"where": {"type": "box", "box": {}}}}
+def test_an_unreadable_body_goes_upstream_and_the_callers_key_and_text_go_nowhere_else(local, caplog):
+    reply = {
+        "model": "jev",
+        "answers": {"where": {"type": "box", "box": {"top": 0, "bottom": 1, "left": 0, "right": 1}}},
+    }
     headers = {"authorization": "Bearer our key", "cookie": "our key", "typesafe-danger-zone-images": "true"}
     with (
         caplog.at_level(logging.DEBUG, "turnout"),
