@@ -13,6 +13,7 @@ from turnout.engine.list_encoder import ListEncoder
 from turnout.engine.models import weights
 from turnout.engine.models.room import check_fits, default_model, token_limit
 from turnout.engine.option_encodings import OptionEncodings
+from turnout.engine.quantising import choose_quantisation
 from turnout.engine.results import ResultCache
 from turnout.engine.settings import Settings
 from turnout.engine.tree.setup import start_torch
@@ -59,7 +60,8 @@ class Served:
         else:
             kind = "a stock model, not trained for decisions"
         calibrated = "calibrated" if self.calibrator.applies else "not calibrated"
-        return f"{self.name}: {kind}, {calibrated}"
+        quantised = "" if self.quantisation == "none" else f", in {self.quantisation}"
+        return f"{self.name}: {kind}{quantised}, {calibrated}"
 
     @property
     def notices(self) -> list[str]:
@@ -128,7 +130,9 @@ def load(
         Variant(f"adapter{number}" if checkpoint.adapter else None, checkpoint.depth)
         for number, checkpoint in enumerate(checkpoints)
     ]
-    if running and running.weights_key == _weights_key(checkpoints):
+    quantisation = choose_quantisation(checkpoints, settings)
+    settings = settings.model_copy(update={"quantize": quantisation})
+    if running and (running.weights_key, running.quantisation) == (_weights_key(checkpoints), quantisation):
         engine = running.engine
     else:
         log.info("Loading %s", base.source.name)
@@ -143,12 +147,12 @@ def load(
             Served(
                 name=name,
                 checkpoint=checkpoint,
-                format=checkpoint.format(vocabulary, engine.output_rows, engine.width),
-                calibrator=checkpoint.calibrator(settings.quantize) if settings.calibrated else Calibrator(),
+                format=checkpoint.format(vocabulary, engine.output_rows, engine.width, quantisation),
+                calibrator=checkpoint.calibrator(quantisation) if settings.calibrated else Calibrator(),
                 engine=engine,
                 variant=variant,
                 max_tokens=vocabulary.max_tokens,
-                quantisation=settings.quantize,
+                quantisation=quantisation,
                 weights_key=weights_key,
                 option_encodings=OptionEncodings(option_cache),
                 list_encoder=ListEncoder(checkpoint.list_encoder, settings) if checkpoint.list_encoder else None,

@@ -21,8 +21,8 @@ class Settings(BaseModel):
     # `models/weights.py` checks these two when it resolves them, for training as well.
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
     dtype: str = Field(default="auto", description="auto, bfloat16, float16 or float32.")
-    quantize: Literal["none", "int8", "fp8"] = Field(
-        default="none", description="none, int8 (on a CPU) or fp8 (on a GPU)."
+    quantize: Literal["auto", "none", "int8", "fp8"] = Field(
+        default="auto", description="auto (what the decider's folder names), none, int8 (on a CPU) or fp8 (on a GPU)."
     )
     list_encoder: str = Field(
         default="auto", description="auto, none, or the sentence encoder that helps an untrained model with long lists."
@@ -38,6 +38,11 @@ class Settings(BaseModel):
 
     background: bool = False  # True gives way to the process's other threads, for work that nobody waits for.
     calibrated: bool = True  # False gives the head's own probabilities, which is what a new calibration is fitted to.
+
+    @property
+    def quantisation(self) -> str:
+        """For an engine. By then, `auto` is left only where there is no folder to name one."""
+        return "none" if self.quantize == "auto" else self.quantize
 
     @model_validator(mode="wrap")
     @classmethod

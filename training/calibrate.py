@@ -93,6 +93,7 @@ def calibrate(
                 repertoire=repertoire and _widened(repertoire, real, calibration, found.head == "match"),
                 masks_secrets=masks_secrets,
                 agent_state=agent_state,
+                quantisation=decider.default.quantisation,
             )
             manifest = with_table_settings(manifest, real, earlier=found.manifest)
             folder.write_json(work.staged / folder.MANIFEST, manifest)

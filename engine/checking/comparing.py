@@ -15,8 +15,7 @@ from tqdm import tqdm
 from turnout.engine.checking.plain import PlainPath, reads_of
 from turnout.engine.checking.report import Finding, Status
 from turnout.engine.checking.trials import Trial, TrialWriter
-from turnout.engine.tree.closeness import differences
-from turnout.engine.tree.setup import QUANTISED_TOLERANCE
+from turnout.engine.tree.closeness import QUANTISED_TOLERANCE, differences
 from turnout.heads.segments import Segment
 
 ROUNDING_TOKENS = 200

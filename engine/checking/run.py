@@ -41,6 +41,7 @@ class EngineResults:
     checkpoint: Checkpoint
     trial_writer: TrialWriter
     dtype: torch.dtype
+    quantisation: str
     prequantised: bool  # Whether the checkpoint itself is quantised, which only vLLM can run.
     reads: list[tuple[Trial, Tensor]] = field(default_factory=list)
     unjudged_marks: answers.Marks | None = None  # Those of a small stock model.
@@ -76,7 +77,8 @@ def _check_engine(report: Report, model: str | None, settings: dict[str, Any]) -
 
         reader = PromptReader(served)
         prequantised = "quantisation" in facts and not quantised
-        results = EngineResults(served.checkpoint, _trial_writer(reader), weights.DTYPES[facts["dtype"]], prequantised)
+        dtype = weights.DTYPES[facts["dtype"]]
+        results = EngineResults(served.checkpoint, _trial_writer(reader), dtype, served.quantisation, prequantised)
         with _step(report, "Forward pass", "Running the engine on many shapes of request"):
             results.reads = _run_trials(served, reader)
         if encoder:
@@ -163,7 +165,7 @@ def _check_against_plain(report: Report, results: EngineResults, settings: Setti
     if results.unjudged_marks:
         assert isinstance(plain, PlainModel)
         report.findings.append(answers.judge_small_model(results.unjudged_marks, plain, results.yes_or_no_prompts))
-    limits = measure_limits(plain, writer, settings.quantize != "none")
+    limits = measure_limits(plain, writer, results.quantisation != "none")
     if results.reads:
         with _step(report, "Forward pass", "Comparing the engine with stock transformers"):
             report.findings.append(compare_forward(plain, results.reads, limits))

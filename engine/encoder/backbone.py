@@ -9,9 +9,11 @@ from torch import Tensor
 
 from turnout.engine.encoder.batch import lay_out
 from turnout.engine.encoder.fused import FusedStack, fuse
+from turnout.engine.encoder.int8 import Int8Stack
 from turnout.engine.encoder.products import ProductMaker
-from turnout.engine.encoder.stock import Stack
-from turnout.engine.tree.closeness import differences, tolerance
+from turnout.engine.encoder.stock import Stack, StockStack
+from turnout.engine.tree.closeness import QUANTISED_TOLERANCE, differences, tolerance
+from turnout.heads.errors import LoadError
 from turnout.heads.segments import Segment, every_position
 
 log = logging.getLogger(__name__)
@@ -21,6 +23,8 @@ log = logging.getLogger(__name__)
 CPU_BATCH_TOKENS = 1024
 GPU_BATCH_TOKENS = 16384
 TRIAL_LENGTHS = (9, 7, 7, 2)  # For the check at start-up. Some of them are padded.
+
+AnyStack = Stack | Int8Stack
 
 
 class EncoderBackbone:
@@ -46,16 +50,19 @@ class EncoderBackbone:
 
     def run_pass(
         self,
-        stack: Stack,
+        stack: AnyStack,
         segments: Sequence[Segment],
         depths: Sequence[int],
         note_progress: Callable[[], None] = lambda: None,
     ) -> list[Tensor]:
         """For each depth, all the segments' reads in order: [reads, width], in float32 on the device."""
+        if isinstance(stack, Int8Stack):
+            assert list(depths) == [self.layer_count]
+            return [stack.means(segments, note_progress)]
         batch = lay_out(segments, self._padding_token, self.device, stack.takes_padding)
         return [batch.means(hidden) for hidden in stack.hidden(batch, depths, note_progress)]
 
-    def vectors(self, stack: Stack, segments: Sequence[Segment], depths: Sequence[int]) -> list[Tensor]:
+    def vectors(self, stack: AnyStack, segments: Sequence[Segment], depths: Sequence[int]) -> list[Tensor]:
         """Each segment's [depths, reads, width], however many segments there are. Equal ones are computed once."""
         self.check(segments)
         distinct = {(segment.key, segment.reads): segment for segment in segments}
@@ -84,7 +91,19 @@ class EncoderBackbone:
         )
         return None
 
-    def difference(self, stack: Stack, reference: Stack, depth: int) -> float:
+    @torch.no_grad()
+    def checked_int8_stack(self, model: Any) -> Int8Stack:
+        """All the layers of `model`, which is in float32 on the CPU, and to which `obstacle_to_int8` finds none."""
+        stack = Int8Stack(model, self.window)
+        error = self.difference(stack, StockStack(model), self.layer_count)
+        if error > QUANTISED_TOLERANCE:
+            raise LoadError(
+                f"Cannot serve this encoder in int8: on a test input its results differ from transformers' by "
+                f"{error:.1%}. Pass --quantize none."
+            )
+        return stack
+
+    def difference(self, stack: AnyStack, reference: Stack, depth: int) -> float:
         """How far apart the two stacks' hidden states are on a test input, as a share of their length."""
         # From the middle of the vocabulary, since special tokens lie at its ends.
         tokens = iter(range(self._vocabulary_size // 2, self._vocabulary_size))

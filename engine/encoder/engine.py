@@ -1,4 +1,4 @@
-"""The torch engine for encoders. `pass_loop.py` has its thread."""
+"""The engine for encoders. `pass_loop.py` has its thread."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from turnout.engine.bookkeeping import Submission
-from turnout.engine.encoder.backbone import EncoderBackbone
+from turnout.engine.encoder.backbone import AnyStack, EncoderBackbone
 from turnout.engine.encoder.scheduler import ScheduledPass, Scheduler
-from turnout.engine.encoder.stock import Stack
 from turnout.engine.interface import NOT_FINITE, Variant
 from turnout.engine.pass_loop import PassLoop
 from turnout.engine.tree.budget import GIB
@@ -34,7 +34,7 @@ class EncoderEngine(PassLoop[StartedPass]):
     def __init__(
         self,
         backbone: EncoderBackbone,
-        stacks: Mapping[str | None, Stack],
+        stacks: Mapping[str | None, AnyStack],
         *,
         result_bytes: int,
         max_batch_tokens: int,
@@ -90,18 +90,19 @@ class EncoderEngine(PassLoop[StartedPass]):
     def _finish_pass(self, started: StartedPass) -> None:
         scheduled = started.scheduled
         try:
-            means = started.means.cpu()  # This is what waits for the device.
-            if not np.isfinite(means.numpy()).all():  # numpy does it in a fraction of torch's time.
+            means = started.means.cpu().numpy()  # This is what waits for the device.
+            if not np.isfinite(means).all():
                 raise NotFinite(NOT_FINITE)
         except Exception as error:
             self._handle_failure(scheduled, error)
             return
         self._record_success(started_at=started.started_at, tokens=scheduled.tokens, cached_tokens=0)
-        shares = means.split([len(segment.reads) for segment in scheduled.segments.values()])
-        # Copies, since a view would keep the whole pass's output alive in the cache.
-        vectors = {key: share.clone() for key, share in zip(scheduled.segments, shares, strict=True)}
-        for key, own in vectors.items():
-            self._results.put(key, own)
+        vectors, start = {}, 0
+        for key, segment in scheduled.segments.items():
+            # A copy, since a view would keep the whole pass's output alive in the cache.
+            vectors[key] = torch.from_numpy(means[start : start + len(segment.reads)].copy())
+            self._results.put(key, vectors[key])
+            start += len(segment.reads)
         for job, keys in scheduled.keys_by_job.items():
             job.submission.vectors.update((key, vectors[key]) for key in keys)
         self._answer_finished_jobs(scheduled)

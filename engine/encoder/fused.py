@@ -34,7 +34,8 @@ class LayerPaths:
     up: str
     down: str
     output_norm: str
-    activation_key: str = "hidden_act"  # In the config.
+    activation_key: str = "hidden_act"  # These two are in the config.
+    inner_width_key: str = "intermediate_size"
 
 
 BERT = LayerPaths(
@@ -59,6 +60,7 @@ DISTILBERT = LayerPaths(
     down="ffn.lin2",
     output_norm="output_layer_norm",
     activation_key="activation",
+    inner_width_key="hidden_dim",
 )
 PATHS_BY_MODEL_TYPE = {
     "bert": BERT,
@@ -135,16 +137,21 @@ class BertStack(FusedStack):
         self._first_position = first_position(model.config)
         stock_layers = model.get_submodule(path_of_layers(model))[:depth]
         self._layers = [BertLayer(layer, model.config, paths, make_product) for layer in stock_layers]
-        self._position_bias = None
-        if model.config.model_type == "mpnet":
-            one_window = torch.empty(1, window, device=model.device)  # Only its shape is read.
-            self._position_bias = model.encoder.compute_position_bias(one_window)[0].detach()
+        self._position_bias = position_bias_of(model, window)
 
     def _begin(self, batch: Batch) -> tuple[Tensor, list[Step]]:
         positions = batch.positions + self._first_position if self._first_position else batch.positions
         x = self._embeddings(input_ids=batch.tokens[None], position_ids=positions[None])[0]
         attention = Attention(batch, self._dtype, self._position_bias)
         return x, [partial(layer.run, attention) for layer in self._layers]
+
+
+def position_bias_of(model: Any, window: int) -> Tensor | None:
+    """What the model adds to its attention scores, [heads, window, window], if it adds anything."""
+    if model.config.model_type != "mpnet":
+        return None
+    one_window = torch.empty(1, window, device=model.device)  # Only its shape is read.
+    return model.encoder.compute_position_bias(one_window)[0].detach()
 
 
 @dataclass(frozen=True)

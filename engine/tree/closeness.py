@@ -7,6 +7,8 @@ from torch import Tensor
 
 from turnout.heads.errors import LoadError
 
+QUANTISED_TOLERANCE = 0.2  # SmolLM2-135M and granite-3.3-2b differ by under 0.08 in int8.
+
 
 def differences(found: Tensor, expected: Tensor) -> Tensor:
     """Each row's distance from the expected row, as a share of that row's length. Infinite if it is not a number.

@@ -15,7 +15,7 @@ from turnout.engine.settings import Settings
 from turnout.engine.tree import fp8
 from turnout.engine.tree.backbone import Backbone
 from turnout.engine.tree.budget import divide
-from turnout.engine.tree.closeness import differences, tolerance
+from turnout.engine.tree.closeness import QUANTISED_TOLERANCE, differences, tolerance
 from turnout.engine.tree.cpu.modules import tune
 from turnout.engine.tree.cpu.runner import CpuRunner
 from turnout.engine.tree.cuda.setup import choose_runner
@@ -25,7 +25,6 @@ from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.errors import LoadError
 from turnout.heads.segments import Segment, every_position
 
-QUANTISED_TOLERANCE = 0.2  # SmolLM2-135M and granite-3.3-2b differ by under 0.08 in int8.
 GPU_BATCH_TOKENS = 8192
 CPU_PASS_MULTIPLICATIONS = 2.5e11  # A token takes one for each of the layers' parameters.
 LEAST_CPU_BATCH_TOKENS, MOST_CPU_BATCH_TOKENS = 512, 4096
@@ -54,7 +53,7 @@ def start_torch(
             check_switchable(model)
     backbone = Backbone(model, peft_model)
     batch_tokens = settings.max_batch_tokens or _batch_tokens(backbone)
-    swap_modules(backbone, list(adapters), settings.quantize)
+    swap_modules(backbone, list(adapters), settings.quantisation)
     max_tokens = token_limit(base, backbone.max_positions, settings.max_tokens)
     return assemble(backbone, list(adapters), max_tokens, batch_tokens, settings)
 

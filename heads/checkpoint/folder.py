@@ -17,6 +17,7 @@ from turnout.heads.questions import Question, Schema
 
 MANIFEST = "turnout.json"
 CALIBRATION = "calibration.json"
+UNQUANTISED_CALIBRATION = "calibration-unquantised.json"  # For a machine that cannot run the folder's quantisation.
 HEAD = "head.safetensors"
 ADAPTER_CONFIG, ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 SEEN, SOURCES = "seen.json", "sources.json"
@@ -45,6 +46,7 @@ class Manifest(Schema):
     questions: dict[str, Question] | None = None  # (4) Those that its cases all asked alike, by name.
     text_columns: list[str] | None = None  # (4) Those that its cases' states came from, if they are a table's.
     step_questions: dict[str, Question] | None = None  # (5) Those that an agent's steps all asked alike, by name.
+    quantisation: Literal["none", "int8", "fp8"] = "none"  # (5) What it is served in, and CALIBRATION was fitted to.
 
     @classmethod
     def on(cls, base: BaseCheckpoint, base_rules: BaseRules = CURRENT_RULES, **fields: Any) -> "Manifest":
@@ -70,9 +72,13 @@ def read_json(path: Path, *schemas: type[M]) -> M:
         raise LoadError(f"Cannot read {path}: {error}") from None
 
 
-def read_calibration(directory: Path, manifest: Manifest) -> tuple[Calibration, Repertoire | None]:
-    """In today's shape, whichever release wrote the folder."""
-    stored = read_json(directory / CALIBRATION, CalibrationV1, Calibration)
+def read_calibration(
+    directory: Path, manifest: Manifest, quantisation: str | None = None
+) -> tuple[Calibration, Repertoire | None]:
+    """In today's shape, whichever release wrote the folder. It is the one for `quantisation`, if there are two."""
+    unquantised = directory / UNQUANTISED_CALIBRATION
+    takes_second = quantisation == "none" and manifest.quantisation != "none" and unquantised.exists()
+    stored = read_json(unquantised if takes_second else directory / CALIBRATION, CalibrationV1, Calibration)
     if isinstance(stored, CalibrationV1):
         return stored.migrated(), stored.repertoire() if manifest.head == "set" else None
     assert isinstance(stored, Calibration)

@@ -30,7 +30,7 @@ from turnout.heads.formats.set import SetFormat, SetHead
 from turnout.heads.formats.untrained import UntrainedFormat
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.formats.wording import Untrained, Wording
-from turnout.heads.matching.head import read_head, untrained_head
+from turnout.heads.matching.head import in_int8, read_head, untrained_head
 from turnout.heads.published import recognise_published
 from turnout.heads.published.reading import AdapterConfig, base_of_adapter
 from turnout.heads.published.settings import read_settings
@@ -71,6 +71,11 @@ class Checkpoint:
         return self.manifest.depth if self.manifest else None
 
     @property
+    def quantisation(self) -> str:
+        """What it is served in, unless another is asked for."""
+        return self.manifest.quantisation if self.manifest else "none"
+
+    @property
     def head(self) -> Head:
         if self.manifest:
             return self.manifest.head
@@ -91,12 +96,13 @@ class Checkpoint:
         own = [self.source.licence] if self.source != self.base.source and not self.manifest else []
         return " and ".join(dict.fromkeys(stated or "not stated" for stated in own + self.base.licences))
 
-    def format(self, vocabulary: Vocabulary, output_rows: OutputRows, width: int) -> Format:
+    def format(self, vocabulary: Vocabulary, output_rows: OutputRows, width: int, quantisation: str = "none") -> Format:
         """`width` is the length of the base's vectors. An encoder has no `output_rows` to give."""
         if (self.head == "match") != bool(self.base.encoder):
             raise LoadError(f"{self.source.name} has a {self.head} head, which cannot read {self.base.source.name}.")
         if self.base.encoder:
             parts = read_head(self.source.path / folder.HEAD) if folder.HEAD in self.files else untrained_head()
+            parts = list(map(in_int8, parts)) if quantisation == "int8" else parts
             return MatchFormat(EncoderTexts(vocabulary, self.base.encoder), parts)
         if self.head == "set":
             return SetFormat(vocabulary, self._load_head(SetHead(width)))
@@ -117,7 +123,7 @@ class Checkpoint:
     def calibrator(self, quantisation: str = "none") -> Calibrator:
         if self.manifest is None:
             return Calibrator()
-        calibration, repertoire = folder.read_calibration(self.source.path, self.manifest)
+        calibration, repertoire = folder.read_calibration(self.source.path, self.manifest, quantisation)
         return Calibrator(calibration, self.digest, quantisation, repertoire)
 
     def check_base(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 
 import numpy as np
@@ -23,6 +23,9 @@ from turnout.heads.matching.words import Words, spelt_out
 from turnout.heads.questions import Question, Request, as_text
 from turnout.heads.segments import Segment
 
+# An ordinary option takes about 3 kB to remember, and the longest about 40 kB.
+REMEMBERED_OPTIONS, REMEMBERED_OPTION_CHARACTERS = 4096, 400
+
 
 @dataclass(frozen=True)
 class MatchOptions(Options):
@@ -35,15 +38,10 @@ class MatchReadout(Readout):
     """Its segments are the windows of the encoded fields, one field after another."""
 
     layout: Layout
+    columns: NDArray[np.int64]  # Each outcome's, in the head's scorers.
     windows: list[int]  # How many each encoded field has.
     texts: list[Words]  # As `arrange` gives them.
     ngrams: NGrams | None = None
-
-    @property
-    def columns(self) -> NDArray[np.int64]:
-        if isinstance(self.options, MatchOptions):
-            return self.options.columns
-        return self.layout.columns_of(self.question.outcomes)
 
     def encoded(self, vectors: Sequence[Tensor]) -> list[FieldVectors]:
         remaining = iter(vectors)
@@ -61,6 +59,7 @@ class MatchReader:
     def __init__(self, encoder: EncoderTexts) -> None:
         self._encoder = encoder
         self._lists = RememberedLists[MatchOptions]()
+        self._remembered_option = lru_cache(REMEMBERED_OPTIONS)(self._read_option)
 
     def field_segments(self, text: str, by_token: bool) -> list[Segment]:
         return self._encoder.segments(text, "query", by_token)
@@ -71,30 +70,45 @@ class MatchReader:
             return None
 
         def draw(key: bytes) -> MatchOptions:
-            index = OptionIndex(list(self._option_texts(question, layout.by_token)))
-            tokens = sum(len(segment.tokens) for segment in index.segments)
+            texts, tokens = [], 0
+            for outcome, description in question.described_outcomes().items():
+                texts.append(self._option_text(outcome, _described(outcome, description), layout.by_token))
+                tokens += texts[-1].tokens
+                if tokens > MAX_REQUEST_TOKENS:
+                    raise TooManyTokens(
+                        f"criteria: the options come to at least {tokens:,} tokens; "
+                        f"the limit is {MAX_REQUEST_TOKENS:,}."
+                    )
+            index = OptionIndex(texts)
             return MatchOptions(key, index.segments, tokens, index, layout.columns_of(question.outcomes))
 
         return self._lists.get([layout.key, layout.by_token, question.criteria], draw)
 
-    def _option_texts(self, question: Question, by_token: bool) -> Iterator[OptionText]:
-        total = 0
-        for outcome, description in question.described_outcomes().items():
-            name, whole = spelt_out(outcome), option_words(outcome, description)
-            name_segments = self._encoder.segments(name, "document") if whole != name else []
-            whole_segments = self._encoder.segments(whole, "document", by_token)
-            total += sum(len(segment.tokens) for segment in name_segments + whole_segments)
-            if total > MAX_REQUEST_TOKENS:
-                raise TooManyTokens(
-                    f"criteria: the options come to at least {total:,} tokens; the limit is {MAX_REQUEST_TOKENS:,}."
-                )
-            yield OptionText(name, whole, name_segments, whole_segments)
+    def _option_text(self, outcome: str, description: str | None, by_token: bool) -> OptionText:
+        """A list that is new is often made of options that are not, so each is also remembered by itself."""
+        key = (outcome, description, by_token)
+        if len(outcome) + len(description or "") <= REMEMBERED_OPTION_CHARACTERS:
+            return self._remembered_option(*key)
+        return self._read_option(*key)
+
+    def _read_option(self, outcome: str, description: str | None, by_token: bool) -> OptionText:
+        name = spelt_out(outcome)
+        whole = _joined(name, description)
+        name_segments = self._encoder.segments(name, "document") if whole != name else []
+        return OptionText(name, whole, name_segments, self._encoder.segments(whole, "document", by_token))
 
 
 def option_words(outcome: str, description: object) -> str:
     """An option as the encoder reads it."""
-    name = spelt_out(outcome)
-    return name if description in (None, "", outcome) else f"{name}: {flat_text(description)}"
+    return _joined(spelt_out(outcome), _described(outcome, description))
+
+
+def _described(outcome: str, description: object) -> str | None:
+    return None if description in (None, "", outcome) else flat_text(description)
+
+
+def _joined(name: str, description: str | None) -> str:
+    return name if description is None else f"{name}: {description}"
 
 
 def encode_options(vectors: Tensor) -> Tensor:
@@ -121,7 +135,7 @@ class MatchFormat(Format):
         state = texts_by_field(request.state)
         words_of, segments_of = cache(Words), cache(self._reader.field_segments)  # Shared by this request's questions.
         for name, question in request.questions.items():
-            part = self._part_for(name, question)
+            part, options, columns = self._part_for(name, question)
             layout, asked = part.layout, asked_text(question, part.layout.key)
             self.vocabulary.refuse_if_huge(asked)
             arranged = arrange(state, asked, layout.fields)
@@ -130,8 +144,9 @@ class MatchFormat(Format):
             yield MatchReadout(
                 question,
                 [segment for segments in windows for segment in segments],
-                self._reader.options(question, layout),
+                options,
                 layout=layout,
+                columns=columns,
                 windows=[len(segments) for segments in windows],
                 texts=texts,
                 ngrams=NGrams.of(texts, layout.with_letters) if part.scorers else None,
@@ -146,12 +161,14 @@ class MatchFormat(Format):
         part, matches = self.parts[readout.layout.key], readout.matches(encoded, options)
         return torch.from_numpy(part.logits(readout.question, readout.columns, matches, readout.ngrams, encoded))
 
-    def _part_for(self, name: str, question: Question) -> QuestionHead:
-        for key in question_keys(question):
-            part = self.parts.get(key)
+    def _part_for(self, name: str, question: Question) -> tuple[QuestionHead, MatchOptions | None, NDArray[np.int64]]:
+        """The part of the head that answers it, its options if it has any, and each outcome's column in that part."""
+        for part in filter(None, map(self.parts.get, question_keys(question))):
+            options = self._reader.options(question, part.layout)
+            columns = options.columns if options else part.layout.columns_of(question.outcomes)
             # A new option can be matched by its text. A new level of a score cannot.
-            if part and (question.has_options or part.layout.columns_of(question.outcomes).min() >= 0):
-                return part
+            if options or columns.min() >= 0:
+                return part, options, columns
         if any(part.scorers for part in self.parts.values()):
             raise BadRequest(f"questions.{name[:80]}: this decider was not trained on this question.")
         raise BadRequest(

@@ -1,13 +1,12 @@
 """A `match` head's weights, and its file. It has a separate part for each question that it learned."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
@@ -70,8 +69,8 @@ class Scorers:
 
     def estimates(self, ngrams: NGrams, encoded: Sequence[FieldVectors]) -> Vector:
         """[scorers, columns]"""
-        point = self.space.locate(torch.cat([field.pooled for field in encoded])[None])
-        return np.stack([self.ngrams.scores(ngrams), self.examples.scores(*point)[0]]) + self.shares
+        (point,), (half_square,) = self.space.locate(np.concatenate([field.pooled for field in encoded])[None])
+        return np.array([self.ngrams.scores(ngrams), self.examples.scores(point, half_square)]) + self.shares
 
 
 @dataclass(frozen=True)
@@ -92,6 +91,12 @@ class QuestionHead:
             return matches @ self.blend.for_new
         estimates = self.scorers.estimates(ngrams, encoded)
         return self.blend.logits(Evidence.of(question, matches, estimates, self.scorers.shares, columns))
+
+
+def in_int8(part: QuestionHead) -> QuestionHead:
+    if part.scorers is None:
+        return part
+    return replace(part, scorers=replace(part.scorers, examples=part.scorers.examples.in_int8()))
 
 
 def untrained_head() -> list[QuestionHead]:

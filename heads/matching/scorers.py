@@ -2,10 +2,14 @@
 
 A score is a ridge regression's estimate of the outcome's probability, less the outcome's share of all the labels. So
 a state that is like nothing in the cases scores zero everywhere. training/matching/ fits them.
+
+A request's products are `np.vecdot`. A call of torch costs more than most of them, and numpy's `@` would start threads
+that compete with the encoder's.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,6 +21,8 @@ Vector = NDArray[np.float32]
 Keys = NDArray[np.int64]  # An n-gram's block in the upper half, and its hash in the lower.
 BLOCK_SHIFT, BLOCKS_PER_TEXT = 32, 3
 OVERLAP_STEPS = (0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95, 1.0)
+DIGIT_ZERO, LARGEST_DIGIT = 64, 63
+LEAST_STEP = np.float32(1e-20)  # So that a point at the centre is not divided by zero.
 
 
 @dataclass(frozen=True)
@@ -86,14 +92,16 @@ class Space:
     scales: Vector  # [fields x width], by how much each field matters.
     axes: Vector  # [fields x width, dimensions]: the main directions, if there are too many to keep. Else empty.
 
-    def locate(self, vectors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def locate(self, vectors: Vector) -> tuple[Vector, Vector]:
         """From [requests, fields x width]: the points, and half of each one's squared length.
 
         The length is from before the projection, so what the axes miss still counts as distance from every case.
         """
-        points = (vectors - torch.from_numpy(self.centre)) * torch.from_numpy(self.scales)
-        half_squares = points.square().sum(-1) / 2
-        return (points @ torch.from_numpy(self.axes) if self.axes.size else points), half_squares
+        points = (vectors - self.centre) * self.scales
+        half_squares = np.vecdot(points, points) / 2
+        if self.axes.size:
+            points = (torch.from_numpy(points) @ torch.from_numpy(self.axes)).numpy()
+        return points, half_squares
 
 
 def nearness(
@@ -111,6 +119,43 @@ class ExampleScorer:
     half_squares: Vector  # [examples]
     votes: Vector  # [examples, columns]
 
-    def scores(self, points: torch.Tensor, half_squares: torch.Tensor) -> Vector:
-        near = nearness(points, half_squares, torch.from_numpy(self.points), torch.from_numpy(self.half_squares))
-        return (near @ torch.from_numpy(self.votes)).numpy()
+    @cached_property
+    def _votes_by_column(self) -> Vector:
+        return np.ascontiguousarray(self.votes.T)
+
+    def scores(self, point: Vector, half_square: np.float32) -> Vector:
+        """[columns], for one request. The votes are weighed by the kernel of `nearness`."""
+        near = np.exp(self._products(point) - half_square - self.half_squares)
+        return np.vecdot(self._votes_by_column, near)
+
+    def _products(self, point: Vector) -> Vector:
+        return np.vecdot(self.points, point)
+
+    def in_int8(self) -> "Int8ExampleScorer":
+        return Int8ExampleScorer(self.points, self.half_squares, self.votes)
+
+
+class Int8ExampleScorer(ExampleScorer):
+    """For a decider in int8. A request must read every example's point, and these are a quarter of the size."""
+
+    def __init__(self, points: Vector, half_squares: Vector, votes: Vector) -> None:
+        from turnout.heads.onnx_graph import RUNTIMES_OWN, Graph, start_session
+
+        super().__init__(points, half_squares, votes)
+        steps = np.maximum(np.abs(points).max(-1) / 127, LEAST_STEP)
+        integers = np.rint(points / steps[:, None]).astype(np.int8)
+        graph = Graph()
+        digits = graph.input("digits", np.uint8, 2, points.shape[1])
+        constants = map(graph.constant, [integers.T, np.float32(1), steps, np.uint8(DIGIT_ZERO)])
+        products = graph.apply("MatMulIntegerToFloat", digits, *constants, domain=RUNTIMES_OWN)
+        self._session = start_session(graph.serialised(products), threads=1)
+
+    def _products(self, point: Vector) -> Vector:
+        """The request's point is written in two digits of 7 bits. Products of 8 bits would saturate on some CPUs."""
+        step = max(np.abs(point).max() / LARGEST_DIGIT, LEAST_STEP)
+        in_steps = point / step
+        coarse = np.rint(in_steps)
+        fine = np.rint((in_steps - coarse) * (2 * LARGEST_DIGIT))
+        digits = (np.array([coarse, fine]) + DIGIT_ZERO).astype(np.uint8)
+        of_coarse, of_fine = self._session.run(None, {"digits": digits})[0]
+        return (of_coarse + of_fine / (2 * LARGEST_DIGIT)) * step

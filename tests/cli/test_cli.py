@@ -111,7 +111,7 @@ def test_every_setting_that_is_for_users_is_an_option_of_serve_and_a_variable():
     ("settings", "message"),
     [
         ({"max_batch_tokens": 8}, "max_batch_tokens is 8; it must be greater than or equal to 32."),
-        ({"quantize": "int4"}, "quantize is 'int4'; it must be 'none', 'int8' or 'fp8'."),
+        ({"quantize": "int4"}, "quantize is 'int4'; it must be 'auto', 'none', 'int8' or 'fp8'."),
         ({"cache_gib": float("inf")}, "cache_gib is inf; it must be a finite number."),
         ({"max_token": 5}, "There is no setting max_token. The settings are engine, "),
     ],

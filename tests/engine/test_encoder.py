@@ -1,6 +1,9 @@
 """The encoder engine, against stock transformers on one sequence at a time."""
 
+import os
 import random
+import subprocess
+import sys
 import threading
 from contextlib import closing
 
@@ -9,7 +12,8 @@ import tiny_encoders
 import torch
 from peft import PeftModel
 
-from turnout.engine.encoder import attention, fused
+from turnout.engine import Decider
+from turnout.engine.encoder import attention, fused, int8, int8_graph
 from turnout.engine.encoder.batch import CPU_GROUP_COST_ROWS, lay_out
 from turnout.engine.encoder.setup import start_encoder
 from turnout.engine.interface import Health, Variant
@@ -106,6 +110,54 @@ def test_adapters_share_a_base_or_are_merged(encoder_of, kind, second, kernels, 
     with start(base, {two: folders[two]}) as engine:
         assert engine.facts["kernels"] == "fused layers"
         assert_plain(vectors(engine, segments, two), stocks[two], segments)
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "mpnet", "distilbert"])
+def test_int8_stays_close_and_never_depends_on_what_shares_a_pass(encoder_of, kind, monkeypatch):
+    monkeypatch.setattr(int8, "ALWAYS_PADDED_LENGTH", 8)
+    segments = tiny_encoders.random_segments(random.Random(5), 24)
+    with start(encoder_of(kind), quantize="int8", cache_gib=0) as engine:
+        assert "int8" in engine.facts["kernels"]
+        together = vectors(engine, segments)
+        assert engine.statistics().passes == 1
+        alone = [vectors(engine, [segment])[0] for segment in segments]
+    assert_plain(together, tiny_encoders.stock(encoder_of(kind)), segments, tolerance=0.1)
+    assert torch.equal(torch.cat(together), torch.cat(alone))
+
+
+def test_int8_gives_the_same_numbers_on_a_cpu_without_vnni_and_on_more_threads(encoder, monkeypatch):
+    segments = tiny_encoders.random_segments(random.Random(6), 8)
+    with start(encoder, quantize="int8") as engine:
+        usual = torch.cat(vectors(engine, segments))
+    monkeypatch.setattr(int8_graph, "has_exact_int8", lambda: False)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with start(encoder, quantize="int8") as engine:
+        assert torch.equal(torch.cat(vectors(engine, segments)), usual)
+
+
+def test_int8_serves_each_adapter_as_it_would_alone(encoder, tmp_path):
+    segments, tuned = tiny_encoders.random_segments(random.Random(7), 4), Variant("tuned")
+    folder = tiny_encoders.save_adapter(tmp_path, encoder, 1)
+    with start(encoder, {BASE: None, tuned: folder}, quantize="int8") as engine:
+        assert_plain(vectors(engine, segments), tiny_encoders.stock(encoder), segments, tolerance=0.1)
+        adapted = PeftModel.from_pretrained(tiny_encoders.stock(encoder), folder)
+        assert_plain(vectors(engine, segments, tuned), adapted, segments, tolerance=0.1)
+
+
+def test_int8_is_refused_where_it_is_wrong_or_not_implemented(encoder_of, monkeypatch):
+    with pytest.raises(LoadError, match="only for these types of encoder"):
+        Decider(encoder_of("modernbert"), quantize="int8", device="cpu")
+    monkeypatch.setattr(int8, "first_position", lambda config: 9)
+    with pytest.raises(LoadError, match="differ from transformers'"):
+        start(encoder_of("bert"), quantize="int8")
+
+
+def test_onnx_runtimes_telemetry_is_off_before_it_is_imported(tmp_path):
+    """A stand-in takes the import, so that even a failure of this test sends nothing anywhere."""
+    (tmp_path / "onnxruntime.py").write_text("import os; os._exit(os.environ.get('ORT_DISABLE_TELEMETRY') != '1')")
+    script = "from turnout.heads.onnx_graph import start_session; start_session(b'', 1)"
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    subprocess.run([sys.executable, "-c", script], env=environment, cwd=tmp_path, check=True)
 
 
 def test_an_adapter_that_would_change_the_others_is_served_only_alone(encoder, tmp_path):

@@ -181,7 +181,7 @@ def test_what_is_not_applied_is_refused(encoder, changes, message, tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"engine": "vllm"}, "vLLM"), ({"tensor_parallel": 2}, "one device"), ({"quantize": "int8"}, "not quantise")],
+    [({"engine": "vllm"}, "vLLM"), ({"tensor_parallel": 2}, "one device"), ({"quantize": "fp8"}, "only to int8")],
 )
 def test_settings_that_an_encoder_cannot_follow_are_refused(encoder, settings, message):
     with pytest.raises(LoadError, match=f"is an encoder.*{message}"):

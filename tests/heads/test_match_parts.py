@@ -12,7 +12,7 @@ from turnout.heads.errors import BadRequest
 from turnout.heads.matching import comparing
 from turnout.heads.matching.comparing import FieldVectors, OptionIndex, OptionText
 from turnout.heads.matching.fields import arrange, texts_by_field
-from turnout.heads.matching.scorers import NGrams
+from turnout.heads.matching.scorers import ExampleScorer, NGrams, nearness
 from turnout.heads.matching.words import Words, spelt_out
 from turnout.heads.segments import Segment
 
@@ -73,16 +73,45 @@ def test_matches_equal_a_plain_loop_over_the_options(seed, monkeypatch):
     reads = {segment: F.normalize(torch.randn(len(segment.reads), 8), dim=-1) for segment in index.segments}
     state = FieldVectors.of([torch.randn(6, 8), torch.randn(3, 8)])
     found = index.matches(torch.cat(list(reads.values())), [state], [Words("Refunded my card")], by_token=True)
+    pooled, tokens = torch.from_numpy(state.pooled), torch.from_numpy(state.tokens)
     for option, row in zip(options, found, strict=True):
-        cosines = state.tokens @ torch.cat([reads[segment][1:] for segment in option.whole_segments]).T
+        cosines = tokens @ torch.cat([reads[segment][1:] for segment in option.whole_segments]).T
         plain = [
-            max(reads[segment][0] @ state.pooled for segment in option.whole_segments),
-            max(reads[segment][0] @ state.pooled for segment in option.name_segments),
+            max(reads[segment][0] @ pooled for segment in option.whole_segments),
+            max(reads[segment][0] @ pooled for segment in option.name_segments),
             cosines.amax(1).mean(),
             cosines.amax(0).mean(),
         ]
         assert row[:4] == pytest.approx(np.array(plain) * comparing.COSINE_SCALE, abs=1e-4)
     assert found[:, 5].tolist() == pytest.approx([0, comparing.OVERLAP_SCALE, 0])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_examples_scores_equal_the_kernel_that_they_were_fitted_with(seed):
+    torch.manual_seed(seed)
+    points, votes = torch.randn(300, 50) / 5, torch.randn(300, 7) / 10
+    points[0] = 0
+    half_squares = points.square().sum(-1) / 2
+    scorer = ExampleScorer(points.numpy(), half_squares.numpy(), votes.numpy())
+    plain = (nearness(points[:5], half_squares[:5], points, half_squares) @ votes).numpy()
+    for tried, tolerance in ((scorer, 1e-5), (scorer.in_int8(), 1e-2)):
+        found = [tried.scores(scorer.points[number], scorer.half_squares[number]) for number in range(5)]
+        assert np.array(found) == pytest.approx(plain, abs=tolerance)
+
+
+def test_options_are_read_once_whichever_lists_they_come_in(encoder):
+    def ask(decider, names):
+        question = {"type": "choice", "criteria": {name: f"about {name}" for name in names}}
+        return decider.decide("my card", {"q": question})["answers"]["q"]["probabilities"]
+
+    with Decider(encoder, dtype="float32") as decider:
+        ask(decider, ["billing", "card", "sales"])
+        ask(decider, ["order", "shipping"])
+        tokens = decider.statistics().tokens
+        remembered = ask(decider, ["shipping", "card", "order"])
+        assert decider.statistics().tokens == tokens
+    with Decider(encoder, dtype="float32") as decider:
+        assert remembered == pytest.approx(ask(decider, ["shipping", "card", "order"]), abs=1e-4)
 
 
 def test_an_untrained_encoder_matches_options_and_refuses_the_rest(encoder):

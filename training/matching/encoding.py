@@ -72,7 +72,7 @@ class Encoder:
                 }
                 for each in batch:
                     encoded = [FieldVectors.of([reads[segment] for segment in windows]) for windows in each.fields]
-                    vectors[each.lesson] = torch.stack([field.pooled for field in encoded])
+                    vectors[each.lesson] = torch.from_numpy(np.array([field.pooled for field in encoded]))
                     if each.options:
                         words = [words_of(text) for text in lessons.texts[each.lesson][:-1]]
                         encoding = encodings[each.options.key]

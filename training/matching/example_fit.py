@@ -46,7 +46,7 @@ def fit_examples(lessons: Lessons, vectors: Tensor, settings: ExampleSettings, s
     learned = np.flatnonzero(lessons.weights > 0)
     used = np.sort(np.random.default_rng(seed).permutation(learned)[:MAX_EXAMPLES])
     space = _space(vectors[used], settings.sharpness)
-    points, half_squares = space.locate(vectors.flatten(1))
+    points, half_squares = map(torch.from_numpy, space.locate(vectors.flatten(1).numpy()))
 
     def near(some: Indices, others: Indices) -> Tensor:
         return nearness(points[some], half_squares[some], points[others], half_squares[others])

@@ -3,7 +3,6 @@
 from functools import cache
 
 import torch
-from scipy.linalg import hadamard
 from torch import Tensor, nn
 
 from turnout.engine.tree.cpu import ON_X86
@@ -17,6 +16,11 @@ LEAST_SCALE = 1e-20  # So that a row of zeros is not divided by zero.
 
 def can_pack(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and ON_X86 and dtype != torch.float16
+
+
+def has_int8_layers(dtype: torch.dtype) -> bool:
+    """Whether this CPU can run `Int8Linear` in a model of this type."""
+    return can_pack(torch.device("cpu"), dtype) and of_torch.has_exact_int8()
 
 
 class PackedLinear(nn.Module):
@@ -43,11 +47,9 @@ class Int8Linear(nn.Module):
         weight = torch.cat([linear.weight for linear in linears])
         self.dtype = weight.dtype
         self._mixer = _mixer(weight.dtype)
-        mixed = _mixer(torch.float32)(weight.float().view(-1, MIXED_CHANNELS)).view(weight.shape)
-        scales = mixed.abs().amax(-1).clamp(min=LEAST_SCALE) / 127
-        self.packed = of_torch.pack_int8_weight(mixed.div_(scales[:, None]).round_().to(torch.int8), TYPICAL_ROWS)
-        self.scales = scales / MIXED_CHANNELS  # Turning both sides multiplies their product by MIXED_CHANNELS.
-        self.zero_points = torch.zeros(len(scales), dtype=torch.int64)
+        integers, self.scales = quantise_weight(weight)
+        self.packed = of_torch.pack_int8_weight(integers, TYPICAL_ROWS)
+        self.zero_points = torch.zeros(len(weight), dtype=torch.int64)
 
     @staticmethod
     def suits(linear: nn.Linear) -> bool:
@@ -73,9 +75,25 @@ class Int8Linear(nn.Module):
         return of_torch.int8_linear(quantised, self.packed, self.scales, self.zero_points, self.dtype)
 
 
+def quantise_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """[outputs, inputs], turned and rounded to int8, and the scales [outputs] of its product with a turned input."""
+    mixed = (weight.float().view(-1, MIXED_CHANNELS) @ hadamard_matrix()).view(weight.shape)
+    scales = mixed.abs().amax(-1).clamp(min=LEAST_SCALE) / 127
+    # Turning both sides multiplies their product by MIXED_CHANNELS.
+    return mixed.div_(scales[:, None]).round_().to(torch.int8), scales / MIXED_CHANNELS
+
+
+def hadamard_matrix() -> Tensor:
+    """[MIXED_CHANNELS, MIXED_CHANNELS] of ones and minus ones, whose rows are at right angles to each other."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < MIXED_CHANNELS:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    return matrix
+
+
 @cache
 def _mixer(dtype: torch.dtype) -> PackedLinear:
     """Multiplies [rows, MIXED_CHANNELS] by the Hadamard matrix."""
     linear = nn.Linear(MIXED_CHANNELS, MIXED_CHANNELS, bias=False, device="meta")
-    linear.weight = nn.Parameter(torch.from_numpy(hadamard(MIXED_CHANNELS)).to(dtype), requires_grad=False)
+    linear.weight = nn.Parameter(hadamard_matrix().to(dtype), requires_grad=False)
     return PackedLinear(linear)
