@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
@@ -25,7 +25,7 @@ from turnout.heads.checkpoint.recognise import Checkpoint, recognise
 from turnout.heads.checkpoint.untrained import as_untrained
 from turnout.heads.errors import LoadError
 from turnout.heads.formats.format import Format
-from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.formats.vocabulary import MADE_FOR_TEXT, NoImages, Vocabulary
 from turnout.heads.masking.requests import MaskedRequest, mask_request
 from turnout.heads.questions import Question, Request
 
@@ -132,17 +132,20 @@ def load(
     ]
     quantisation = choose_quantisation(checkpoints, settings)
     settings = settings.model_copy(update={"quantize": quantisation})
-    if running and (running.weights_key, running.quantisation) == (_weights_key(checkpoints), quantisation):
+    no_images = _why_no_tower_is_loaded(checkpoints, settings)
+    wanted = _weights_key(checkpoints, has_tower=not no_images), quantisation
+    if running and (running.weights_key, running.quantisation) == wanted:
         engine = running.engine
     else:
         log.info("Loading %s", base.source.name)
-        engine = _start(base, dict(zip(variants, checkpoints, strict=True)), settings)
+        loaded = replace(base, tower_source=None) if no_images else base
+        engine = _start(loaded, dict(zip(variants, checkpoints, strict=True)), settings)
     try:
         for checkpoint in checkpoints:
             checkpoint.check_base()
         max_tokens = token_limit(base, engine.max_positions, settings.max_tokens)
-        vocabulary = Vocabulary(weights.load_tokenizer(base), max_tokens)
-        weights_key = _weights_key(checkpoints)
+        vocabulary = Vocabulary(weights.load_tokenizer(base), max_tokens, no_images or base.images)
+        weights_key = _weights_key(checkpoints, has_tower=not no_images)
         deciders = [
             Served(
                 name=name,
@@ -185,6 +188,20 @@ def _start(base: BaseCheckpoint, checkpoints: dict[Variant, Checkpoint], setting
     return start(base, adapters, device, dtype, settings)
 
 
+def _why_no_tower_is_loaded(checkpoints: list[Checkpoint], settings: Settings) -> NoImages | None:
+    """None if the base describes one that will be used. It needs only the small files."""
+    base = checkpoints[0].base
+    if isinstance(base.tower, NoImages):
+        return base.tower
+    if settings.vision == "off":
+        return NoImages("it is served with --vision off.")
+    if _needs_vllm(base, settings):
+        return NoImages("it is served on the vLLM engine, and images need --engine torch.")
+    if all(each.head == "set" or (each.wording and not each.wording.images) for each in checkpoints):
+        return MADE_FOR_TEXT
+    return None
+
+
 def _needs_vllm(base: BaseCheckpoint, settings: Settings) -> bool:
     if settings.engine == "torch" and settings.tensor_parallel > 1:
         raise LoadError("--tensor-parallel needs the vLLM engine. Leave --engine out.")
@@ -193,12 +210,14 @@ def _needs_vllm(base: BaseCheckpoint, settings: Settings) -> bool:
     return settings.tensor_parallel > 1 or weights.is_quantised(base)
 
 
-def _weights_key(checkpoints: list[Checkpoint]) -> Hashable:
+def _weights_key(checkpoints: list[Checkpoint], has_tower: bool) -> Hashable:
     """Equal for two lists of checkpoints as long as an engine would load the same tensors for them."""
     base = checkpoints[0].base
     folders = [(base.weights.path, base.weights)]
     if base.adapter:
         folders.append((base.adapter, base.source))
+    if base.tower_source and has_tower:
+        folders.append((base.tower_source.path, base.tower_source))
     # A base may be too large to hash on every start, so a local one is known by when its files last changed.
     # What comes from the Hub has its revision in its path.
     local_files = [path for folder, source in folders if not source.revision for path in folder.iterdir()]
@@ -207,7 +226,7 @@ def _weights_key(checkpoints: list[Checkpoint]) -> Hashable:
     for checkpoint in checkpoints:
         adapter_files = sorted(checkpoint.adapter.glob("adapter_*")) if checkpoint.adapter else []
         deciders.append((checkpoint.depth, tuple(map(content_digest, adapter_files))))
-    return tuple(folders), change_times, tuple(deciders)
+    return tuple(folders), change_times, tuple(deciders), has_tower
 
 
 def _recognise_all(

@@ -38,6 +38,10 @@ class ResultCache:
             if _size(value) <= self._entries.maxsize:
                 self._entries[key] = value
 
+    def remove(self, key: Hashable) -> None:
+        with self._lock:
+            self._entries.pop(key, None)
+
 
 def result_key(variant: Hashable, segment: Segment) -> Hashable:
     """All that a segment's vectors depend on: the weights, the tokens up to its end, and the spans that are read."""

@@ -27,6 +27,9 @@ class Settings(BaseModel):
     list_encoder: str = Field(
         default="auto", description="auto, none, or the sentence encoder that helps an untrained model with long lists."
     )
+    vision: Literal["auto", "off"] = Field(
+        default="auto", description="auto, or off to leave a vision tower unloaded and refuse images."
+    )
     cache_gib: float | None = Field(
         default=None, ge=0, description="Memory for the engine's caches. The default suits the model and device."
     )

@@ -110,7 +110,7 @@ class Segment:
     same hidden states.
     """
 
-    __slots__ = ("end", "key", "next_position", "parent", "reads", "start", "tokens", "two_way", "views")
+    __slots__ = ("end", "key", "next_position", "parent", "reads", "sees_images", "start", "tokens", "two_way", "views")
 
     def __init__(
         self,
@@ -134,12 +134,14 @@ class Segment:
         self.start: int = parent.end if parent else 0
         self.end: int = self.start + len(tokens)
         self.two_way = two_way
+        self.sees_images: bool = bool(self.views or (parent and parent.sees_images))  # Its own, or an ancestor's.
         parent_key = parent.key if parent else ROOT_KEY
         self.next_position: int = (parent.next_position if parent else 0) + len(tokens)
         context = parent_key + TWO_WAY_MARK if two_way else parent_key
         if self.views:
             self.next_position -= sum(view.positions_saved for view in self.views)
-            context += views_key(self.views)
+            # Images of one size have the same tokens, so only their views' keys tell them apart.
+            context += b"".join(view.key + view.offset.to_bytes(4) for view in self.views)
         self.key: bytes = chain_key(context, self.tokens)
 
     @property
@@ -159,11 +161,6 @@ class Segment:
 def chain_key(parent_key: bytes, tokens: array[int]) -> bytes:
     """Names `tokens` together with all that precedes them. A collision would swap two answers."""
     return blake2b(parent_key + tokens.tobytes(), digest_size=len(ROOT_KEY)).digest()
-
-
-def views_key(views: Sequence[View]) -> bytes:
-    """Names the views' pixels and places. Images of one size have the same tokens, so only this tells them apart."""
-    return b"".join(view.key + view.offset.to_bytes(4) for view in views)
 
 
 def last(tokens: Sized, count: int = 1) -> Span:

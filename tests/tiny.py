@@ -117,24 +117,31 @@ def words(count, seed=0):
 
 def plain_hidden(stock_model, ids, two_way_spans=()):
     """One ordinary sequence. Within each of the spans, attention runs both ways."""
-    ids, masks = torch.tensor([list(ids)], device=stock_model.device), None
-    if two_way_spans:
-        seen = torch.ones(ids.shape[1], ids.shape[1], dtype=torch.bool, device=ids.device).tril()
-        for start, stop in two_way_spans:
-            seen[start:stop, start:stop] = True
-        masks = {"full_attention": seen[None, None], "linear_attention": None}
+    ids = torch.tensor([list(ids)], device=stock_model.device)
+    masks = two_way_masks(ids.shape[1], two_way_spans, ids.device) if two_way_spans else None
     with without_kernel(stock_model):
         return stock_model.get_decoder()(ids, attention_mask=masks, use_cache=False).last_hidden_state[0]
 
 
-def plain_vectors(stock_model, segment):
-    """One segment's reads."""
+def two_way_masks(tokens, spans, device):
+    seen = torch.ones(tokens, tokens, dtype=torch.bool, device=device).tril()
+    for start, stop in spans:
+        seen[start:stop, start:stop] = True
+    return {"full_attention": seen[None, None], "linear_attention": None}
+
+
+def two_way_spans(segment):
     spans, part = [], segment
     while part:
         if part.two_way:
             spans.append((part.start, part.end))
         part = part.parent
-    hidden = plain_hidden(stock_model, segment.path(), spans)[segment.start :]
+    return spans
+
+
+def plain_vectors(stock_model, segment):
+    """One segment's reads."""
+    hidden = plain_hidden(stock_model, segment.path(), two_way_spans(segment))[segment.start :]
     return torch.stack([hidden[start:stop].mean(0) for start, stop in segment.reads])
 
 

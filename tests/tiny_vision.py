@@ -10,6 +10,10 @@ import transformers
 from PIL import Image
 
 from turnout.engine.tree.internals.of_transformers import without_kernel
+from turnout.heads.bases.base import BaseCheckpoint
+from turnout.heads.bases.files import locate
+from turnout.heads.formats.image_layouts import DEFAULT_RESOLUTION, Size
+from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.images.forms import read_asset
 
 KINDS = ("smolvlm", "qwen", "qwen_moe")
@@ -153,6 +157,41 @@ def stock_inputs(folder, images, **size):
     settings = json.loads((folder / "preprocessor_config.json").read_text())
     processor = getattr(transformers, settings["image_processor_type"] + "Pil").from_pretrained(folder)
     return dict(processor(images, size=settings["size"] | size, return_tensors="pt"))
+
+
+class Album:
+    """Makes passages of pictures for one model, and computes any segment that holds them on the stock model."""
+
+    def __init__(self, folder):
+        self.folder, self.base = folder, BaseCheckpoint.stock(locate(folder))
+        self.stock = stock(folder)
+        self.vocabulary = Vocabulary(transformers.AutoTokenizer.from_pretrained(folder), 10_000, self.base.images)
+        self._inputs = {}
+
+    def passage(self, image):
+        passage = self.vocabulary.image(decoded(image))
+        size = {}
+        if not passage.views[0].has_grid_positions:
+            size["longest_edge"] = TILE_SIDE * self.base.images.tiles_along(Size(*image.size), DEFAULT_RESOLUTION)
+        self._inputs[passage.views[0].image_key] = stock_inputs(self.folder, [image], **size)
+        return passage
+
+    def plain_vectors(self, segment, stock_model=None):
+        """One segment's reads. Its images must have been given to `passage`."""
+        whole = segment.whole_passage()
+        each = [self._inputs[view.image_key] for view in whole.views if view.number == 0]
+        axis = 0 if each and "image_grid_thw" in each[0] else 1  # SmolVLM's are [1, tiles, ...].
+        inputs = {name: torch.cat([one[name] for one in each], axis) for name in each[0]} if each else {}
+        if spans := tiny.two_way_spans(segment):
+            inputs["attention_mask"] = tiny.two_way_masks(len(whole), spans, "cpu")
+            inputs["position_ids"] = self._stock_positions(whole.tokens, inputs)
+        hidden = stock_hidden(stock_model or self.stock, whole.tokens, inputs)[segment.start :]
+        return torch.stack([hidden[start:stop].mean(0) for start, stop in segment.reads])
+
+    def _stock_positions(self, tokens, inputs):
+        ids = torch.tensor([list(tokens)])
+        is_image = (ids == self.stock.config.image_token_id).long()
+        return self.stock.model.get_rope_index(ids, is_image, inputs.get("image_grid_thw"))[0]
 
 
 def stock_hidden(stock_model, ids, image_inputs, **options):

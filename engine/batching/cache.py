@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from turnout.engine.batching.views import ViewPart, parts_key, parts_within, rotary_position
 from turnout.heads.segments import ROOT_KEY, Segment, chain_key
 
 BLOCK_TOKENS = 32
@@ -16,7 +17,8 @@ BLOCK_TOKENS = 32
 class Block:
     """Up to BLOCK_TOKENS tokens of one segment: the unit that is shared, cached and scheduled."""
 
-    key: bytes  # A hash of its tokens and all before them. Blocks with the same key have the same hidden states.
+    # A hash of its tokens and images, and of all before them. Blocks with the same key have the same hidden states.
+    key: bytes
     tokens: array[int]
     parent: Block | None
     start: int  # Its first token's position in the sequence.
@@ -24,6 +26,8 @@ class Block:
     ends_segment: bool
     depth: int  # The number of blocks in its lineage.
     two_way_segment: bytes  # Its segment's key if that attends both ways, else empty.
+    rotary_start: int  # The position that the model gives to its first token. It is `start`, but for images.
+    view_parts: tuple[ViewPart, ...]  # Those of its tokens that stand for images.
 
     def lineage(self) -> Iterator[Block]:
         """This block, then its ancestors up to the root."""
@@ -48,9 +52,23 @@ def last_block(segment: Segment, known: dict[bytes, Block], salt: bytes = ROOT_K
         tokens = segment.tokens[offset : offset + BLOCK_TOKENS]
         start = segment.start + offset
         end = start + len(tokens)
-        key = chain_key((parent.key if parent else salt) + two_way_segment, tokens)
+        context = (parent.key if parent else salt) + two_way_segment
+        view_parts = parts_within(segment, offset, offset + len(tokens))
+        if view_parts:
+            context += parts_key(view_parts)
         depth = parent.depth + 1 if parent else 1
-        block = Block(key, tokens, parent, start, end, end == segment.end, depth, two_way_segment)
+        block = Block(
+            key=chain_key(context, tokens),
+            tokens=tokens,
+            parent=parent,
+            start=start,
+            end=end,
+            ends_segment=end == segment.end,
+            depth=depth,
+            two_way_segment=two_way_segment,
+            rotary_start=rotary_position(segment, offset),
+            view_parts=view_parts,
+        )
         parent = block
     known[segment.key] = block
     return block

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, takewhile
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from turnout.engine.batching.cache import BLOCK_TOKENS, Block, PrefixCache
 from turnout.engine.batching.passes import Pass
 from turnout.engine.batching.reads import PlannedRead
+from turnout.engine.batching.views import hold_positions_in_grids
 
 
 @dataclass(slots=True)
@@ -71,9 +72,11 @@ class PassLayout:
         runs = self._runs() if self._cache.recurrent else []
         rows_of_outputs = [output for read in reads for output in self._rows_of_outputs(read)]
         output_sizes = [len(output) for output in rows_of_outputs]
+        positions = rows.count_from(lambda block: block.start)
         return Pass(
             tokens=torch.frombuffer(bytearray().join(block.tokens for block in self._computed), dtype=torch.int64),
-            positions=rows.count_from(lambda block: block.start),
+            positions=positions,
+            rotary_positions=self._rotary_positions(rows, positions),
             row_seen_from=self._seen_from(rows),
             row_seen_until=rows.repeat(lambda block: subtree_end[block.key]),
             context_slots=context.count_from(lambda block: pages[block.key] * BLOCK_TOKENS),
@@ -90,7 +93,21 @@ class PassLayout:
             read_rows=_tensor(list(chain.from_iterable(rows_of_outputs))),
             read_outputs=torch.from_numpy(np.arange(len(output_sizes)).repeat(output_sizes)),
             outputs=len(rows_of_outputs),
+            view_parts=tuple(
+                replace(part, start=first_row[block.key] + part.start)
+                for block in self._computed
+                for part in block.view_parts
+            ),
         )
+
+    def _rotary_positions(self, rows: "_PerToken", positions: Tensor) -> Tensor:
+        if not any(block.view_parts or block.rotary_start != block.start for block in self._computed):
+            return positions
+        rotary_positions = rows.count_from(lambda block: block.rotary_start)
+        for block in self._computed:
+            start = self._first_row[block.key]
+            hold_positions_in_grids(rotary_positions.numpy()[start : start + len(block.tokens)], block.view_parts)
+        return rotary_positions
 
     def _seen_from(self, rows: "_PerToken") -> Tensor:
         """The first row that attends to each row: itself, or in a two-way segment, that segment's first row."""

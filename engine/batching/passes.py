@@ -10,6 +10,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from turnout.engine.batching.views import ViewPart
+
 
 @dataclass(frozen=True, kw_only=True)
 class Pass:
@@ -17,7 +19,8 @@ class Pass:
 
     # For each row. Here and below, a range of rows is `from` the first `until` the one after the last.
     tokens: Tensor
-    positions: Tensor
+    positions: Tensor  # How many tokens precede it in its sequence.
+    rotary_positions: Tensor  # What the model is told. They are the same until an image with grid positions.
     row_seen_from: Tensor  # The rows that attend to it. They start at itself, unless its segment is two-way.
     row_seen_until: Tensor
 
@@ -44,11 +47,14 @@ class Pass:
     read_outputs: Tensor
     outputs: int
 
+    # The rows that stand for images, in order.
+    view_parts: tuple[ViewPart, ...]
+
     def to(self, device: torch.device) -> Self:
         """Moves every tensor with one copy."""
         if self.tokens.device == device:
             return self
-        names = [field.name for field in fields(self) if field.name != "outputs"]
+        names = [field.name for field in fields(self) if field.name not in ("outputs", "view_parts")]
         parts = [getattr(self, name) for name in names]
         moved = torch.cat(parts).to(device).split([len(part) for part in parts])
         return replace(self, **dict(zip(names, moved, strict=True)))

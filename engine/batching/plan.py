@@ -1,14 +1,22 @@
 """Choosing the blocks that one pass computes, and which of them the prefix cache keeps afterwards."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from turnout.engine.batching.cache import Block, PrefixCache, Slots, last_block
 from turnout.engine.batching.indices import PassLayout
 from turnout.engine.batching.passes import Pass
 from turnout.engine.batching.reads import PendingSegment, PlannedRead
-from turnout.heads.segments import Segment
+from turnout.heads.segments import Segment, View
+
+# The vision tower's work for a view, in rows of a pass that would take as long.
+ViewCost = Callable[[View], int]
+
+
+def no_view_cost(view: View) -> int:
+    return 0
 
 
 @dataclass
@@ -19,7 +27,10 @@ class Plan:
     """
 
     cache: PrefixCache
+    view_cost: ViewCost = no_view_cost
     tokens: int = 0  # The rows of the pass.
+    work: int = 0  # Its rows, and the cost of its views.
+    views: dict[bytes, View] = field(default_factory=dict)  # Those that its rows stand for, by their keys.
     reads: list[PlannedRead] = field(default_factory=list)
     # All of these are by the blocks' keys.
     _computed: dict[bytes, Block] = field(default_factory=dict)
@@ -43,8 +54,13 @@ class Plan:
         return blocks[::-1]
 
     def cost(self, blocks: Sequence[Block]) -> int:
-        """The rows that `blocks` would add to the pass."""
-        return sum(len(block.tokens) for block in blocks if block.key not in self._computed)
+        """The work that `blocks` would add to the pass."""
+        return sum(self._costs(blocks))
+
+    def affordable(self, blocks: Sequence[Block], budget: int) -> Sequence[Block]:
+        """The first of `blocks`, for as long as they fit. There is always one, though a large view may not fit."""
+        count = sum(work <= budget for work in accumulate(self._costs(blocks), initial=self.work)) - 1
+        return blocks[: max(1, count)]
 
     def computes(self, block: Block) -> bool:
         return block.key in self._computed
@@ -53,7 +69,9 @@ class Plan:
         """Compute `blocks`: all that is `missing` for the segment, or the first part of that."""
         read = PlannedRead.of(pending, blocks[-1])
         self.reads.append(read)
-        self.tokens += self.cost(blocks)
+        self.work += self.cost(blocks)
+        self.tokens += sum(len(block.tokens) for block in blocks if block.key not in self._computed)
+        self.views |= {part.view.key: part.view for block in blocks for part in block.view_parts}
         if not read.is_final:  # First in line: without this state the next pass would start over.
             self._wants_state[read.reached.key] = read.reached
         for block in blocks:
@@ -88,6 +106,20 @@ class Plan:
             self.cache.pages.touch(block.key)
             if block.key in self._computed and block.parent and block.parent.key not in self._computed:
                 self.cache.states.touch(block.parent.key)
+
+    def _costs(self, blocks: Sequence[Block]) -> Iterator[int]:
+        """What each would add. A tower encodes a whole view at once, so its first block bears all of that cost."""
+        paid_for = set[bytes]()
+        for block in blocks:
+            if block.key in self._computed:
+                yield 0
+                continue
+            work = len(block.tokens)
+            for part in block.view_parts:
+                if part.view.key not in self.views and part.view.key not in paid_for:
+                    paid_for.add(part.view.key)
+                    work += self.view_cost(part.view)
+            yield work
 
     def _keep(self, block: Block) -> None:
         """Ask for a page. A recurrent state is far larger, so ask for one only where a later job may branch off."""

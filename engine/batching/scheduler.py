@@ -1,6 +1,7 @@
 """The batching policy: which jobs share the next pass. It holds no tensors and no threads.
 
-First come, first served, up to a budget of tokens, and no job waits for company. There are three exceptions:
+First come, first served, up to a budget of tokens, and no job waits for company. An image counts for its own tokens,
+and for as many more as its time in the vision tower is worth. There are three exceptions:
 
 - A job that needs more than one pass is *preempted* after each: it goes to the back of the queue.
 - A segment that is longer than a pass is computed in parts, which live in the prefix cache meanwhile. Its job first
@@ -9,13 +10,14 @@ First come, first served, up to a budget of tokens, and no job waits for company
 """
 
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Generic, TypeVar
 
 from turnout.engine.batching.cache import Block, PrefixCache
-from turnout.engine.batching.plan import Plan
+from turnout.engine.batching.plan import Plan, ViewCost, no_view_cost
 from turnout.engine.batching.reads import PendingSegment
 from turnout.engine.interface import Variant
 
@@ -54,7 +56,7 @@ class ScheduledPass(Generic[J]):
     def variant(self) -> Variant:
         return self.jobs[0].variant
 
-    def add(self, job: J, segment: PendingSegment, blocks: list[Block]) -> None:
+    def add(self, job: J, segment: PendingSegment, blocks: Sequence[Block]) -> None:
         self.plan.add(segment, blocks)
         self.readers.append(job)
         if job.status is not Status.RUNNING:
@@ -65,8 +67,9 @@ class ScheduledPass(Generic[J]):
 class Scheduler(Generic[J]):
     """Call `schedule` for a pass, and then `complete` or `abandon` with it. At most two may be running at once."""
 
-    def __init__(self, cache: PrefixCache, max_batch_tokens: int) -> None:
+    def __init__(self, cache: PrefixCache, max_batch_tokens: int, view_cost: ViewCost = no_view_cost) -> None:
         self.cache = cache
+        self.view_cost = view_cost
         self.max_batch_tokens = max_batch_tokens
         self.queue: list[J] = []  # Every job, in the order of service. One that is running keeps its place.
         self.running: list[ScheduledPass[J]] = []
@@ -97,7 +100,7 @@ class Scheduler(Generic[J]):
         self.cache.begin([job.frontier for job in self.queue if job in self.reservations and job.frontier])
         for other in self.running:
             other.plan.pin()
-        scheduled = ScheduledPass[J](Plan(self.cache))
+        scheduled = ScheduledPass[J](Plan(self.cache, self.view_cost))
         self._fill(scheduled)
         if not scheduled.jobs:
             return None
@@ -164,7 +167,7 @@ class Scheduler(Generic[J]):
         plan = scheduled.plan
         for segment in job.pending:
             blocks = plan.missing(segment)
-            if plan.tokens + plan.cost(blocks) > self.max_batch_tokens:
+            if plan.work + plan.cost(blocks) > self.max_batch_tokens:
                 return False
             scheduled.add(job, segment, blocks)
         return True
@@ -174,9 +177,8 @@ class Scheduler(Generic[J]):
         scheduled.add(job, job.pending[0], scheduled.plan.missing(job.pending[0]))
 
     def _add_next_part(self, scheduled: ScheduledPass[J], job: J) -> None:
-        blocks = scheduled.plan.missing(job.pending[0])
-        end = blocks[0].start + self.max_batch_tokens
-        scheduled.add(job, job.pending[0], [block for block in blocks if block.end <= end])
+        plan, segment = scheduled.plan, job.pending[0]
+        scheduled.add(job, segment, plan.affordable(plan.missing(segment), self.max_batch_tokens))
 
     def _reserve(self, job: J) -> bool:
         """Set room aside for the job's longest segment, if there is some. Two that evicted each other would not end."""

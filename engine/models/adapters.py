@@ -15,7 +15,7 @@ from turnout.heads.errors import LoadError
 
 PEFT_PREFIX = "base_model.model."
 # An adapter's names start from whatever it was trained on: a language model, its bare decoder, or a multimodal wrapper.
-DECODER_PATH = re.compile(r"^(?:(?:model|language_model)\.)*(?=layers\.|embed_tokens\b)")
+DECODER_PATH = re.compile(r"^(?:(?:model|language_model|text_model)\.)*(?=layers\.|embed_tokens\b)")
 
 
 def read_adapter(folder: Path, model: Any) -> tuple[Any, dict[str, Tensor]]:

@@ -5,6 +5,7 @@ import torch
 
 from turnout.engine.machine import container
 from turnout.engine.models import weights
+from turnout.engine.models.towers import count_tower_parameters
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.errors import LoadError
 from turnout.heads.formats.format import MAX_QUESTION_TOKENS
@@ -47,8 +48,8 @@ def best_within(models: dict[str, float], parameters: float) -> str | None:
 
 
 def count_parameters(base: BaseCheckpoint) -> int:
-    """Needs only config.json."""
-    return sum(weight.numel() for weight in weights.skeleton(base).parameters())
+    """With any vision tower's. It needs only the small files."""
+    return sum(weight.numel() for weight in weights.skeleton(base).parameters()) + count_tower_parameters(base)
 
 
 def check_fits(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) -> None:

@@ -1,23 +1,30 @@
 """Choosing a device, and loading a base onto it. Anything missing or misshapen stops the load."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
+from transformers.utils import logging
 
 from turnout.engine.machine import nvidia
 from turnout.engine.machine.threads import keep_within_cpu_quota
 from turnout.engine.models.adapters import attach_adapters, merge, refuse_tensors
 from turnout.engine.models.internals import cpu_multiplies_bfloat16
 from turnout.heads.bases.base import BaseCheckpoint
+from turnout.heads.bases.files import Source
 from turnout.heads.errors import LoadError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # A checkpoint that was saved with no lm_head names its tensors from the decoder.
 BARE_DECODER_KEYS = {r"^language_model\.": "model."}
-UNUSED = re.compile(r"(^|\.)(visual|mtp|lm_head)\.")  # The vision tower and the heads for generating text.
+# Idefics3 has no class for its language model alone, so that is loaded as the Llama or the like that it is.
+IDEFICS3_KEYS = {r"^model\.text_model\.": "model."}
+# The vision tower, which `towers.py` loads, and the heads for generating text.
+UNUSED = re.compile(r"(^|\.)(visual|vision_model|connector|mtp|lm_head)\.")
 ENCODER_POOLER = "pooler."  # A layer that BERT's first training needed. No vector comes from it, so it may be missing.
 
 
@@ -70,13 +77,19 @@ def load_tokenizer(base: BaseCheckpoint) -> PreTrainedTokenizerBase:
         raise LoadError(f"Cannot load the tokenizer of {base.source.name}: {error}") from None
 
 
+def whole_config(source: Source) -> Any:
+    try:
+        return AutoConfig.from_pretrained(source.path, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise LoadError(f"Cannot load {source.name}: {error}") from None
+
+
 def load_config(base: BaseCheckpoint) -> Any:
     """The text model's, without any vision tower."""
-    try:
-        config = AutoConfig.from_pretrained(base.weights.path, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise LoadError(f"Cannot load {base.weights.name}: {error}") from None
-    if config.model_type.startswith("qwen3_5"):
+    config = whole_config(base.weights)
+    if config.model_type == "idefics3":
+        config.text_config.tie_word_embeddings = config.tie_word_embeddings  # The outer config's is the one in force.
+    if config.model_type.startswith(("qwen3_5", "idefics3")):
         quantisation = getattr(config, "quantization_config", None)  # Only the outer config has it.
         config = config.get_text_config()
         if quantisation:
@@ -108,18 +121,21 @@ def load_base(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) ->
     name = base.weights.name
     if not base.weights.weight_files:
         raise LoadError(f"{name} has no .safetensors weights. Pickled weights can run code, so they are not read.")
+    is_idefics3 = whole_config(base.weights).model_type == "idefics3"
+    key_mapping = IDEFICS3_KEYS if is_idefics3 else None
     try:
-        loaded: Any = _model_class(base).from_pretrained(
-            base.weights.path,
-            config=load_config(base),
-            dtype=dtype,
-            device_map=device,
-            use_safetensors=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # So that they are reported by name.
-            key_mapping=None if base.has_lm_head else BARE_DECODER_KEYS,
-        )
+        with without_warnings() if is_idefics3 else nullcontext():  # transformers would list the tower as left over.
+            loaded: Any = _model_class(base).from_pretrained(
+                base.weights.path,
+                config=load_config(base),
+                dtype=dtype,
+                device_map=device,
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # So that they are reported by name.
+                key_mapping=key_mapping if base.has_lm_head else BARE_DECODER_KEYS,
+            )
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError) as error:
         raise LoadError(f"Cannot load {name}: {error}") from None
     model, report = loaded
@@ -131,6 +147,17 @@ def load_base(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) ->
         refuse_tensors(name, "has no place for", (key for key in report["unexpected_keys"] if _is_inside(model, key)))
     model.eval().requires_grad_(False)
     return merge(attach_adapters(model, {"published": base.adapter})) if base.adapter else model
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """Silences transformers' own log."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def release_files(model: Any) -> None:

@@ -1,26 +1,29 @@
 """A transformers model that runs token trees. transformers keeps the weights and the layer maths."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers.utils import logging
 
 from turnout.engine.batching.passes import Pass
 from turnout.engine.batching.plan import whole_pass
+from turnout.engine.batching.views import grid_positions
 from turnout.engine.interface import Variant
 from turnout.engine.models.adapters import select_adapter
+from turnout.engine.models.towers import Tower
+from turnout.engine.models.weights import without_warnings
 from turnout.engine.tree import attention
 from turnout.engine.tree.closeness import check_close
+from turnout.engine.tree.image_vectors import ImageVectors
 from turnout.engine.tree.internals.of_transformers import has_dense_mlp, takes_attention_function, without_kernel
 from turnout.engine.tree.layer_inputs import Tree
 from turnout.engine.tree.pass_layers import checkpointing, skipping_unread_rows
 from turnout.engine.tree.pools import Footprint, Pools
 from turnout.engine.tree.recurrent import delta_nets, replace_delta_nets
 from turnout.heads.errors import LoadError
+from turnout.heads.formats.vocabulary import NO_TOWER
 from turnout.heads.segments import Segment, last
 
 LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention"}
@@ -34,10 +37,11 @@ class Backbone:
     longer be called as a stock model. Its parameters and their names stay as they are.
 
     `adapters` is the peft model that wraps it, if there is one. One that `trains` on a GPU in bfloat16 runs its
-    recurrent layers on flash-linear-attention's kernel, if that is installed.
+    recurrent layers on flash-linear-attention's kernel, if that is installed. With a `tower`, its segments may hold
+    images.
     """
 
-    def __init__(self, model: Any, adapters: Any = None, trains: bool = False) -> None:
+    def __init__(self, model: Any, adapters: Any = None, trains: bool = False, tower: Tower | None = None) -> None:
         self.model = model
         self.adapters = adapters
         self.decoder = model.get_decoder()
@@ -54,6 +58,8 @@ class Backbone:
                 raise LoadError("its layers do not take an attention function from outside")
             self.layers: nn.ModuleList = self.decoder.layers  # All of them. `decoder.layers` are the selected ones.
             self._has_dense_mlps = all(map(has_dense_mlp, self.layers))
+            self.layer_parameters = sum(weight.numel() for weight in self.layers.parameters())
+            self.images = None if tower is None else ImageVectors(tower, self.layer_parameters)
             self._take_over(trains)
         except LoadError as error:
             raise LoadError(f"Cannot serve this {model.config.model_type} model exactly: {error}.") from None
@@ -94,8 +100,26 @@ class Backbone:
         """
         tree = Tree(batch, self.device, len(self.decoder.layers) - 1, pools, footprint)
         decoder = self._decoder_for(tree.batch)
-        tokens, positions = tree.batch.tokens[None], tree.batch.positions[None]
-        return decoder(input_ids=tokens, position_ids=positions, use_cache=False, tree=tree).last_hidden_state[0]
+        inputs = {"input_ids": tree.batch.tokens[None], "position_ids": tree.batch.rotary_positions[None]}
+        if batch.view_parts:
+            inputs = self.with_images(batch, **inputs)
+        return decoder(**inputs, use_cache=False, tree=tree).last_hidden_state[0]
+
+    def with_images(self, batch: Pass, input_ids: Tensor, position_ids: Tensor) -> dict[str, Tensor]:
+        """The decoder's inputs for a pass with images, from those that it would take for text.
+
+        Both are [1, rows] on the device, and may have rows of padding after the pass's own. `batch` is on the host.
+        """
+        if self.images is None:
+            raise NO_TOWER.refusal()
+        parts = batch.view_parts
+        rows = torch.from_numpy(np.concatenate([np.arange(part.start, part.stop) for part in parts]))
+        embeddings = self.decoder.get_input_embeddings()(input_ids)
+        embeddings = embeddings.index_copy(1, rows.to(self.device), self.images.of(parts)[None].to(embeddings.dtype))
+        if parts[0].view.has_grid_positions:
+            padded = np.pad(batch.rotary_positions.numpy(), (0, input_ids.shape[1] - len(batch.tokens)))
+            position_ids = torch.from_numpy(grid_positions(padded, parts))[:, None].to(self.device)
+        return {"inputs_embeds": embeddings, "position_ids": position_ids}
 
     def vectors(self, segments: Sequence[Segment], footprint: Footprint | None = None) -> list[Tensor]:
         """Each segment's [reads, width] from one pass with no cache. Gradients flow through it."""
@@ -147,7 +171,7 @@ class Backbone:
         """[ids] for the token after the segment, from the model before it is taken over."""
         tokens = torch.tensor([list(segment.path())], device=self.device)
         # transformers warns of kernels that are missing from its own path, which only this trial takes.
-        with _without_warnings(), without_kernel(self.model):
+        with without_warnings(), without_kernel(self.model):
             return self.model(tokens, use_cache=False).logits[0, -1, ids].float().cpu()
 
 
@@ -158,16 +182,6 @@ def _check_layer_types(decoder: Any) -> None:
     convolutions = [module for module in decoder.modules() if isinstance(module, nn.Conv1d)]
     if len(convolutions) != len(delta_nets(decoder)):  # Each Gated DeltaNet has one.
         raise LoadError("it has convolutions over the sequence that the tree engine cannot fork")
-
-
-@contextmanager
-def _without_warnings() -> Iterator[None]:
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
 
 
 def logit_scale(config: Any) -> float:

@@ -4,16 +4,17 @@
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from turnout.engine.batching.cache import Block, PrefixCache, last_block
-from turnout.engine.batching.plan import whole_pass
+from turnout.engine.batching.plan import Plan, no_view_cost, whole_pass
 from turnout.engine.batching.reads import PendingSegment, PlannedRead
 from turnout.engine.batching.scheduler import Job, ScheduledPass, Scheduler, Status
 from turnout.engine.bookkeeping import Submission
@@ -23,7 +24,9 @@ from turnout.engine.results import result_key
 from turnout.engine.tree.budget import GIB, Budget
 from turnout.engine.tree.runner import Runner
 from turnout.heads.errors import NotFinite
-from turnout.heads.segments import Segment
+from turnout.heads.segments import Segment, View
+
+JOBS_LOOKED_AHEAD = 8  # For images to resize while a pass runs.
 
 
 @dataclass(eq=False, kw_only=True)
@@ -69,11 +72,14 @@ class TorchEngine(PassLoop[StartedPass]):
             "cache": f"{budget.total_bytes / GIB:.1f} GiB of cache",
         }
         cache = PrefixCache(budget.pages, budget.states, backbone.recurrent)
-        self._scheduler = Scheduler[SubmittedJob](cache, max_batch_tokens)
+        self._images = images = backbone.images
+        self._scheduler = Scheduler[SubmittedJob](cache, max_batch_tokens, images.cost if images else no_view_cost)
+        layers = [*backbone.layers]
+        if images:
+            images.keep_up_to(budget.image_bytes)
+            layers += images.tower.layers
         watchdog = self._watchdog
-        self._hooks = [
-            layer.register_forward_pre_hook(lambda *_: watchdog.note_progress()) for layer in backbone.layers
-        ]
+        self._hooks = [layer.register_forward_pre_hook(lambda *_: watchdog.note_progress()) for layer in layers]
         self._thread.start()
 
     def _serve(self) -> None:
@@ -97,12 +103,21 @@ class TorchEngine(PassLoop[StartedPass]):
         if scheduled is None:
             return None
         batch = scheduled.plan.build()
+        if self._images:
+            self._images.resize_ahead(chain(scheduled.plan.views.values(), self._views_of_next_jobs()))
         now = self._record_start([job.submission for job in scheduled.jobs], scheduled.plan.tokens)
         try:
             return StartedPass(scheduled, len(batch.context_slots), now, self.runner.start(scheduled.variant, batch))
         except Exception as error:
             self._handle_failure(scheduled, error)
             return None
+
+    def _views_of_next_jobs(self) -> Iterator[View]:
+        """Those that the jobs at the front of the queue will start with, unless the prefix cache has them."""
+        nothing_planned = Plan(self._scheduler.cache)
+        for job in self._scheduler.waiting[:JOBS_LOOKED_AHEAD]:
+            if job.pending[0].segment.sees_images:
+                yield from (part.view for block in nothing_planned.missing(job.pending[0]) for part in block.view_parts)
 
     def _finish_pass(self, started: StartedPass) -> None:
         scheduled, reads = started.scheduled, started.scheduled.plan.reads
@@ -140,6 +155,8 @@ class TorchEngine(PassLoop[StartedPass]):
 
     def _handle_failure(self, scheduled: ScheduledPass[SubmittedJob], error: Exception) -> None:
         self._scheduler.abandon(scheduled)
+        if self._images:
+            self._images.forget(scheduled.plan.views.values())
         self._fail_if_alone([job.submission for job in scheduled.jobs], error)
 
     def _run_one_token(self, variant: Variant) -> Tensor:

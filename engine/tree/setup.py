@@ -11,6 +11,7 @@ from turnout.engine.machine.memory import tune_memory
 from turnout.engine.models import weights
 from turnout.engine.models.adapters import attach_adapters, check_switchable, merge
 from turnout.engine.models.room import token_limit
+from turnout.engine.models.towers import Tower, load_tower
 from turnout.engine.settings import Settings
 from turnout.engine.tree import fp8
 from turnout.engine.tree.backbone import Backbone
@@ -51,11 +52,18 @@ def start_torch(
             model, peft_model = merge(peft_model), None
         else:
             check_switchable(model)
-    backbone = Backbone(model, peft_model)
+    backbone = Backbone(model, peft_model, tower=_load_tower(base, device, dtype))
     batch_tokens = settings.max_batch_tokens or _batch_tokens(backbone)
     swap_modules(backbone, list(adapters), settings.quantisation)
     max_tokens = token_limit(base, backbone.max_positions, settings.max_tokens)
     return assemble(backbone, list(adapters), max_tokens, batch_tokens, settings)
+
+
+def _load_tower(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) -> Tower | None:
+    try:
+        return load_tower(base, device, dtype)
+    except LoadError as error:
+        raise LoadError(f"{error} To serve text alone, pass --vision off.") from None
 
 
 @torch.no_grad()
@@ -95,7 +103,7 @@ def assemble(
     settings: Settings,
 ) -> TorchEngine:
     """Give a backbone its caches and a runner, and start the engine."""
-    budget = divide(settings.cache_gib, backbone.footprint, max_tokens, backbone.device)
+    budget = divide(settings.cache_gib, backbone.footprint, max_tokens, backbone.device, bool(backbone.images))
     pools = Pools(backbone.footprint, budget.pages, budget.states)
     on_gpu = backbone.device.type == "cuda"
     runner = choose_runner(backbone, pools, variants, batch_tokens) if on_gpu else CpuRunner(backbone, pools)
@@ -106,5 +114,5 @@ def _batch_tokens(backbone: Backbone) -> int:
     """Enough to keep the device busy, and no more: a new request waits for the pass that is running."""
     if backbone.device.type == "cuda":
         return GPU_BATCH_TOKENS
-    parameters = sum(weight.numel() for weight in backbone.layers.parameters())
-    return min(max(int(CPU_PASS_MULTIPLICATIONS / parameters), LEAST_CPU_BATCH_TOKENS), MOST_CPU_BATCH_TOKENS)
+    tokens = int(CPU_PASS_MULTIPLICATIONS / backbone.layer_parameters)
+    return min(max(tokens, LEAST_CPU_BATCH_TOKENS), MOST_CPU_BATCH_TOKENS)

@@ -17,6 +17,7 @@ from torch import nn
 from turnout.heads.bases.base import CURRENT_RULES, BaseCheckpoint, BaseRules
 from turnout.heads.bases.files import HUB_ID, Source, content_digest, locate
 from turnout.heads.bases.temperatures import start_up_warning
+from turnout.heads.bases.tower import TowerCheckpoint
 from turnout.heads.calibration.calibrator import Calibrator
 from turnout.heads.checkpoint import folder
 from turnout.heads.checkpoint.folder import Head, Manifest
@@ -29,7 +30,7 @@ from turnout.heads.formats.rows import RowsFormat
 from turnout.heads.formats.set import SetFormat, SetHead
 from turnout.heads.formats.untrained import UntrainedFormat
 from turnout.heads.formats.vocabulary import Vocabulary
-from turnout.heads.formats.wording import Untrained, Wording
+from turnout.heads.formats.wording import ImageWording, Untrained, Wording
 from turnout.heads.matching.head import in_int8, read_head, untrained_head
 from turnout.heads.published import recognise_published
 from turnout.heads.published.reading import AdapterConfig, base_of_adapter
@@ -89,7 +90,10 @@ class Checkpoint:
         if self.manifest:
             stored = self.manifest.wording
             return stored.model_copy(update={"untrained": self.untrained}) if stored and self.untrained else stored
-        return None if self.base.kind or self.base.encoder else Wording(untrained=self.untrained)
+        if self.base.kind or self.base.encoder:
+            return None
+        has_tower = isinstance(self.base.tower, TowerCheckpoint)
+        return Wording(untrained=self.untrained, images=ImageWording() if has_tower else None)
 
     @property
     def licence(self) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from string import ascii_uppercase, digits
 
@@ -9,11 +10,12 @@ from torch import Tensor
 
 from turnout.heads.errors import LoadError
 from turnout.heads.formats.format import OutcomeWordings, OutputRows, Readout, word_outcomes
+from turnout.heads.formats.numbered_images import NumberedImages
 from turnout.heads.formats.rows import CODES, MAX_OPTIONS, RowsFormat, row_scores
-from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.formats.vocabulary import MADE_FOR_TEXT, Vocabulary
 from turnout.heads.formats.wording import Wording
 from turnout.heads.questions import Content, Question, Request, as_text, option_text
-from turnout.heads.segments import Segment, last
+from turnout.heads.segments import Segment, join, last
 
 OUTCOME_WORDINGS: OutcomeWordings = {"choice": option_text, "score": lambda _, level: as_text(level)}
 
@@ -42,20 +44,42 @@ class LabelsFormat(RowsFormat):
             self._labels[kind] = list(ids)
             self._rows[kind] = output_rows(list(ids.values()))
         self.max_options = len(self._labels["choice"])
+        self.take_images(vocabulary)
+        if self.reads_images and wording.images is None:
+            self.no_images = MADE_FOR_TEXT
+        elif wording.images:
+            # SmolVLM's template has a space after "User:" only where text follows.
+            self._opening_for_images = vocabulary.markup(vocabulary.chat_frame(wording.images.system)[0].rstrip(" "))
 
     def render(self, request: Request) -> Iterator[Readout]:
-        state = self._state(request.state)
+        if request.has_images:
+            yield from self._render_with_images(request)
+            return
+        state = self._state(request.state, self._opening)
         for question in request.questions.values():
-            yield self._labelled_readout(question, state)
+            yield self._readout(question, state)
 
     def scores(self, readout: Readout, vectors: Sequence[Tensor]) -> Tensor:
         question = readout.question
         return row_scores(self._rows[question.type], vectors[0], question.outcome_count)
 
-    def _state(self, state: Content) -> Segment:
-        return Segment(self.vocabulary.text(as_text(state) + "\n\n"), self._opening)
+    def _render_with_images(self, request: Request) -> Iterator[Readout]:
+        """The shared images go ahead of the state, so that they stay cached when it changes."""
+        assert self.wording.images
+        images = NumberedImages(request, self.vocabulary, self.wording.images)
+        opening = self._opening
+        if images.shared_passage:
+            opening = Segment(join(self._opening_for_images, images.shared_passage))
+        state = self._state(images.state, opening)
+        for question in request.questions.values():
+            own_images, reworded = images.for_question(question)
+            readout = self._readout(reworded, Segment(own_images, state) if own_images else state)
+            yield replace(readout, question=question)
 
-    def _labelled_readout(self, question: Question, state: Segment) -> Readout:
+    def _state(self, state: Content, opening: Segment) -> Segment:
+        return Segment(self.vocabulary.text(as_text(state) + "\n\n"), opening)
+
+    def _readout(self, question: Question, state: Segment) -> Readout:
         options = self._options(question)
         asked, parent = self._ask(question.instructions, options, state, self._lists_first(question, options, state))
         tokens = [*asked, *self._closing[question.type]]
@@ -66,7 +90,7 @@ class LabelsFormat(RowsFormat):
     ) -> tuple[Sequence[int], Segment]:
         """The tokens that end the user's message, and the segment that they continue."""
         asked = self.wording.question + as_text(instructions or "")
-        if not list_first:
+        if not list_first or state.sees_images:  # An image costs more than any list, so it keeps the first place.
             return self.vocabulary.phrase(asked + options), state
         listed = Segment(self.vocabulary.phrase(f"Options:{options}\n\nText:\n"), self._opening)
         return self.vocabulary.phrase(asked), Segment(state.tokens, listed)

@@ -6,7 +6,7 @@ itself. So a score's levels and a long list's options are read in their own word
 
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +18,7 @@ from turnout.heads.formats.labels import LabelsFormat, one_line
 from turnout.heads.formats.replies import ReplyTree
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.formats.wording import Untrained, Wording
-from turnout.heads.questions import Content, Question, Request, Score, as_text, option_text
+from turnout.heads.questions import Content, Question, Score, as_text, option_text
 from turnout.heads.segments import Segment
 
 REMEMBERED_TREE_BYTES = 64 << 20
@@ -44,7 +44,7 @@ class UntrainedFormat(LabelsFormat):
         assert wording.untrained
         self.untrained = wording.untrained
         self._turn_change = vocabulary.markup(vocabulary.chat_frame(wording.system)[1])
-        self._no_state = self._state("")
+        self._no_state = self._state("", self._opening)
         remembered = LRUCache[object, ReplyTree](REMEMBERED_TREE_BYTES, getsizeof=lambda tree: tree.size_bytes)
 
         # Not a method, since that would make a cycle, which keeps the weights behind `output_rows` after a reload.
@@ -53,16 +53,6 @@ class UntrainedFormat(LabelsFormat):
             return ReplyTree([vocabulary.text(reply.format(name=name)) for name in names], output_rows)
 
         self._reply_tree = reply_tree
-
-    def render(self, request: Request) -> Iterator[Readout]:
-        state = self._state(request.state)
-        for question in request.questions.values():
-            if isinstance(question, Score):
-                yield self._score_readout(question, state)
-            elif self.untrained.is_long_list(question):
-                yield self._long_list_readout(question, state)
-            else:
-                yield self._labelled_readout(question, state)
 
     def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None = None) -> Tensor:
         temperature = self.untrained.temperatures[readout.question.type]
@@ -73,6 +63,13 @@ class UntrainedFormat(LabelsFormat):
             return replied / temperature
         assert options is not None
         return list_logits(self.untrained, replied, readout.replies.log_probabilities(options), readout.cosines)
+
+    def _readout(self, question: Question, state: Segment) -> Readout:
+        if isinstance(question, Score):
+            return self._score_readout(question, state)
+        if self.untrained.is_long_list(question):
+            return self._long_list_readout(question, state)
+        return super()._readout(question, state)
 
     def _score_readout(self, question: Score, state: Segment) -> Readout:
         levels = tuple(_quoted(as_text(level)) for level in question.criteria)

@@ -48,6 +48,7 @@ class NoImages:
 
 
 NO_TOWER = NoImages()
+MADE_FOR_TEXT = NoImages("it was trained or calibrated for text alone. Serve its base, or make it again with images.")
 
 
 class Vocabulary:

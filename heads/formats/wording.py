@@ -1,9 +1,11 @@
 """The `labels` head's fixed text and numbers. A decider's folder stores them, so that a new default leaves it alone."""
 
+from operator import not_
 from typing import Any
 
-from pydantic import PositiveFloat
+from pydantic import Field, PositiveFloat
 
+from turnout.heads.formats.image_layouts import DEFAULT_RESOLUTION, Resolution
 from turnout.heads.questions import Question, Schema
 
 
@@ -47,6 +49,15 @@ class Untrained(Schema):
         return question.has_options and question.outcome_count >= self.long_list_options
 
 
+class ImageWording(Schema):
+    """What is different in the prompt for a request with images. `numbered_images.py` has the layout."""
+
+    resolution: Resolution = DEFAULT_RESOLUTION
+    system: str = "Answer the question about the image. Reply with only the label of the best option, or Yes or No."
+    caption: str = "Image {number}:"  # Ahead of each image, unless there is only one.
+    reference: str = "[image {number}]"  # In place of its reference in the request's text.
+
+
 class Wording(Schema):
     """With the defaults, it is the prompt that a `labels` head is trained on."""
 
@@ -58,9 +69,12 @@ class Wording(Schema):
     # A list of at least this many options goes ahead of a state that is shorter than it, where it is cached.
     list_first_options: int | None = 27
     untrained: Untrained | None = None  # In folders of version 4 and later.
+    images: ImageWording | None = Field(default=None, exclude_if=not_)  # (5) Without it, images are refused.
 
     def for_digest(self) -> dict[str, Any]:
         """All that its answers depend on, which leaves out where the encoder is kept."""
-        if self.untrained is None:  # Older calibrations name a digest without this key.
-            return self.model_dump(exclude={"untrained"})
-        return self.model_dump(exclude={"untrained": {"encoder": {"name", "revision"}}})
+        # Older calibrations name a digest without `untrained`, and older files of answers one without `images`.
+        left_out: dict[str, Any] = {"untrained": {"encoder": {"name", "revision"}} if self.untrained else True}
+        if self.images == ImageWording():
+            left_out["images"] = True
+        return self.model_dump(exclude=left_out)

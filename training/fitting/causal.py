@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from turnout.engine.batching.plan import whole_pass
 from turnout.engine.interface import Variant
+from turnout.engine.models.towers import Tower
 from turnout.engine.tree.backbone import Backbone, means
 from turnout.heads.segments import Segment
 
@@ -24,8 +25,9 @@ MAX_KEPT_ACTIVATIONS = 1e8
 class CausalModel:
     """A `TrainableLanguageModel`. Tokens that segments share are computed once, as they are when serving."""
 
-    def __init__(self, transformers_model: Any) -> None:
-        self._backbone = Backbone(transformers_model, trains=True)
+    def __init__(self, transformers_model: Any, tower: Tower | None = None) -> None:
+        """With a `tower`, segments may hold images. It stays frozen."""
+        self._backbone = Backbone(transformers_model, trains=True, tower=tower)
         self.device: torch.device = self._backbone.device
         self.dtype: torch.dtype = self._backbone.dtype
         self.max_positions = self._backbone.max_positions

@@ -119,4 +119,5 @@ def _go_together(first: QueuedPass, second: QueuedPass) -> bool:
         first.variant == second.variant
         and min(first.rows, second.rows) >= LEAST_PAIRED_ROWS
         and second.rows <= 2 * first.rows
+        and bool(first.batch.view_parts) == bool(second.batch.view_parts)  # A vision tower's work shows in no rows.
     )

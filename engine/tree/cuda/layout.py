@@ -106,7 +106,8 @@ def lay_out(batch: Pass, shape: Shape, taps: int) -> Tensor:
     buffer = np.full(buffer_size(shape, taps, len(batch.context_slots)), NOTHING, np.int64)
     fields = {name: buffer[where] for name, where in _slices(shape, taps).items()}
     row_count = len(batch.tokens)
-    for name, values in (("tokens", batch.tokens), ("positions", batch.positions)):
+    # Sliding windows use these positions too. No model has both a window and images with grid positions.
+    for name, values in (("tokens", batch.tokens), ("positions", batch.rotary_positions)):
         fields[name][:row_count] = values.numpy()
         fields[name][row_count:] = 0
     fields["write_slots"][batch.write_rows.numpy()] = batch.write_slots.numpy()

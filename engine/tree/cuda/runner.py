@@ -24,6 +24,8 @@ ANY_ADAPTER = "*"
 class FastRunner:
     """Replays a CUDA graph for each pass. A pass that fits no captured shape launches the same kernels one by one.
 
+    So does a pass that computes an image's tokens. Text that follows a cached image has a graph like any other.
+
     Making one puts the kernels into the backbone. Closing `undo` takes them out again.
     """
 
@@ -68,14 +70,14 @@ class FastRunner:
 
     def start(self, variant: Variant, batch: Pass) -> Callable[[], Tensor]:
         self._select_adapter(variant)
-        if shape := cheapest(self.shapes, batch):
+        if not batch.view_parts and (shape := cheapest(self.shapes, batch)):
             self._load(lay_out(batch, shape, self.taps))
             self._graphs[self._graph_key(variant), shape]()
             hidden = self._output[: shape.rows]
         else:
             self.backbone.select(variant)
             shape = needed(batch)
-            hidden = self._hidden(self._upload(lay_out(batch, shape, self.taps)), shape)
+            hidden = self._hidden(self._upload(lay_out(batch, shape, self.taps)), shape, batch)
         return self._start_reading(hidden, batch)
 
     def _start_reading(self, hidden: Tensor, batch: Pass) -> Callable[[], Tensor]:
@@ -102,12 +104,16 @@ class FastRunner:
     def _step(self, shape: Shape) -> None:
         self._output[: shape.rows] = self._hidden(self._input, shape)
 
-    def _hidden(self, buffer: Tensor, shape: Shape) -> Tensor:
-        """[the shape's rows, width] for the pass that `buffer` holds. It reads and writes the pools."""
+    def _hidden(self, buffer: Tensor, shape: Shape, batch: Pass | None = None) -> Tensor:
+        """[the shape's rows, width] for the pass that `buffer` holds. It reads and writes the pools.
+
+        `batch` is that same pass, and is needed only for its images.
+        """
         layout = Layout(buffer, shape, self.taps, self.pools)
-        tokens, positions = layout["tokens"][None], layout["positions"][None]
-        output = self.backbone.decoder(input_ids=tokens, position_ids=positions, use_cache=False, tree=layout)
-        return output.last_hidden_state[0]
+        inputs = {"input_ids": layout["tokens"][None], "position_ids": layout["positions"][None]}
+        if batch and batch.view_parts:
+            inputs = self.backbone.with_images(batch, **inputs)
+        return self.backbone.decoder(**inputs, use_cache=False, tree=layout).last_hidden_state[0]
 
     def _load(self, buffer: Tensor) -> None:
         self._input[: len(buffer)] = self._upload(buffer)

@@ -1,0 +1,133 @@
+"""Loading a base's vision tower. transformers keeps its weights and its layers."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from transformers import MODEL_MAPPING, AutoModel
+
+from turnout.engine.models.adapters import refuse_tensors
+from turnout.engine.models.weights import whole_config
+from turnout.heads.bases.base import BaseCheckpoint
+from turnout.heads.bases.tower import TowerCheckpoint
+from turnout.heads.errors import LoadError
+from turnout.heads.formats.image_layouts import ImageLayout
+
+PROJECTION = "connector.modality_projection.proj.weight"
+
+
+class Tower(nn.Module):
+    """Turns views of images into vectors that take the place of a language model's embeddings. It is never trained."""
+
+    scale: Tensor
+    shift: Tensor
+    layers: tuple[nn.Module, ...]  # A tuple, so that torch does not count them as children a second time.
+
+    def __init__(self, stock: Any, layout: ImageLayout) -> None:
+        super().__init__()
+        self.stock = stock
+        self.layout = layout
+        self.device: torch.device = stock.device
+        self.dtype: torch.dtype = stock.dtype
+        # For each of the language model's tokens. It is noted now, since faster layers may hide their weights.
+        self.multiplications = layout.merged_side**2 * sum(weight.numel() for weight in stock.parameters())
+        mean, std = (torch.tensor(values, dtype=torch.float64) for values in (layout.mean, layout.std))
+        self.scale = (layout.rescale_factor / std).float().to(self.device)
+        self.shift = (-mean / std).float().to(self.device)
+
+    @torch.no_grad()
+    def forward(self, pixels: Tensor) -> Tensor:
+        """From [views, height, width, 3] of bytes on the device, to [views, tokens, the language model's width]."""
+        return self._encode(torch.addcmul(self.shift, pixels.float(), self.scale).to(self.dtype))
+
+    @abstractmethod
+    def _encode(self, values: Tensor) -> Tensor:
+        """`forward`, for pixels that are normalised already."""
+
+
+class QwenTower(Tower):
+    def __init__(self, stock: Any, layout: ImageLayout) -> None:
+        super().__init__(stock, layout)
+        self.layers = tuple(stock.blocks)
+
+    def _encode(self, values: Tensor) -> Tensor:
+        views, height, width, colours = values.shape
+        patch, merged, cell = self.layout.patch_side, self.layout.merged_side, self.layout.cell_side
+        cells = values.view(views, height // cell, merged, patch, width // cell, merged, patch, colours)
+        # The patches of one cell are consecutive. Each is a short video, in which a still image repeats.
+        patches = cells.permute(0, 1, 4, 2, 5, 7, 3, 6).reshape(-1, colours, 1, patch * patch)
+        patches = patches.expand(-1, -1, self.stock.config.temporal_patch_size, -1).flatten(1)
+        grids = torch.tensor([[1, height // patch, width // patch]] * views).to(self.device)
+        return self.stock(patches, grid_thw=grids).pooler_output.unflatten(0, (views, -1))
+
+
+class TiledTower(Tower):
+    def __init__(self, stock: Any, layout: ImageLayout, connector: nn.Module) -> None:
+        super().__init__(stock, layout)
+        self.layers = tuple(stock.encoder.layers)
+        self.connector = connector
+
+    def _encode(self, values: Tensor) -> Tensor:
+        return self.connector(self.stock(values.permute(0, 3, 1, 2)).last_hidden_state)
+
+
+def load_tower(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) -> Tower | None:
+    """None if the base cannot read images. A tensor that is missing, left over or misshapen stops the load."""
+    if not isinstance(base.tower, TowerCheckpoint) or not isinstance(base.images, ImageLayout):
+        return None
+    config, tensors = whole_config(base.tower.source), _read_tensors(base.tower)
+    name = f"The vision tower of {base.source.name}"
+    tower: Tower
+    if base.tower.family == "qwen3_5":
+        tower = QwenTower(_stock_tower(name, config, tensors, "visual.", device, dtype), base.images)
+    else:
+        from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
+
+        connector = Idefics3Connector(config)
+        weight, stored = connector.get_parameter(PROJECTION.removeprefix("connector.")), tensors.pop(PROJECTION, None)
+        if stored is None or stored.shape != weight.shape:
+            raise LoadError(f"{name} lacks the tensor {PROJECTION}, or has it in the wrong shape.")
+        weight.data = stored.to(device, dtype, copy=True)
+        tower = TiledTower(_stock_tower(name, config, tensors, "vision_model.", device, dtype), base.images, connector)
+    return tower.eval().requires_grad_(False)
+
+
+def count_tower_parameters(base: BaseCheckpoint) -> int:
+    """Needs only the small files. It is 0 if they describe no tower."""
+    if not isinstance(base.tower, TowerCheckpoint):
+        return 0
+    with torch.device("meta"):
+        skeleton = AutoModel.from_config(whole_config(base.tower.source).vision_config, trust_remote_code=False)
+    return sum(weight.numel() for weight in skeleton.parameters())
+
+
+def _read_tensors(checkpoint: TowerCheckpoint) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for path, names in checkpoint.tensor_names.items():
+        with safe_open(path, "pt") as file:
+            tensors |= {name.removeprefix("model."): file.get_tensor(name) for name in names}
+    return tensors
+
+
+def _stock_tower(
+    name: str, config: Any, tensors: dict[str, Tensor], prefix: str, device: torch.device, dtype: torch.dtype
+) -> Any:
+    stock_class: Any = MODEL_MAPPING[type(config.vision_config)]
+    try:
+        stock, report = stock_class.from_pretrained(
+            None,
+            config=config.vision_config,
+            state_dict={key.removeprefix(prefix): tensor for key, tensor in tensors.items()},
+            dtype=dtype,
+            device_map=device,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # So that they are reported by name.
+        )
+    except (ValueError, RuntimeError) as error:
+        raise LoadError(f"{name} cannot be loaded: {error}") from None
+    refuse_tensors(name, "lacks", report["missing_keys"])
+    refuse_tensors(name, "has the wrong shape for", (key for key, *_ in report["mismatched_keys"]))
+    refuse_tensors(name, "has no place for", report["unexpected_keys"])
+    return stock
