@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from turnout.cli.options import SERVER_ONLY, Encoding, Overwrite, QuestionsFile, Sheets, TextColumns, engine_options
+from turnout.cli.options import (
+    SERVER_ONLY,
+    Encoding,
+    ImageColumn,
+    Overwrite,
+    QuestionsFile,
+    Sheets,
+    TextColumns,
+    engine_options,
+)
 from turnout.heads.errors import TurnoutError
 
 if TYPE_CHECKING:
@@ -15,7 +24,10 @@ if TYPE_CHECKING:
 @engine_options(without=SERVER_ONLY)
 def decide(
     source: Annotated[
-        Path, Argument(metavar="FILE", help="Cases as JSON Lines, or a table as CSV, TSV, xlsx, Parquet or JSON.")
+        Path,
+        Argument(
+            metavar="FILE", help="Cases as JSON Lines, a table (CSV, TSV, xlsx, Parquet, JSON), or a folder of images."
+        ),
     ],
     output: Annotated[
         Path,
@@ -27,6 +39,7 @@ def decide(
     ],
     model: Annotated[str | None, Option(envvar="TURNOUT_MODEL", help="A Hub id or a folder.")] = None,
     text_columns: TextColumns = None,
+    image_column: ImageColumn = None,
     questions: QuestionsFile = None,
     sheets: Sheets = None,
     encoding: Encoding = None,
@@ -39,10 +52,10 @@ def decide(
 
     check_output(source, output)
     if holds_cases(source):
-        if text_columns or questions or sheets or encoding or is_spreadsheet(output):
+        if text_columns or image_column or questions or sheets or encoding or is_spreadsheet(output):
             raise TurnoutError(
-                f"{source} holds cases, which have their own states and questions. --text-column, --questions, "
-                "--sheet, --encoding and an output in .csv, .tsv or .xlsx are for tables."
+                f"{source} holds cases, which have their own states and questions. --text-column, --image-column, "
+                "--questions, --sheet, --encoding and an output in .csv, .tsv or .xlsx are for tables."
             )
         _answer_cases(source, output, overwrite, model, engine_settings)
         return
@@ -50,7 +63,7 @@ def decide(
     from turnout.training.deciding.asking import UnansweredTable
 
     files = FileOptions(encoding=encoding, sheets=sheets or ())
-    table = UnansweredTable(source, model, text_columns or (), questions, files)
+    table = UnansweredTable(source, model, text_columns or (), questions, files, image_column)
     print(*table.describe(), sep="\n", flush=True)
     answer = _answer_in_columns if is_spreadsheet(output) else _answer_in_lines
     answer(table, output, overwrite, model, engine_settings)

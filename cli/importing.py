@@ -1,15 +1,17 @@
 """`turnout import`"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-from turnout.cli.options import Encoding, Overwrite, QuestionsFile, Sheets, TextColumns
+from turnout.cli.options import Encoding, ImageColumn, Overwrite, QuestionsFile, Sheets, TextColumns
 
 
 def import_(
-    traces: Annotated[list[Path], Argument(help="Trace files, tables or recordings, or folders of traces.")],
+    traces: Annotated[
+        list[Path], Argument(help="Trace files, tables or recordings, or folders of traces or of images.")
+    ],
     output: Annotated[Path | None, Option("--output", "-o", help="The file of cases to write.")] = None,
     show: Annotated[
         int, Option(min=0, metavar="N", help="Print the first N runs with their labels. --output may then be left out.")
@@ -35,6 +37,11 @@ def import_(
         list[str] | None,
         Option("--label-column", help="For a table: a column with the right answers. Repeat it for several."),
     ] = None,
+    image_column: ImageColumn = None,
+    box: Annotated[
+        Literal["pixels", "fractions"] | None,
+        Option(help="For a table: each row has a box in these units, in xmin, ymin, xmax and ymax, or left, top, ..."),
+    ] = None,
     questions: QuestionsFile = None,
     instructions: Annotated[str | None, Option(help="For a table: the wording of its only question.")] = None,
     sheets: Sheets = None,
@@ -44,7 +51,7 @@ def import_(
     ] = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Turn agent traces, or tables of texts and labels, into cases."""
+    """Turn agent traces, labelled tables, or a folder of images for each label, into cases."""
     if output is None and not show:
         raise BadParameter("name the file of cases to write, or pass --show 3 to look first.", param_hint="'--output'")
 
@@ -65,6 +72,8 @@ def import_(
         label_columns=label_columns or (),
         questions=questions,
         instructions=instructions,
+        image_column=image_column,
+        box=box,
         files=FileOptions(encoding=encoding, sheets=sheets or ()),
     )
     job = Import(

@@ -7,7 +7,16 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option
 
-from turnout.cli.options import SERVER_ONLY, Encoding, Overwrite, QuestionsFile, Sheets, TextColumns, engine_options
+from turnout.cli.options import (
+    SERVER_ONLY,
+    Encoding,
+    ImageColumn,
+    Overwrite,
+    QuestionsFile,
+    Sheets,
+    TextColumns,
+    engine_options,
+)
 
 GATE_FAILED = 3  # An error exits with 1, and a wrong option with 2.
 
@@ -25,6 +34,7 @@ def review(
         Option(help="Judges the cases that the decider learned from. The default is its own, or one for the language."),
     ] = None,
     text_columns: TextColumns = None,
+    image_column: ImageColumn = None,
     questions: QuestionsFile = None,
     sheets: Sheets = None,
     encoding: Encoding = None,
@@ -39,7 +49,7 @@ def review(
 
     check_sheet(output, overwrite, inputs=cases)
     files = FileOptions(encoding=encoding, sheets=sheets or ())
-    given, notes = read_for_review(cases, model, text_columns or (), questions, files)
+    given, notes = read_for_review(cases, model, text_columns or (), questions, files, image_column)
 
     from turnout.training.reviewing import review as reviewer
 

@@ -42,6 +42,9 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it
 TextColumns = Annotated[
     list[str] | None, Option("--text-column", help="For a table: a column with the text. Repeat it for several.")
 ]
+ImageColumn = Annotated[
+    str | None, Option("--image-column", help="For a table: a column with each image's path, from the table's folder.")
+]
 QuestionsFile = Annotated[
     Path | None, Option("--questions", help="For a table: a JSON file of its questions by name, as in a request.")
 ]

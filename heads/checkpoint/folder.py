@@ -23,7 +23,7 @@ ADAPTER_CONFIG, ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 SEEN, SOURCES = "seen.json", "sources.json"
 
 M = TypeVar("M", bound=BaseModel)
-Head = Literal["labels", "set", "match", "published"]  # The last is the base's own prompt and head.
+Head = Literal["labels", "set", "match", "patches", "published"]  # The last is the base's own prompt and head.
 
 
 class BaseName(Schema):

@@ -8,7 +8,7 @@ from turnout.engine.answer_file import Contents, answer_cases
 from turnout.engine.decider import Decider
 from turnout.heads.errors import TurnoutError
 from turnout.heads.outputs import only_writer_of
-from turnout.heads.questions import Answer, Question, Score
+from turnout.heads.questions import Answer, Edges, Question, Score
 from turnout.heads.textfiles import json_lines
 from turnout.training.cases.outcome_words import in_words
 from turnout.training.deciding.asking import UnansweredTable
@@ -77,18 +77,20 @@ class AnsweredTable:
             outcome = question.top_in(answer)
             cells = {
                 "answer": in_words(question, outcome),
-                "probability": round(question.shares_in(answer)[outcome], DECIMALS),
+                "probability": round(question.probability_in(answer), DECIMALS),
                 "score": round(answer.get("score", 0), DECIMALS),
                 "accept": answer.get("x_accept"),
                 "reason": answer.get("x_reason"),
             }
+            cells |= {side: round(edge, DECIMALS) for side, edge in answer.get("box", {}).items()}
             yield from (cells[part] for part in _parts(question, calibrated))
 
 
 def _parts(question: Question, calibrated: bool) -> list[str]:
     """How the names of a question's columns end."""
     score = ["score"] if isinstance(question, Score) else []
-    return ["answer", "probability", *score, *(["accept", "reason"] if calibrated else [])]
+    answer = ["answer"] if question.labels_are_outcomes else Edges._fields
+    return [*answer, "probability", *score, *(["accept", "reason"] if calibrated else [])]
 
 
 def _cells_beyond(row: TableRow, width: int) -> list[Any]:

@@ -11,11 +11,12 @@ from turnout.heads.calibration.repertoire import option_names
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
 from turnout.heads.errors import TurnoutError
+from turnout.heads.images import Asset
 from turnout.heads.questions import Question
-from turnout.training.importing.readers.table import FileOptions, open_tables
+from turnout.training.importing.readers.table import FileOptions, TableRow, open_tables
 from turnout.training.importing.summary import Skips
 from turnout.training.importing.tables.cells import plain
-from turnout.training.importing.tables.columns import TEXT_NAMES, Column, Columns, text_columns
+from turnout.training.importing.tables.columns import TEXT_NAMES, Column, Columns, image_column, text_columns
 from turnout.training.importing.tables.labels import some_of
 from turnout.training.importing.tables.questions_file import read_questions
 
@@ -26,6 +27,7 @@ class Training:
 
     questions: dict[str, Question] = field(default_factory=dict)
     text_columns: Sequence[str] = ()
+    needs_image: bool = False
 
     @classmethod
     def of(cls, model: str | None) -> "Training":
@@ -34,14 +36,24 @@ class Training:
         if path is None or not path.exists():
             return cls()
         manifest = folder.read_json(path, folder.Manifest)
-        return cls(manifest.questions or _learned_by_set_head(manifest), manifest.text_columns or ())
+        return cls(
+            manifest.questions or _learned_by_set_head(manifest),
+            manifest.text_columns or (),
+            manifest.head == "patches",
+        )
 
 
 class UnansweredTable:
     """Making one checks the table and its options, so that a mistake shows before a model is loaded."""
 
     def __init__(
-        self, path: Path, model: str | None, named_columns: Sequence[str], questions: Path | None, files: FileOptions
+        self,
+        path: Path,
+        model: str | None,
+        named_columns: Sequence[str],
+        questions: Path | None,
+        files: FileOptions,
+        image_name: str | None = None,
     ) -> None:
         training = Training.of(model)
         self.path = path
@@ -53,7 +65,10 @@ class UnansweredTable:
             )
         self.skips = Skips()
         columns, self._field_names = _state_columns(named_columns, training.text_columns)
-        self.table, *others = open_tables(path, Columns(columns), files, self.skips, every_column=True)
+        if training.needs_image and not self._field_names:  # It learned from no column of text, so it is shown none.
+            columns = []
+        image = image_column(image_name, is_needed=training.needs_image)
+        self.table, *others = open_tables(path, Columns(columns, image=image), files, self.skips, every_column=True)
         if others:
             raise TurnoutError("`turnout decide` answers one sheet at a time. Give --sheet once.")
         self.total = 0
@@ -62,20 +77,28 @@ class UnansweredTable:
                 self.skips.add(row.problem, row.place)
             else:
                 self.total += 1
+                self._images_of(row)
         if not self.total:
             raise TurnoutError("\n".join([f"{path} has no rows to answer.", *self.skips.describe()]))
 
     def describe(self) -> list[str]:
-        columns = some_of(self.table.header[position] for position in self.table.text_positions)
-        asked = f"Asking {some_of(self.questions)} of the text in {columns}."
-        return [asked, *self.table.grid.notes, *self.skips.describe()]
+        asked = f"Asking {some_of(self.questions)} of {self.table.describe_state()}."
+        return [asked, *self.table.notes(), *self.skips.describe()]
 
     def cases(self) -> Iterator[Case]:
         """A case's `id` is its row's number under the header."""
         blank = Case(id=0, state="", questions=self.questions)
         for row in self.table.rows():
             if not row.problem:
-                yield blank.model_copy(update={"id": row.number, "state": row.state(self._field_names)})
+                fields = {"id": row.number, "state": row.state(self._field_names), "images": self._images_of(row)}
+                yield blank.model_copy(update=fields)
+
+    def _images_of(self, row: TableRow) -> list[Asset]:
+        """A file that is missing or broken shows only later, as that row's error."""
+        try:
+            return list(filter(None, [self.table.image_of(row)]))
+        except TurnoutError as error:
+            raise TurnoutError(f"{row.place}, {error}") from None
 
 
 def _state_columns(named: Sequence[str], trained_on: Sequence[str]) -> tuple[list[Column], Sequence[str]]:

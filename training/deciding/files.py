@@ -13,6 +13,8 @@ SPREADSHEET_SUFFIXES = (".csv", ".tsv", ".xlsx")
 
 def holds_cases(path: Path) -> bool:
     """Any other file is a table. A file of cases may have any name, and a table may be JSON too."""
+    if path.is_dir():  # A folder of images is read as a table.
+        return False
     check_is_file(path)
     with suppress(TurnoutError):
         for _, first in json_lines(path):

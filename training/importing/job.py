@@ -1,4 +1,4 @@
-"""`turnout import`: trace files, tables and recordings to a file of cases."""
+"""`turnout import`: trace files, tables, folders of images and recordings to a file of cases."""
 
 import gzip
 import re
@@ -19,6 +19,8 @@ from turnout.training.importing.recognising import UnknownFormat, trace_reader_o
 from turnout.training.importing.steps import Asking
 from turnout.training.importing.summary import Summary
 from turnout.training.importing.table_cases import TableImport, TableOptions
+from turnout.training.importing.tables.image_cells import with_relative_paths
+from turnout.training.importing.tables.image_folder import holds_images
 from turnout.training.importing.trace_cases import TraceImport, read_tools
 from turnout.training.state import StateOptions
 
@@ -59,7 +61,15 @@ class Import:
             summary=self._summary,
         )
         options = {path.resolve() for path in (self.tables.questions, self.tools) if path}  # A folder may hold them.
-        self._files = [path for path in _files_in(self.paths) if path in self.paths or path.resolve() not in options]
+        self._files: list[Path] = []
+        for path in {path.resolve(): path for path in self.paths}.values():
+            files = [file for file in _files_in([path]) if file in self.paths or file.resolve() not in options]
+            if path.is_dir() and self._is_folder_of_images(path, files):
+                self._tables.paths.append(path)
+                self._summary.image_folders += 1
+            else:
+                self._files += files
+        self._files = _files_in(self._files)
         self._recognise_files()
 
     def write(self, output: Path, overwrite: bool = False) -> list[str]:
@@ -98,6 +108,20 @@ class Import:
                 yield masked_case(case) | settings
             else:
                 yield case | settings
+
+    def _is_folder_of_images(self, folder: Path, files: Sequence[Path]) -> bool:
+        """Images beside a table or an agent's traces belong to those. `files` are the folder's that might be such."""
+        return not any(map(self._is_importable, files)) and holds_images(folder)
+
+    def _is_importable(self, path: Path) -> bool:
+        try:
+            if jev_harness.is_log(path) or review.is_review(path, self.tables.files):
+                return True
+            if not trace_reader_of(path, self._tables.has_its_columns, self.tables.name_columns):
+                self._tables.check_opens(path)
+        except TurnoutError:
+            return False
+        return True
 
     def _recognise_files(self) -> None:
         """Agents keep other files beside their logs. So a file is refused only if it was named, or if all are."""
@@ -153,7 +177,7 @@ class Import:
                 else unfinished.open("wb", WRITE_BYTES) as stream
             ):
                 for case in self.cases():
-                    stream.write(encoder.line(case))
+                    stream.write(encoder.line(with_relative_paths(case, output.parent)))
                     self._summary.count_case(case)
             if not self._summary.cases:
                 raise TurnoutError("\n".join(["No cases were found, so nothing was written.", *self._summary.lines()]))

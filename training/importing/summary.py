@@ -8,6 +8,7 @@ from turnout.training.cases.corrections import CORRECTION
 from turnout.training.cases.truth import OPINION, PICKED, POST_ERROR
 
 MAX_PLACES = 5
+MAX_UNREADABLE_IMAGES = 20  # So many are named, each with its fault.
 MAX_REASONS = 50  # A reason may quote a record, so a file could have one for each of its lines.
 MEANING_OF_TAGS = {
     POST_ERROR: "right after a tool call that failed",
@@ -46,6 +47,7 @@ class Summary:
     def __init__(self) -> None:
         self.skips = Skips()
         self.files_by_format: Counter[str] = Counter()
+        self.image_folders = 0
         self.episodes = 0
         self.cases = 0
         self.shown: list[str] = []  # The lines of `--show`.
@@ -55,6 +57,8 @@ class Summary:
         self._labels_by_question: Counter[str] = Counter()
         self._cases_by_tag: Counter[str] = Counter()
         self._notes: dict[str, None] = {}  # An ordered set.
+        self._unreadable_images = 0
+        self._image_faults: list[str] = []
 
     def count_case(self, case: Mapping[str, Any]) -> None:
         self.cases += 1
@@ -67,8 +71,14 @@ class Summary:
         """The same line is shown only once."""
         self._notes[line] = None
 
+    def unreadable_image(self, place: str, fault: str) -> None:
+        self._unreadable_images += 1
+        if len(self._image_faults) < MAX_UNREADABLE_IMAGES:
+            self._image_faults.append(f"  {place}, {fault}")
+
     def lines(self) -> list[str]:
         files = [f"{counted(count, 'file')} ({name})" for name, count in self.files_by_format.items()]
+        files += [f"{counted(self.image_folders, 'folder')} of images"] if self.image_folders else []
         lines = [f"Read {', '.join(files) or 'no files'}"]
         if self.episodes:
             lines.append(f"Made {counted(self.cases, 'case')} from {counted(self.episodes, 'run')} of an agent")
@@ -83,6 +93,9 @@ class Summary:
                 f"The upstream was right on {self.outcomes_upstream_got_right:,} of the "
                 f"{counted(self.outcomes_compared, 'question')} with both its answer and a true outcome"
             )
+        if count := self._unreadable_images:
+            which = f" The first {MAX_UNREADABLE_IMAGES} are:" if count > MAX_UNREADABLE_IMAGES else ""
+            lines += [f"Skipped images that are missing or cannot be read: {count:,}.{which}", *self._image_faults]
         return [*self.shown, *lines, *self.skips.describe(), *self._notes]
 
 

@@ -8,6 +8,8 @@ DOUBTFUL = 0.02  # A label with less probability than this is listed as probably
 
 
 def label_probability(p: Prediction) -> float:
+    if p.edges:  # A box that misses leaves the label only the chance that it gave itself of missing.
+        return float(p.probabilities @ p.shares)
     none = p.none or 0.0
     if p.truth.label is None:
         return 1 - float(p.probabilities.max()) if p.none is None else none

@@ -12,7 +12,12 @@ from turnout.training.importing.readers.table import FileOptions
 
 
 def read_for_review(
-    paths: Sequence[Path], model: str, text_columns: Sequence[str], questions: Path | None, files: FileOptions
+    paths: Sequence[Path],
+    model: str,
+    text_columns: Sequence[str],
+    questions: Path | None,
+    files: FileOptions,
+    image_column: str | None = None,
 ) -> tuple[list[Case], list[str]]:
     """The cases, and lines that say how each table was read."""
     cases: list[Case] = []
@@ -21,7 +26,7 @@ def read_for_review(
         if holds_cases(path):
             cases += read_cases(path)
         else:
-            table = UnansweredTable(path, model, text_columns, questions, files)
+            table = UnansweredTable(path, model, text_columns, questions, files, image_column)
             cases += (case.model_copy(update={"id": f"{path.name}:{case.id}"}) for case in table.cases())
             lines += [f"Took {path} as unlabelled. To review a table's labels, import it first.", *table.describe()]
     if not cases:

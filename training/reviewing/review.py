@@ -16,7 +16,7 @@ from turnout.training.cases.corrections import with_corrections
 from turnout.training.cases.masking import masked
 from turnout.training.cases.outcome_words import in_words
 from turnout.training.cases.seen import read_seen, unseen
-from turnout.training.cases.truth import MADE, PICKED, group_key, state_key, truths
+from turnout.training.cases.truth import MADE, PICKED, check_images, group_key, state_key, truths
 from turnout.training.importing.summary import counted
 from turnout.training.judging.predictions import Local, Prediction, predict
 from turnout.training.reviewing.doubts import DOUBTFUL, disputed, label_probability
@@ -39,6 +39,8 @@ def review(
     model: str, cases: Sequence[Case], to_label: int, encoder: str | None = None, **settings: Any
 ) -> tuple[list[Entry], list[str]]:
     """The rows, and lines that say how they were found. `to_label` is how many unlabelled cases to list."""
+    check_images(cases)
+    cases = [case.with_numbered_references() for case in cases]
     checkpoint = recognise(model)
     if checkpoint.manifest and checkpoint.manifest.masks_secrets:
         cases = list(map(masked, cases))
@@ -91,13 +93,15 @@ def _of_learned_cases(
 
 def _disputed_entry(p: Prediction) -> Entry:
     probability = label_probability(p)
-    answers = _answer_cells(p.question, p.probabilities) | {"old_label_probability": round(probability, DECIMALS)}
+    answers = _answer_cells(p.question, p.probabilities, p.top) | {
+        "old_label_probability": round(probability, DECIMALS)
+    }
     return Entry(DOUBTFUL_LABEL if probability < DOUBTFUL else MISTAKE, p.case, p.name, answers)
 
 
 def _to_label(answerer: Local, pool: Sequence[Case], count: int, refusals: list[str]) -> Iterator[Entry]:
     """Adds to `refusals`."""
-    answered, candidates = [], []
+    answered, candidates, tops = [], [], []
     replies = tqdm(answerer.answer(pool), "Answering the unlabelled cases", len(pool), unit="case", delay=2)
     for case, answers in zip(pool, replies, strict=True):
         if isinstance(answers, TurnoutError):
@@ -108,6 +112,7 @@ def _to_label(answerer: Local, pool: Sequence[Case], count: int, refusals: list[
             for name, question in case.questions.items()
         }
         answered.append(case)
+        tops.append({name: question.top_in(answers[name]) for name, question in case.questions.items()})
         candidates.append(Candidate(group_key(case), state_key(case), probabilities))
     if not answered:
         raise TurnoutError(
@@ -117,12 +122,15 @@ def _to_label(answerer: Local, pool: Sequence[Case], count: int, refusals: list[
     for place in picks:
         case = answered[place].model_copy(update={"tags": [*answered[place].tags, PICKED]})
         for name, question in case.questions.items():
-            yield Entry(PICK, case, name, _answer_cells(question, candidates[place].probabilities[name]))
+            cells = _answer_cells(question, candidates[place].probabilities[name], tops[place][name])
+            yield Entry(PICK, case, name, cells)
     for place in sample:  # These will judge the decider, so whoever labels them must not be led by its answer.
         yield from (Entry(RANDOM, answered[place], name, {}) for name in answered[place].questions)
 
 
-def _answer_cells(question: Question, probabilities: Floats) -> dict[str, Any]:
+def _answer_cells(question: Question, probabilities: Floats, top: str) -> dict[str, Any]:
+    if not question.labels_are_outcomes:
+        return {"answer": in_words(question, top), "probability": round(float(probabilities[-1]), DECIMALS)}
     first, *others = np.argsort(-probabilities, kind="stable")
     return {
         "answer": in_words(question, question.outcomes[first]),

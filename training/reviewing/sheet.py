@@ -69,7 +69,7 @@ def _rows(entries: Sequence[Entry]) -> Iterator[list[Any]]:
             "question": entry.name,
             "old_label": in_words(question, truth.label) if truth else None,
             "asked": _asked(question),
-            "options": " | ".join(in_words(question, outcome) for outcome in question.outcomes),
+            "options": _options(question),
             "id": entry.case.id,
             **state,
             **entry.answers,
@@ -78,9 +78,18 @@ def _rows(entries: Sequence[Entry]) -> Iterator[list[Any]]:
 
 
 def _state_cells(case: Case) -> dict[str, str]:
+    """An image is shown by its path, for whoever labels it to open."""
+    places = [str(image.source) if isinstance(image.source, Path) else "(in the case)" for image in case.all_assets]
+    cells = {"image": "\n".join(places)} if places else {}
     if isinstance(case.state, dict):
-        return {f"state.{field[:100]}": as_text(value) for field, value in case.state.items()}
-    return {"state": as_text(case.state)}
+        return cells | {f"state.{field[:100]}": as_text(value) for field, value in case.state.items()}
+    return cells | {"state": as_text(case.state)}
+
+
+def _options(question: Question) -> str:
+    if not question.labels_are_outcomes:
+        return question.describe_labels()
+    return " | ".join(in_words(question, outcome) for outcome in question.outcomes)
 
 
 def _asked(question: Question) -> str:

@@ -58,7 +58,7 @@ def cases(path: Path, files: FileOptions, summary: Summary) -> Iterator[dict[str
     columns = Columns([_PACKED_CASE], [Column([NEW_LABEL], _PACKED_CASE.option)])
     for table in open_tables(path, columns, files, summary.skips, every_column=True):
         for place, packed, cell in _filled_rows(table, summary.skips):
-            case, name = _unpack(place, packed)
+            case, name = _unpack(place, packed, path.parent)
             question, old = case.questions[name], truths(case).get(name)
             label = _label(place, name, question, cell)
             if old and old.label == question.outcome_of(label):
@@ -66,7 +66,7 @@ def cases(path: Path, files: FileOptions, summary: Summary) -> Iterator[dict[str
             elif new_labels.setdefault(case.model_dump_json(exclude_unset=True), {}).setdefault(name, label) != label:
                 raise TurnoutError(f"{place}: an earlier row gives the same case another {NEW_LABEL} for {name!r}.")
     for written, given in new_labels.items():
-        case = parse(Case, from_json(written))
+        case = parse(Case, from_json(written), path.parent)
         tags = [tag for tag in case.tags if tag not in (CORRECTED, CORRECTION)] + [CORRECTION] * bool(truths(case))
         fields = only_questions(case, given).model_dump(exclude_unset=True, exclude={"soft_labels"})
         yield fields | {"labels": given, "tags": tags}
@@ -83,11 +83,11 @@ def _filled_rows(table: Table, skips: Skips) -> Iterator[tuple[str, list[str], s
             skips.add(f"rows with no {NEW_LABEL}", row.place)
 
 
-def _unpack(place: str, cells: Sequence[str]) -> tuple[Case, str]:
+def _unpack(place: str, cells: Sequence[str], folder: Path) -> tuple[Case, str]:
     try:
         compressed = urlsafe_b64decode("".join(cell.removeprefix(PACKING) for cell in cells))
         content = from_json(zlib.decompressobj().decompress(compressed, MAX_CASE_BYTES))
-        case, name = parse(Case, content["case"]), content["question"]
+        case, name = parse(Case, content["case"], folder), content["question"]
         if name in case.questions:
             return case, name
     except (zlib.error, ValueError, KeyError, TypeError, TurnoutError):
@@ -108,6 +108,8 @@ def _label(place: str, name: str, question: Question, cell: str) -> Label:
             return found[spelling]
     if question.has_options and plain(cell) == NO_OPTION:
         return None
+    if not question.labels_are_outcomes:
+        raise TurnoutError(f"{place}: {labels.some_of([cell])} is not {question.describe_labels()}.")
     nearest = labels.some_of(get_close_matches(cell, allowed) or allowed)
     or_none = f", or {NO_OPTION} if no option is right" if question.has_options else ""
     raise TurnoutError(

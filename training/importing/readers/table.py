@@ -9,6 +9,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from turnout.heads.errors import TurnoutError
+from turnout.heads.images import Asset
 from turnout.heads.questions import Content
 from turnout.heads.textfiles import check_is_file
 from turnout.training.importing.readers.json_records import read_records
@@ -17,6 +18,9 @@ from turnout.training.importing.tables.cells import SPREADSHEET_ERROR, cell_text
 from turnout.training.importing.tables.columns import Column, Columns, Row
 from turnout.training.importing.tables.delimited import read_delimited
 from turnout.training.importing.tables.grid import Grid
+from turnout.training.importing.tables.image_cells import image_in
+from turnout.training.importing.tables.image_folder import read_image_folder
+from turnout.training.importing.tables.labels import some_of
 
 NAME = "table"
 DELIMITED_SUFFIXES = {".csv", ".tsv", ".tab", ".txt"}
@@ -31,6 +35,7 @@ TOO_MANY_CELLS = "rows with more cells than the header"
 REPEATED_HEADER = "repeats of the header"
 TOTALS = "rows of totals"
 NO_TEXT = "rows with no text"
+NO_IMAGE = "rows with no image"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,23 +55,34 @@ class TableRow:
     problem: str | None  # Why it is not a row of data.
 
     def state(self, field_names: Sequence[str]) -> Content:
-        """One text is the state itself. Several make an object."""
+        """One text is the state itself. Several make an object. A row of only an image has an empty state."""
+        if not self.texts:
+            return ""
         return self.texts[0] if len(self.texts) == 1 else dict(zip(field_names, self.texts, strict=True))
 
 
 class Table:
     """A grid in which the wanted columns have been found."""
 
-    def __init__(self, grid: Grid, columns: Columns) -> None:
+    def __init__(self, grid: Grid, columns: Columns, folder: Path) -> None:
         self.grid = grid
+        self.folder = folder  # Where the paths of its images start.
         self.header = list(grid.header)
         while not self.header[-1]:  # Spreadsheets pad every row to the width of the widest.
             self.header.pop()
         self._plain_header = [plain(name) for name in self.header]
-        self.text_positions = [self._position_of(column) for column in columns.text]
+        self.text_positions = [self._position_of(column) for column in columns.text if self._has(column)]
+        self.image_position = self.unread_image_position = None
+        if columns.image and self._has(columns.image):
+            if columns.image.required or not self.text_positions:
+                self.image_position = self._position_of(columns.image)
+            else:
+                self.unread_image_position = columns.image.position_in(self.header)
+        self.box_positions = [self._position_of(column) for column in columns.box]
         self.label_positions = [self._position_of(column) for column in columns.labels]
         self.group_position = columns.group.position_in(self.header) if columns.group else None
-        used = self.text_positions + self.label_positions
+        used = self.text_positions + self.label_positions + self.box_positions
+        used += [] if self.image_position is None else [self.image_position]
         for position in used:
             if used.count(position) > 1:
                 raise TurnoutError(
@@ -86,6 +102,26 @@ class Table:
             texts = [_as_state(cells[position]) for position in self.text_positions]
             yield TableRow(place, number, cells, texts, self._problem_with(cells, first, texts))
 
+    def image_of(self, row: TableRow) -> Asset | None:
+        """None if the table has no images. It raises `BadRequest` for a cell that can be no image, such as a URL."""
+        return None if self.image_position is None else image_in(row.cells[self.image_position], self.folder)
+
+    def describe_state(self) -> str:
+        """As in "the image in 'photo' and the text in 'caption'"."""
+        parts = [] if self.image_position is None else [f"the image in {self.header[self.image_position]!r}"]
+        if self.text_positions:
+            parts.append(f"the text in {some_of(self.header[position] for position in self.text_positions)}")
+        return " and ".join(parts)
+
+    def notes(self) -> list[str]:
+        if self.unread_image_position is None:
+            return list(self.grid.notes)
+        name = self.header[self.unread_image_position]
+        return [*self.grid.notes, f"The column {name!r} was not read. If it has images, name it with --image-column."]
+
+    def _has(self, column: Column) -> bool:
+        return column.position_in(self.header) is not None
+
     def _position_of(self, column: Column) -> int:
         position = column.position_in(self.header)
         assert position is not None
@@ -104,6 +140,8 @@ class Table:
             _, *others = filter(None, map(cell_text, cells))
             if all(FIGURE.fullmatch(text) or SPREADSHEET_ERROR.fullmatch(text) for text in others):
                 return TOTALS
+        if self.image_position is not None:
+            return NO_IMAGE if cells[self.image_position] in (None, "") else None
         return None if any(texts) else NO_TEXT
 
 
@@ -116,6 +154,8 @@ def open_tables(
     path: Path, columns: Columns, options: FileOptions, skips: Skips, every_column: bool = False
 ) -> list[Table]:
     """A workbook may give several. Without `every_column`, the columns that are not wanted may be left out."""
+    if path.is_dir() and columns.image:
+        return [Table(read_image_folder(path, columns, skips), columns, path)]
     check_is_file(path)
     suffix = _suffix_of(path)
     # The libraries for workbooks and Parquet are imported only when they are needed.
@@ -131,7 +171,7 @@ def open_tables(
         grids = [read_parquet(path, columns, every_column)]
     else:
         grids = [_read_json_records(path, columns, skips)]
-    return [Table(grid, columns) for grid in grids]
+    return [Table(grid, columns, path.parent) for grid in grids]
 
 
 def _suffix_of(path: Path) -> str:

@@ -9,6 +9,7 @@ from turnout.heads.errors import TurnoutError
 from turnout.training.importing.tables.cells import cell_text, plain
 
 TEXT_NAMES = ("text", "state", "message", "sentence", "input", "query", "utterance", "content", "body")
+IMAGE_NAMES = ("image", "image_path", "img", "photo", "picture", "screenshot", "file_name", "filename")
 LABEL_NAMES = ("label", "category", "intent", "class", "target")
 TITLE_ROWS = 20  # How far down the header is looked for.
 MAX_NAMES_SHOWN, MAX_NAME_CHARACTERS = 30, 40
@@ -38,14 +39,20 @@ class Columns:
     text: Sequence[Column]
     labels: Sequence[Column] = ()
     group: Column | None = None
+    # If it is not required, it is read only where the table lacks the text. Either way, the text is then not required.
+    image: Column | None = None
+    box: Sequence[Column] = ()
 
     def __iter__(self) -> Iterator[Column]:
-        yield from (*self.text, *self.labels)
-        if self.group:
-            yield self.group
+        yield from (*self.text, *self.labels, *self.box)
+        yield from filter(None, (self.group, self.image))
 
     def missing_from(self, header: Sequence[str]) -> list[Column]:
-        return [column for column in self if column.required and column.position_in(header) is None]
+        missing = [column for column in self if column.required and column.position_in(header) is None]
+        has_image = self.image and (self.image.required or self.image.position_in(header) is not None)
+        if self.text and not has_image and self.text[0] not in missing and self.text[0].position_in(header) is None:
+            missing.insert(0, self.text[0])
+        return missing
 
     def header_in(self, rows: Iterable[Row]) -> list[str] | None:
         """Takes `rows` up to the first that names every column. Those above it are a title."""
@@ -77,5 +84,10 @@ def top_rows(rows: Iterable[Row]) -> Iterator[list[str]]:
 
 
 def text_columns(names: Sequence[str]) -> list[Column]:
-    """Those that a user named, or else one with a usual name."""
-    return [Column([name], "--text-column") for name in names] or [Column(TEXT_NAMES, "--text-column")]
+    """Those that a user named, or else one with a usual name, which a table of images need not have."""
+    return [Column([name], "--text-column") for name in names] or [Column(TEXT_NAMES, "--text-column", required=False)]
+
+
+def image_column(name: str | None, is_needed: bool = False) -> Column:
+    """The one that a user named, or else one with a usual name."""
+    return Column([name] if name else IMAGE_NAMES, "--image-column", required=bool(name) or is_needed)

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from pydantic_core import from_json
+
 from turnout.heads.cases import Label
 from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import MAX_SCORE_LEVELS, Choice, Noul, Question, Score, as_text
@@ -75,6 +77,8 @@ def infer(name: str, cells: Counter[str], instructions: str | None) -> Labelling
 
 def match(name: str, question: Question, cells: Iterable[str]) -> Labelling:
     """Each cell's label for a question that is given."""
+    if not question.labels_are_outcomes:
+        return Labelling(question, {cell: label for cell in cells if (label := _written_as_json(question, cell))})
     keys = {cell: label_key(cell) for cell in cells}
     if isinstance(question, Noul):
         return Labelling(question, {cell: YES_OR_NO[key] for cell, key in keys.items() if key in YES_OR_NO})
@@ -126,6 +130,14 @@ def _whole_numbers(keys: Iterable[str]) -> list[int]:
     """Empty unless every key is one."""
     listed = list(keys)
     return [int(key) for key in listed] if all(re.fullmatch(r"-?(0|[1-9][0-9]{0,17})", key) for key in listed) else []
+
+
+def _written_as_json(question: Question, cell: str) -> Label:
+    try:
+        label = from_json(cell)
+    except ValueError:
+        return None
+    return label if question.outcome_of(label) else None
 
 
 def _describe(name: str, question: Question) -> str:

@@ -14,7 +14,7 @@ from turnout.training.importing.tables.columns import Columns, Row
 from turnout.training.importing.tables.grid import Grid
 
 ROWS_AT_A_TIME = 1024
-TRACES_AT_A_TIME = 32
+TRACES_AT_A_TIME = 32  # Or rows with images.
 
 
 def read_parquet(path: Path, columns: Columns, every_column: bool) -> Grid:
@@ -26,11 +26,13 @@ def read_parquet(path: Path, columns: Columns, every_column: bool) -> Grid:
     if not every_column:
         positions = {column.position_in(header) for column in columns}
         header = [name for position, name in enumerate(header) if position in positions]
+    has_images = columns.image is not None and columns.image.position_in(header) is not None
+    rows_at_a_time = TRACES_AT_A_TIME if has_images else ROWS_AT_A_TIME
 
     def rows() -> Iterator[Row]:
         number = 0
         with _opened(path) as file:
-            for batch in file.iter_batches(ROWS_AT_A_TIME, columns=header, use_threads=False):
+            for batch in file.iter_batches(rows_at_a_time, columns=header, use_threads=False):
                 values = [_values(batch[name], class_names.get(name)) for name in header]
                 for cells in zip(*values, strict=True):
                     number += 1
