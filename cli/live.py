@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Exit, Option
 
+from turnout.cli.judging import GATE_FAILED
 from turnout.cli.options import SERVER_ONLY, Overwrite, engine_options
-from turnout.training.live.options import PlayOptions
+from turnout.training.live.options import DEFAULT_MAX_LOSS, PlayOptions
 
 Task = Annotated[str, Argument(metavar="FILE.py:Task", help="A class with reset(), step() and teacher().")]
 Seeds = Annotated[
@@ -67,3 +68,69 @@ def rollout(
     )
     print(*summary.lines, sep="\n")
     print(f"Next: turnout train {output} -o DIR")
+
+
+@engine_options(without=SERVER_ONLY)
+def trial(
+    task: Task,
+    model: Annotated[str, Option(help="The decider: a folder or a Hub id.")],
+    seeds: Seeds,
+    max_loss: Annotated[
+        float, Option(metavar="RATE", help="How much less often the task may succeed than with the teacher alone.")
+    ] = DEFAULT_MAX_LOSS,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="Write the decider here with the chosen thresholds. If none pass, exit with 3."),
+    ] = None,
+    keep_for_teacher: Annotated[
+        list[str] | None, Option(metavar="QUESTION:OUTCOME", help="An answer that is never accepted. Repeatable.")
+    ] = None,
+    as_is: Annotated[
+        bool, Option("--as-is", help="Measure only the thresholds that the decider has, on all the seeds.")
+    ] = False,
+    json_file: Annotated[Path | None, Option("--json", help="Also write the figures here.")] = None,
+    plot: Annotated[Path | None, Option(metavar="FILE.svg", help="Also plot success against steps taken here.")] = None,
+    workers: Workers = None,
+    timeout: Timeout = PlayOptions.timeout_s,
+    max_steps: MaxSteps = PlayOptions.max_steps,
+    teacher_store: TeacherStore = None,
+    overwrite: Overwrite = False,
+    **engine_settings: Any,
+) -> None:
+    """Compare the teacher alone with a decider that defers to it, and find thresholds that bound the loss."""
+    chosen_seeds = parse_seeds(seeds)
+    for path in filter(None, (json_file, plot)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise BadParameter(f"{path} is a folder, or its folder does not exist.")
+    if plot and plot.suffix.lower() != ".svg":
+        raise BadParameter("The plot is an SVG file, so its name must end in .svg.", param_hint="--plot")
+
+    from turnout.training.live.plot import as_svg
+    from turnout.training.live.report import as_json, as_lines
+    from turnout.training.live.trial import trial as run_trial
+    from turnout.training.live.writing import TRIAL_PLOT
+
+    result = run_trial(
+        task,
+        model,
+        chosen_seeds,
+        max_loss=max_loss,
+        keep_for_teacher=keep_for_teacher or (),
+        as_is=as_is,
+        output=output,
+        overwrite=overwrite,
+        options=PlayOptions(workers=workers, timeout_s=timeout, max_steps=max_steps, teacher_store=teacher_store),
+        **engine_settings,
+    )
+    print(*as_lines(result), sep="\n")
+    if json_file:
+        json_file.write_text(as_json(result), encoding="utf-8")
+    if plot:
+        plot.write_text(as_svg(result), encoding="utf-8")
+    if output and result.output:
+        print(f"\nWrote {output}, with the plot in {output / TRIAL_PLOT}.\nNext: turnout serve {output}")
+    elif output:
+        print(f"\nNo threshold was confirmed, so {output} was not written.")
+        raise Exit(GATE_FAILED)
+    elif result.chosen:
+        print("\nTo write the decider with the chosen threshold, run this again with -o DIR.")

@@ -34,6 +34,7 @@ app.command()(training.calibrate)
 app.command()(judging.review)
 app.command("eval")(judging.eval_)
 app.command()(live.rollout)
+app.command()(live.trial)
 
 
 def main() -> None:

@@ -11,7 +11,8 @@ from turnout.training.live.worker import shown
 
 Labels = dict[str, LabelValue]  # What `step()` takes, by question.
 RightLabels = dict[str, list[LabelValue]]  # All that the teacher holds right, by question. It plays the first.
-Ending = Literal["terminated", "truncated", "max_steps", "broke", "stopped"]
+# The first two are the task's own. "unanswered" broke while an answer was sought, and "broke" in the task itself.
+Ending = Literal["terminated", "truncated", "max_steps", "stopped", "unanswered", "broke"]
 StepRecord = TypeVar("StepRecord")
 
 
@@ -39,9 +40,15 @@ def top_labels(request: Request, answers: Mapping[str, Answer]) -> Labels:
     return {name: question.label_of(question.top_in(answers[name])) for name, question in request.questions.items()}
 
 
-def disagreements(played: Labels, right: RightLabels) -> list[str]:
+def disagreements(request: Request, played: Labels, right: RightLabels) -> list[str]:
     """The questions that were answered with something that the teacher does not hold right."""
-    return [name for name, labels in right.items() if name in played and played[name] not in labels]
+
+    def is_right(name: str) -> bool:
+        question = request.questions[name]
+        outcome = question.outcome_of(played[name])
+        return any(question.agree(outcome, question.outcome_of(label)) for label in right[name])
+
+    return [name for name in right if name in played and not is_right(name)]
 
 
 def checked_request(returned: Any, method: str) -> Request:
@@ -66,7 +73,7 @@ def checked_labels(returned: Mapping[str, Any], request: Request) -> RightLabels
             outcome = question.outcome_of(int(label) if isinstance(label, float) and label.is_integer() else label)
             if outcome is None:
                 raise TaskBroke(
-                    f"teacher() returned {shown(label)} for {name!r}, which is not one of {shown(question.outcomes)}."
+                    f"teacher() returned {shown(label)} for {name!r}, which is not {question.describe_labels()}."
                 )
             if question.label_of(outcome) not in right.setdefault(name, []):
                 right[name].append(question.label_of(outcome))

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from turnout.heads.errors import TurnoutError
 
+DEFAULT_MAX_LOSS = 0.03
+
 
 @dataclass(frozen=True, kw_only=True)
 class PlayOptions:

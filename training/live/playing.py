@@ -7,12 +7,12 @@ so a controller is plain code that runs in this process, and the threads' reques
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
 
@@ -33,6 +33,9 @@ from turnout.training.live.processes import TaskBroke, TaskProcess
 from turnout.training.live.stores import TeacherStore, code_digest, digest_of
 
 log = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 BROKEN_IN_A_ROW = 20  # If the first so many episodes all break, the rest are not tried.
 
@@ -120,6 +123,10 @@ class Playground:
                     raise all_broke(broken)
             yield episode
 
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """On the episodes' threads, so that requests to a decider share its passes here too."""
+        return self._threads.map(function, items)
+
     def teacher_notes(self) -> list[str]:
         """What the teacher cost, and any sign that its stored answers do not suit this task."""
         use = self.teacher_use
@@ -169,7 +176,8 @@ class Playground:
                 process.start(self.task)
             self._take_steps(process, episode, controller)
         except TaskBroke as error:
-            episode.ending, episode.error = "broke", str(error)
+            episode.ending = "unanswered" if episode.ending == "unanswered" else "broke"
+            episode.error = str(error)
             process.close()  # The task may be in no state to play again, and the next seed must not suffer for it.
         finally:
             self._put_back(process)
@@ -186,7 +194,11 @@ class Playground:
             requests = digest_of(requests, key)
             ask_teacher = partial(self._ask_teacher, process, episode.seed, request, moves, requests)
             turn = Turn(episode.seed, number, reply["request"], request, key, reply["is_error"], ask_teacher)
-            labels, record = controller(turn)
+            try:
+                labels, record = controller(turn)
+            except TaskBroke:
+                episode.ending = "unanswered"
+                raise
             episode.steps.append(record)
             if labels is None:
                 episode.ending = "stopped"

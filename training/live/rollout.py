@@ -114,7 +114,7 @@ class _Labeller:
         played = own_answers or first_choices(right)
         slip = self._slip(turn.request, right) if self._random.random() < self._slips else {}
         played |= slip
-        self._last_answer_was_wrong = bool(disagreements(played, right))
+        self._last_answer_was_wrong = bool(disagreements(turn.request, played, right))
         cause = AFTER_SLIP if slip else AFTER_OWN_MISTAKE
         if self._last_answer_was_wrong and cause not in self._tags:
             self._tags.append(cause)
@@ -134,7 +134,8 @@ class _Labeller:
         wrong: RightLabels = {}
         for name in sorted(right):
             question = request.questions[name]
-            if labels := [label for label in map(question.label_of, question.outcomes) if label not in right[name]]:
+            outcomes = question.outcomes if question.labels_are_outcomes else []  # A box has no list to slip in.
+            if labels := [label for label in map(question.label_of, outcomes) if label not in right[name]]:
                 wrong[name] = labels
         if not wrong:
             return {}
@@ -186,7 +187,8 @@ def _cases_of(
             summary.cases += 1
             summary.post_error_cases += POST_ERROR in step["tags"]
             case = {"id": f"{id_prefix}/{episode.seed}/{number}", **step["request"], "labels": first_choices(right)}
-            if several := {name: labels for name, labels in right.items() if len(labels) > 1}:
+            several = {name: labels for name, labels in right.items() if len(labels) > 1}
+            if several := {name: labels for name, labels in several.items() if not isinstance(labels[0], dict)}:
                 case["soft_labels"] = {
                     name: dict.fromkeys(map(label_text, labels), 1 / len(labels)) for name, labels in several.items()
                 }

@@ -1,0 +1,207 @@
+"""Which steps a decider takes in a trial. The verdicts come from the very `Calibrator` that will serve them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from turnout.engine import Decider
+from turnout.heads.answers import Outcome
+from turnout.heads.calibration.calibrator import Calibration, Calibrator, Reason, StateFacts
+from turnout.heads.calibration.guard import Guard
+from turnout.heads.calibration.joint import JointPromise, JointThreshold, JointThresholds, TriedForms
+from turnout.heads.calibration.keys import question_key
+from turnout.heads.calibration.limits import DEFAULT_MAX_ERROR
+from turnout.heads.cases import Case
+from turnout.heads.errors import BadRequest, InvalidRequest, NotFinite, TooManyTokens
+from turnout.heads.questions import Answer, Edges, Question, Request
+from turnout.training.calibrating.guards import Guards
+from turnout.training.cases.titles import Titles
+from turnout.training.live.episodes import Labels, group_of, top_labels
+
+REFUSED = "refused"  # Beside the values of `Reason`: the decider gave no answer at all.
+# The candidates' shares of the steps that nothing else holds back. They are closer where the last risky steps are.
+CANDIDATE_SHARES = (0.2, 0.4, 0.55, 0.65, 0.72, 0.78, 0.83, 0.87, 0.9, 0.93, 0.955, 0.975, 0.99)
+LAST_MARGIN = 0.1  # The last candidate allows this much more doubt than the least certain step had.
+ROUNDING = 1e-7  # Certainties that are this close are taken to be equal.
+MIN_FAMILIAR_SHARE = 0.8  # A decider's guard that lets in fewer of the task's states is replaced.
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a decider makes of one request. That is enough to apply any gate without asking it again."""
+
+    labels: Labels = field(default_factory=dict)
+    refusal: str | None = None
+    present_objection: str | None = REFUSED  # Why the thresholds that it has now defer the step.
+    objection: str | None = REFUSED  # Why any joint threshold would defer it.
+    certainties: dict[str, float] = field(default_factory=dict)  # By the name of the joint threshold.
+
+    def least_certainty(self, ungated: Collection[str]) -> float:
+        return min((value for name, value in self.certainties.items() if name not in ungated), default=math.inf)
+
+
+Gate = Callable[[Reading], str | None]  # It gives the reason for which a step goes to the teacher, if it does.
+
+
+def present_gate(reading: Reading) -> str | None:
+    return reading.present_objection
+
+
+def no_gate(_: Reading) -> None:
+    return None
+
+
+def closed_gate(_: Reading) -> str:
+    return "teacher_alone"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One threshold on the certainty of every answer, but for those to the `ungated` questions."""
+
+    threshold: float
+    ungated: frozenset[str] = frozenset()
+
+    def __call__(self, reading: Reading) -> str | None:
+        if reading.objection or reading.least_certainty(self.ungated) >= self.threshold:
+            return reading.objection
+        return Reason.BELOW_THRESHOLD.value
+
+    def applied_to(self, open_calibration: Calibration, promise: JointPromise) -> Calibration:
+        assert open_calibration.joint is not None
+        questions = []
+        for each in open_calibration.joint.questions:
+            threshold = 0.0 if each.name in self.ungated else self.threshold
+            questions.append(each.model_copy(update={"threshold": threshold, "threshold_after_error": threshold}))
+        return open_calibration.with_joint(JointThresholds(promise=promise, questions=questions))
+
+
+def candidates_for(readings: Sequence[Reading], ungated: frozenset[str]) -> list[Candidate]:
+    """From cautious to generous.
+
+    Even the last defers an answer that is less certain than any of these. No trial speaks for such answers, and
+    they are the first sign that a task has changed.
+    """
+    certainties = np.sort([each.least_certainty(ungated) for each in readings if each.objection is None])[::-1]
+    certainties = certainties[np.isfinite(certainties)]
+    if not len(certainties):
+        return [Candidate(1.0, ungated)]
+    thresholds = [max(0.0, float(certainties[-1]) - LAST_MARGIN * (1 - float(certainties[-1])) - ROUNDING)]
+    for share in CANDIDATE_SHARES:
+        last_taken = certainties[int(share * (len(certainties) - 1))]
+        # Halfway to the next value, so that rounding in another batch or on another machine seldom changes a verdict.
+        if len(lower := certainties[certainties < last_taken - ROUNDING]):
+            thresholds.append(float(last_taken + lower[0]) / 2)
+    return [Candidate(threshold, ungated) for threshold in sorted(set(thresholds), reverse=True)]
+
+
+class Reader:
+    """Asks a decider that was loaded without its calibration, and judges its answers. Threads may share it."""
+
+    def __init__(self, decider: Decider) -> None:
+        self._decider, self._served = decider, decider.default
+        self._present = self._open = self._served.checkpoint.calibrator(self._served.quantisation)
+        self._readings: dict[str, Reading] = {}
+        self.refitted_guards: list[str] = []  # The names of the questions.
+
+    @property
+    def has_thresholds(self) -> bool:
+        return self._present.applies
+
+    @property
+    def open_calibration(self) -> Calibration:
+        """The one that `open_gate` made."""
+        assert self._open.calibration is not None
+        return self._open.calibration
+
+    def open_gate(
+        self, steps: Sequence[tuple[int, Request]], kept: Mapping[str, Sequence[str]], promise: JointPromise
+    ) -> None:
+        """Give the questions of these steps joint thresholds of 0. Each step comes with its seed.
+
+        This settles all of the gate but its thresholds, so it must come before any reading.
+        """
+        served = self._served
+        weights, quantisation = served.checkpoint.digest, served.quantisation
+        calibration = self._present.calibration
+        if calibration is None or not self._present.applies:
+            calibration = Calibration(
+                weights=weights, quantisation=quantisation, max_error=DEFAULT_MAX_ERROR, temperatures={}, questions=[]
+            )
+        steps_by_question: dict[tuple[str, str], list[tuple[int, Request]]] = defaultdict(list)
+        for seed, request in steps:
+            masked = served.as_in_its_cases(request).request
+            for name, question in masked.questions.items():
+                steps_by_question[name, question.type].append((seed, masked))
+        guards, thresholds = list(calibration.guards), []
+        for (name, _), asked in sorted(steps_by_question.items()):
+            tried = TriedForms.of([(seed, request.questions[name]) for seed, request in asked])
+            if guard := self._guard_for(name, asked, calibration):
+                guards += [guard] * (guard not in guards)
+                tried = tried.model_copy(update={"guard": guards.index(guard)})
+            outcomes = list(kept.get(name, ()))
+            thresholds.append(
+                JointThreshold(name=name, threshold=0, threshold_after_error=0, kept_outcomes=outcomes, tried=tried)
+            )
+        joint = JointThresholds(promise=promise, questions=thresholds)
+        opened = calibration.model_copy(update={"guards": guards}).with_joint(joint)
+        self._open = Calibrator(opened, weights, quantisation)
+
+    def read(self, key: str, request: Request) -> Reading:
+        """`key` is the request's digest. A request is read once, so every arm sees the same answer to it."""
+        if key not in self._readings:
+            try:
+                reading = self._read(request)
+            except (BadRequest, InvalidRequest, TooManyTokens, NotFinite) as error:
+                reading = Reading(refusal=str(error))
+            self._readings.setdefault(key, reading)
+        return self._readings[key]
+
+    def _read(self, request: Request) -> Reading:
+        masked = self._served.as_in_its_cases(request)
+        questions = masked.request.questions
+        if self._present.repertoire:
+            self._present.repertoire.check(masked.request)
+        answers = self._decider.submit(request).result().answers
+        masked_answers, facts = masked.mask_answers(answers), StateFacts(masked.request.state, questions)
+        present_objections, objections = [], []
+        certainties: dict[str, float] = {}
+        for name, question in questions.items():
+            outcome = _outcome_of(question, masked_answers[name])
+            present_objections.append(self._present.judge(name, question, facts, outcome)[1])
+            temperature, objection = self._open.judge(name, question, facts, outcome)
+            objections.append(objection)
+            if joint := self._open.joint_threshold_of(name, question):
+                certainties[joint.name] = min(outcome.certainty(temperature), certainties.get(joint.name, 1.0))
+        return Reading(top_labels(request, answers), None, _first(present_objections), _first(objections), certainties)
+
+    def _guard_for(self, name: str, asked: Sequence[tuple[int, Request]], calibration: Calibration) -> Guard | None:
+        """The decider's own, if it suits the task. It knows far more states than a few episodes show."""
+        wordings = {question_key(request.questions[name]) for _, request in asked}
+        states = [StateFacts(request.state) for _, request in asked]
+        for number in dict.fromkeys(fit.guard for fit in calibration.questions if fit.key in wordings):
+            guard = None if number is None else calibration.guards[number]
+            if guard and np.mean([state.is_familiar_to(guard) for state in states]) >= MIN_FAMILIAR_SHARE:
+                return guard
+        cases = [
+            Case.model_construct(
+                id=0, state=request.state, questions={name: request.questions[name]}, group=group_of(seed)
+            )
+            for seed, request in asked
+        ]
+        fitted = Guards(cases, Titles([])).of(name)
+        self.refitted_guards += [name] * bool(fitted)
+        return fitted.guard if fitted else None
+
+
+def _outcome_of(question: Question, answer: Answer) -> Outcome:
+    """From an uncalibrated answer. Its log probabilities differ from the head's logits only by a constant."""
+    probabilities = np.fromiter(question.shares_in(answer).values(), np.float64)
+    return Outcome(np.log(probabilities.clip(1e-300)), answer.get("x_none"), Edges.read(answer.get("box")))
+
+
+def _first(reasons: Sequence[Reason | None]) -> str | None:
+    return next((reason.value for reason in reasons if reason), None)
