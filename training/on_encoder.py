@@ -54,7 +54,7 @@ class _Trial:
     def gain_over_words(self) -> float:
         """How much of its accuracy it owes to the encoder."""
         by_words = [
-            fit.words.tops[number] == fit.words.lessons.rows[number].truth.label
+            fit.words.best_tops[number] == fit.words.lessons.rows[number].truth.label
             for fit in self.fits.values()
             for number in fit.rights
         ]

@@ -18,6 +18,7 @@ from turnout.heads.formats.options import MAX_OPTIONS, RememberedLists
 from turnout.heads.matching.comparing import FieldVectors, OptionIndex, OptionText
 from turnout.heads.matching.fields import arrange, flat_text, question_text, texts_by_field
 from turnout.heads.matching.head import Layout, QuestionHead, question_keys
+from turnout.heads.matching.mentions import Features
 from turnout.heads.matching.scorers import NGrams, Vector
 from turnout.heads.matching.words import Words, spelt_out
 from turnout.heads.questions import Question, Request, as_text
@@ -42,6 +43,7 @@ class MatchReadout(Readout):
     windows: list[int]  # How many each encoded field has.
     texts: list[Words]  # As `arrange` gives them.
     ngrams: NGrams | None = None
+    mentions: Features | None = None
 
     def encoded(self, vectors: Sequence[Tensor]) -> list[FieldVectors]:
         remaining = iter(vectors)
@@ -111,6 +113,10 @@ def _joined(name: str, description: str | None) -> str:
     return name if description is None else f"{name}: {description}"
 
 
+def option_texts(question: Question) -> list[str]:
+    return [option_words(outcome, description) for outcome, description in question.described_outcomes().items()]
+
+
 def encode_options(vectors: Tensor) -> Tensor:
     return F.normalize(vectors, dim=-1)
 
@@ -150,6 +156,7 @@ class MatchFormat(Format):
                 windows=[len(segments) for segments in windows],
                 texts=texts,
                 ngrams=NGrams.of(texts, layout.with_letters) if part.scorers else None,
+                mentions=Features.of(arranged, option_texts(question)) if part.mentions else None,
             )
 
     def encode_options(self, vectors: Tensor) -> Tensor:
@@ -159,6 +166,8 @@ class MatchFormat(Format):
         assert isinstance(readout, MatchReadout)
         encoded = readout.encoded(vectors)
         part, matches = self.parts[readout.layout.key], readout.matches(encoded, options)
+        if part.mentions and readout.mentions:
+            matches = np.column_stack([matches, part.mentions.scores(readout.mentions)])
         return torch.from_numpy(part.logits(readout.question, readout.columns, matches, readout.ngrams, encoded))
 
     def _part_for(self, name: str, question: Question) -> tuple[QuestionHead, MatchOptions | None, NDArray[np.int64]]:

@@ -17,6 +17,7 @@ from turnout.heads.errors import LoadError
 from turnout.heads.matching.blend import Blend, Evidence
 from turnout.heads.matching.comparing import FieldVectors, usual_weights
 from turnout.heads.matching.fields import STATE
+from turnout.heads.matching.mention_scorer import MentionScorer
 from turnout.heads.matching.scorers import ExampleScorer, NGrams, NGramScorer, Space, Vector
 from turnout.heads.questions import Question, Schema
 
@@ -78,6 +79,7 @@ class QuestionHead:
     layout: Layout
     blend: Blend
     scorers: Scorers | None  # None if it has seen no label.
+    mentions: MentionScorer | None = None  # If it has one, its scores are the last kind of match.
 
     def logits(
         self,
@@ -113,8 +115,8 @@ def write_head(parts: Sequence[QuestionHead], path: Path) -> None:
         arrays[f"{number}.shares"] = part.scorers.shares
         scorers = part.scorers
         groups = {"blend": part.blend, "ngrams": scorers.ngrams, "space": scorers.space, "examples": scorers.examples}
-        for name, group in groups.items():
-            arrays |= {f"{number}.{name}.{field}": array for field, array in vars(group).items()}
+        for name, group in (groups | ({"mentions": part.mentions} if part.mentions else {})).items():
+            arrays |= {f"{number}.{name}.{field.name}": getattr(group, field.name) for field in fields(group)}  # type: ignore[arg-type]
     layouts = TypeAdapter(list[Layout]).dump_json([part.layout for part in parts]).decode()
     save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path, {LAYOUTS_KEY: layouts})
 
@@ -134,4 +136,7 @@ def _read_part(file: Any, number: int, layout: Layout) -> QuestionHead:
 
     shares = file.get_tensor(f"{number}.shares")
     scorers = Scorers(shares, group(NGramScorer, "ngrams"), group(Space, "space"), group(ExampleScorer, "examples"))
-    return QuestionHead(layout, group(Blend, "blend"), scorers)
+    has_mentions = f"{number}.mentions.keys" in file.keys()  # noqa: SIM118 (it is not a dict)
+    return QuestionHead(
+        layout, group(Blend, "blend"), scorers, group(MentionScorer, "mentions") if has_mentions else None
+    )

@@ -76,8 +76,8 @@ class Words:
         return frozenset(word[:STEM_LETTERS] for word in words if word.isalnum())
 
 
-def crossed(word: np.uint32, others: Hashes) -> Hashes:
-    """A hash for each of `others` together with `word`."""
+def crossed(word: np.uint32 | Hashes, others: Hashes) -> Hashes:
+    """A hash for each of `others` together with `word`, which is one for them all or one for each."""
     return others * _MIXER + word
 
 

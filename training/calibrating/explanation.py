@@ -1,6 +1,7 @@
 """A promise in words and figures: what it accepts, why not more, and what would help."""
 
 import math
+import shlex
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -104,7 +105,7 @@ class Explanation:
             return []
         return [
             f"But {by_outcome[worst].rate:.0%} of the cases labelled {_quoted(worst)} are accepted with another "
-            f"answer. To limit that, add --max-miss {self.name}:{worst}=RATE."
+            f"answer. To limit that, add --max-miss {shlex.quote(f'{self.name}:{worst}=RATE')}."
         ]
 
     # What would help

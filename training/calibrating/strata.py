@@ -14,6 +14,7 @@ from turnout.training.judging.predictions import Prediction, grouped
 STRATUM_GROUPS, STRATUM_SHARE = 200, 0.2
 # Lists or options that were never seen are covered only if this share of the groups had ones that were as new.
 NEW_LIST_SHARE, NEW_OPTION_SHARE = 0.2, 0.05
+BAND_RATIO = 4 / 3  # Lists whose lengths differ by less are about as hard, and are better judged together.
 SHOWN_OPTIONS = 4
 
 
@@ -89,7 +90,7 @@ def _bands(predictions: list[Prediction]) -> list[list[Prediction]]:
     single = [by_size.pop(1)] if 1 in by_size else []
     bands: list[list[Prediction]] = []
     for size in sorted(by_size):
-        if not bands or _count_groups(bands[-1]) >= STRATUM_GROUPS:
+        if not bands or (_count_groups(bands[-1]) >= STRATUM_GROUPS and size >= BAND_RATIO * len(bands[-1][0].listed)):
             bands.append([])
         bands[-1] += by_size[size]
     if len(bands) > 1 and _count_groups(bands[-1]) < STRATUM_GROUPS:

@@ -9,7 +9,7 @@ from turnout.heads.matching.head import question_keys
 from turnout.heads.matching.scorers import NGrams
 from turnout.heads.matching.words import Words
 from turnout.training.matching.ngram_fit import top_outcome
-from turnout.training.matching.question_fit import WordsFit, fit_words
+from turnout.training.matching.question_fit import WordsFit, fit_ngrams_alone
 from turnout.training.matching.rows import deal_folds, rows_by_key, rows_of
 
 
@@ -29,7 +29,7 @@ class NGramBaseline:
     def on(cls, cases: Sequence[Case], seed: int = 0) -> "NGramBaseline":
         rows = rows_of(cases, deal_folds(cases, seed))
         by_key = rows_by_key([row for row in rows if row.question.labels_are_outcomes])
-        return cls({key: fit_words(key, rows, seed) for key, rows in by_key.items()})
+        return cls({key: fit_ngrams_alone(key, rows, seed) for key, rows in by_key.items()})
 
     def __call__(self, case: Case, name: str) -> str | None:
         if (id(case), name) in self._held_out:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -18,12 +18,14 @@ from turnout.training.matching.blend_fit import BLEND_FOLDS, Answered, fit_blend
 from turnout.training.matching.encoding import Encoder
 from turnout.training.matching.example_fit import fit_examples, tune_examples
 from turnout.training.matching.lessons import PROSE_CHARACTERS, Lessons, lessons_of
+from turnout.training.matching.mention_fit import MentionFit, fit_mentions
 from turnout.training.matching.ngram_fit import NGramFit, fit_ngrams, held_out_tops
 from turnout.training.matching.rows import Row
 
 MAX_ENCODED_FIELDS = 3
 LEAST_FIELD_SHARE = 0.2  # Of the best field's weight. Each field that the encoder reads costs a request time.
 MOST_CATEGORIES = 100  # A field with fewer values, each of which recurs, is a category, which n-grams learn as well.
+USUAL_MENTION_WEIGHT = np.float32(0.5)
 LEAST_PROBABILITY = 1e-4  # In a comparison, so that one wrong label cannot decide it.
 
 
@@ -35,6 +37,16 @@ class WordsFit:
     ngrams: NGramFit
     layout: Layout
     tops: list[str | None]  # Each row's held-out answer from the n-grams alone.
+    mentions: MentionFit | None = None
+
+    def with_mentions(self, row: int, matches: Vector) -> Vector:
+        """A row's matches, [options, kinds], with its held-out scores as one more kind if there are any."""
+        return np.column_stack([matches, self.mentions.held_out[row]]) if self.mentions else matches
+
+    @property
+    def best_tops(self) -> Sequence[str | None]:
+        """The best held-out answers that need no encoder."""
+        return self.mentions.tops if self.mentions else self.tops
 
     @property
     def encoded_texts(self) -> set[str]:
@@ -53,7 +65,7 @@ class QuestionFit:
         """The log loss of each row that has a right outcome."""
         rows = self.words.lessons.rows
         return {
-            number: float(-_shares(rows[number]) @ np.log(outcome.probabilities() + LEAST_PROBABILITY))
+            number: float(-rows[number].shares @ np.log(outcome.probabilities() + LEAST_PROBABILITY))
             for number, outcome in self.outcomes.items()
             if rows[number].truth.shares
         }
@@ -69,6 +81,21 @@ class QuestionFit:
 
 
 def fit_words(key: str, rows: Sequence[Row], seed: int) -> WordsFit:
+    """The n-grams, and also the options' mentions where those give clearly better answers than the n-grams do."""
+    words = fit_ngrams_alone(key, rows, seed)
+    ngram_rights = {
+        number: words.tops[number] == row.truth.label
+        for number, row in enumerate(rows)
+        if row.is_real and row.truth.shares
+    }
+    if mentions := fit_mentions(words.lessons, ngram_rights, seed):
+        gains = [(mentions.tops[n] == rows[n].truth.label) - float(right) for n, right in ngram_rights.items()]
+        if is_gain(gains, [rows[number].group for number in ngram_rights]):
+            return replace(words, mentions=mentions)
+    return words
+
+
+def fit_ngrams_alone(key: str, rows: Sequence[Row], seed: int) -> WordsFit:
     lessons = lessons_of(key, rows)
     ngrams = fit_ngrams(lessons, seed)
     layout = lessons.layout.model_copy(update={"encoded_fields": _fields_to_encode(lessons, ngrams.field_weights)})
@@ -102,14 +129,17 @@ def fit_question(words: WordsFit, encoder: Encoder, seed: int, tuned_on: frozens
         if row.is_real and row.group not in tuned_on:
             estimates = np.stack([words.ngrams.held_out[number], examples.held_out[number]]) + shares[row.fold]
             columns = lessons.known_columns(number)
-            evidence = Evidence.of(row.question, encoded.matches[number], estimates, shares[row.fold], columns)
+            matches = words.with_mentions(number, encoded.matches[number])
+            evidence = Evidence.of(row.question, matches, estimates, shares[row.fold], columns)
             was_taught = bool(taught[row.fold] @ lessons.targets[number] > 0)
-            answered[number] = Answered(evidence, _shares(row), float(lessons.weights[number]), row.fold, was_taught)
+            answered[number] = Answered(evidence, row.shares, float(lessons.weights[number]), row.fold, was_taught)
     scorers = Scorers(shares[-1], words.ngrams.scorer, examples.space, examples.scorer)
 
     def blended(ngrams_only: bool) -> QuestionFit:
         has_options = lessons.rows[0].question.has_options
         usual = usual_weights(len(layout.encoded_fields), len(layout.fields), layout.by_token)
+        if words.mentions:
+            usual = np.append(usual, USUAL_MENTION_WEIGHT)
         rows = [row for row in answered.values() if row.weight] or [_stand_in(words, encoded.matches[0], shares[-1])]
         blends = fit_blends(rows, usual if has_options else usual[:0], has_options, seed, ngrams_only)
         outcomes = {
@@ -118,7 +148,8 @@ def fit_question(words: WordsFit, encoder: Encoder, seed: int, tuned_on: frozens
             )
             for number, row in answered.items()
         }
-        return QuestionFit(words, QuestionHead(layout, blends[-1], scorers), outcomes, ngrams_only)
+        head = QuestionHead(layout, blends[-1], scorers, words.mentions.scorer if words.mentions else None)
+        return QuestionFit(words, head, outcomes, ngrams_only)
 
     fit = blended(ngrams_only=False)
     rows = lessons.rows
@@ -147,9 +178,5 @@ def _taught_columns(lessons: Lessons) -> NDArray[np.bool_]:
 def _stand_in(words: WordsFit, matches: Vector, shares: Vector) -> Answered:
     """For a question with no row to judge by. It has no weight, so the blend keeps its usual weights."""
     row, columns = words.lessons.rows[0], words.lessons.columns[0]
-    evidence = Evidence.of(row.question, matches, np.stack([shares, shares]), shares, columns)
-    return Answered(evidence, _shares(row), 0.0, 0, was_taught=False)
-
-
-def _shares(row: Row) -> Vector:
-    return np.array([row.truth.shares.get(outcome, 0) for outcome in row.question.outcomes], np.float32)
+    evidence = Evidence.of(row.question, words.with_mentions(0, matches), np.stack([shares, shares]), shares, columns)
+    return Answered(evidence, row.shares, 0.0, 0, was_taught=False)

@@ -5,9 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from turnout.heads.calibration.repertoire import VARIED_WORDINGS
 from turnout.heads.cases import Case
 from turnout.heads.matching.head import question_keys
+from turnout.heads.matching.scorers import Vector
 from turnout.heads.questions import Question
 from turnout.training.cases.titles import RECURRING_GROUPS
 from turnout.training.cases.truth import Truth, group_key, stands_for_traffic, truths
@@ -33,6 +36,11 @@ class Row:
     @property
     def question(self) -> Question:
         return self.case.questions[self.name]
+
+    @property
+    def shares(self) -> Vector:
+        """[outcomes]: each one's share of the label. All are zero if no option is right."""
+        return np.array([self.truth.shares.get(outcome, 0) for outcome in self.question.outcomes], np.float32)
 
     @property
     def is_real(self) -> bool:

@@ -1,0 +1,72 @@
+"""Choosing among options that are made for their state, by how the state mentions them."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from tickets import ask, recipe
+
+from turnout.engine import Decider
+from turnout.heads.cases import Case
+from turnout.heads.matching.mention_scorer import HIDDEN_UNITS, OUTPUT_WEIGHTS, STATE_SCALE, FeatureRows
+from turnout.heads.matching.mentions import Features
+from turnout.heads.questions import parse
+from turnout.training.matching import mention_fit
+from turnout.training.train import train
+
+
+def errand(seed, as_text=False):
+    """The right thing to fetch is on the list and not in the bag. No thing's name ever comes again."""
+    rng = random.Random(seed)
+    wanted, held, other = ("".join(rng.choices("bcdfghklm", k=7)) for _ in range(3))
+    state = {"list": f"Please bring {' and '.join(rng.sample([wanted, held], 2))}.", "bag": f"You have {held}."}
+    options = [f"{verb} {thing}" for verb in ("fetch", "drop") for thing in (wanted, held, other)]
+    question = {"type": "choice", "instructions": "what next", "criteria": dict.fromkeys(rng.sample(options, 6))}
+    if as_text:
+        state = "\n".join(f"{name.title()}:\n{text}" for name, text in state.items())
+    return parse(Case, {"id": seed, "state": state, "questions": {"q": question}, "labels": {"q": f"fetch {wanted}"}})
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_rule_about_two_fields_is_learned_and_holds_for_options_that_are_all_new(encoder, tmp_path, as_text):
+    evaluation = train([errand(seed, as_text) for seed in range(100)], tmp_path / "errands", recipe(encoder))
+    assert evaluation["slices"]["all"]["ngrams"] < 0.5 < 0.95 < evaluation["slices"]["all"]["accuracy"]
+    with Decider(tmp_path / "errands", dtype="float32") as decider:
+        for new in (errand(seed, as_text) for seed in range(1000, 1020)):
+            assert ask(decider, new)["q"]["choice"] == new.labels["q"]
+
+
+def each_options(features):
+    return [set(own.tolist()) for own in np.split(features.of_options, features.counts.cumsum()[:-1])]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_options_features_do_not_depend_on_the_other_options(seed):
+    rng, words = random.Random(seed), ["take", "red", "apple", "to", "7", "箱", "?", "Bag:", "\n", ". ", "\ud800"]
+    fields = [" ".join(rng.choices(words, k=rng.choice([0, 5, 300]))) for _ in range(3)]
+    options = [" ".join(rng.choices(words, k=rng.randint(0, 20))) for _ in range(6)]
+    alone = [each_options(Features.of(fields, [option]))[0] for option in options]
+    assert each_options(Features.of(fields, options)) == alone and all(alone)
+
+
+def test_the_gradient_that_is_worked_out_by_hand_is_autograds():
+    rng = np.random.default_rng(0)
+    table = 0.1 * rng.standard_normal((40, 1 + HIDDEN_UNITS), np.float32)
+    batch = []
+    for options in (2, 5, 3):
+        counts = rng.integers(0, 6, options)  # An option may have no feature that is known.
+        rows = FeatureRows(rng.choice(40, 7).astype(np.int32), rng.choice(40, counts.sum()).astype(np.int32), counts)
+        batch.append(mention_fit._Example(rows, 2 * rng.dirichlet(np.ones(options)).astype(np.float32)))
+    weights = torch.tensor(table, requires_grad=True)
+    for example in batch:
+        own = torch.from_numpy(example.features.of_options).split(example.features.counts.tolist())
+        sums = torch.stack([weights[rows].sum(0) for rows in own]) + STATE_SCALE * weights[
+            example.features.of_state
+        ].sum(0)
+        logits = sums[:, 0] + sums[:, 1:].relu() @ torch.from_numpy(OUTPUT_WEIGHTS)
+        (-torch.from_numpy(example.truth) @ logits.log_softmax(0)).backward()
+    rows, slopes = mention_fit._gradient(table, batch, rng, dropout=0)
+    by_hand = np.zeros_like(table)
+    by_hand[rows] = slopes
+    np.testing.assert_allclose(by_hand, weights.grad.numpy(), atol=1e-5)
