@@ -51,6 +51,11 @@ class QwenTower(Tower):
     def __init__(self, stock: Any, layout: ImageLayout) -> None:
         super().__init__(stock, layout)
         self.layers = tuple(stock.blocks)
+        # transformers embeds each patch by a 3-D convolution of the patch's own size. As a product it is far quicker.
+        convolution = stock.patch_embed.proj
+        weight = convolution.weight.flatten(1)
+        stock.patch_embed = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
+        stock.patch_embed.weight, stock.patch_embed.bias = nn.Parameter(weight), convolution.bias
 
     def _encode(self, values: Tensor) -> Tensor:
         views, height, width, colours = values.shape

@@ -19,6 +19,7 @@ from turnout.engine.tree.budget import divide
 from turnout.engine.tree.closeness import QUANTISED_TOLERANCE, differences, tolerance
 from turnout.engine.tree.cpu.modules import tune
 from turnout.engine.tree.cpu.runner import CpuRunner
+from turnout.engine.tree.cpu.tower import tune_tower
 from turnout.engine.tree.cuda.setup import choose_runner
 from turnout.engine.tree.engine import TorchEngine
 from turnout.engine.tree.pools import Pools
@@ -85,6 +86,8 @@ def swap_modules(backbone: Backbone, variants: list[Variant], quantize: str) -> 
     if quantize == "fp8":
         fp8.quantise(backbone)
     tune(backbone, int8=quantize == "int8")
+    if backbone.images:
+        tune_tower(backbone.images.tower)
     # By the median row, since a faulty module spoils them all. Rounding may spoil some: it can send a token to other
     # experts, and an unlucky first token magnifies it for a whole sequence.
     error = max(float(differences(trial(variant), before[variant]).median()) for variant in variants)

@@ -20,6 +20,7 @@ from turnout.engine.models.weights import load_base
 from turnout.engine.tree.backbone import Backbone
 from turnout.engine.tree.budget import Budget
 from turnout.engine.tree.cpu import runner as cpu_runner
+from turnout.engine.tree.cpu import tower as cpu_tower
 from turnout.engine.tree.engine import TorchEngine
 from turnout.engine.tree.pools import Pools
 from turnout.engine.tree.runner import PortableRunner
@@ -303,3 +304,13 @@ def test_a_tower_that_lacks_a_tensor_stops_the_load(tmp_path, kind, lost):
     save_file({name: tensor for name, tensor in load_file(path).items() if not name.endswith(lost)}, path)
     with pytest.raises(LoadError, match=f"lacks the tensor.*{lost}.*--vision off"):
         Decider(tmp_path)
+
+
+@pytest.mark.parametrize("spread", [1, 8])  # At 8, some scores are past what sigmoids can stand in for.
+def test_the_towers_attention_matches_torchs(monkeypatch, spread):
+    monkeypatch.setattr(cpu_tower, "QUERY_ROWS", 32)
+    query, key, value = torch.randn(3, 2, 3, 70, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    found, _ = cpu_tower.tower_attention(None, query * spread, key, value, None, scaling=0.5)
+    exact = (part.float() for part in (query * spread, key, value))
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, scale=0.5).transpose(1, 2)
+    torch.testing.assert_close(found.float(), expected, atol=0.03, rtol=0)

@@ -12,6 +12,7 @@ from turnout.engine.batching.plan import whole_pass
 from turnout.engine.interface import Variant
 from turnout.engine.models.towers import Tower
 from turnout.engine.tree.backbone import Backbone, means
+from turnout.engine.tree.cpu.tower import tune_tower
 from turnout.heads.segments import Segment
 
 # The linear layers that get an adapter. Routers and gates get none: a small change to them sends a token elsewhere.
@@ -27,6 +28,8 @@ class CausalModel:
 
     def __init__(self, transformers_model: Any, tower: Tower | None = None) -> None:
         """With a `tower`, segments may hold images. It stays frozen."""
+        if tower is not None:
+            tune_tower(tower)
         self._backbone = Backbone(transformers_model, trains=True, tower=tower)
         self.device: torch.device = self._backbone.device
         self.dtype: torch.dtype = self._backbone.dtype

@@ -22,9 +22,11 @@ def linear(
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, activation, [], "")
 
 
-def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear`, followed by the exact GELU. The last argument would otherwise name an approximation."""
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "gelu", [], "none")
+def linear_gelu(
+    x: Tensor, weight: Tensor, bias: Tensor | None, approximation: Literal["none", "tanh"] = "none"
+) -> Tensor:
+    """`linear`, followed by GELU."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "gelu", [], approximation)
 
 
 def linear_times(x: Tensor, weight: Tensor, bias: Tensor | None, factors: Tensor) -> Tensor:

@@ -83,6 +83,18 @@ def has_dense_mlp(layer: nn.Module) -> bool:
     return type(getattr(layer, "mlp", None)).__name__.endswith("MLP")
 
 
+def tanh_gelu_layers(module: Any) -> tuple[nn.Linear, nn.Linear] | None:
+    """The two layers of a vision tower's MLP, if it is `second(gelu(first(x)))` with the tanh form of GELU."""
+    match type(module).__name__:
+        case "Idefics3VisionMLP":
+            layers, activation = (module.fc1, module.fc2), module.activation_fn
+        case "Qwen3_5VisionMLP" | "Qwen3_5MoeVisionMLP":
+            layers, activation = (module.linear_fc1, module.linear_fc2), module.act_fn
+        case _:
+            return None
+    return layers if type(activation).__name__ == "GELUTanh" else None
+
+
 def takes_attention_function(model: Any) -> bool:
     """Whether the model's layers call the function that `set_attn_implementation` names."""
     return model._can_set_attn_implementation()
