@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+import statistics
 import subprocess
 import tempfile
 import time
@@ -58,12 +59,22 @@ def tiny_model(folder: Path) -> Path:
     return folder
 
 
-def start_up(_: argparse.Namespace, folder: Path) -> None:
+def start_up(args: argparse.Namespace, folder: Path) -> None:
+    """The first request is timed too, since work that was only put off would show there."""
     command("--help", "--help")
     command("A bad option", "serve", "--nonsense")
-    started = time.perf_counter()
-    with server(SMALL_MODEL):
-        print(f"serve, until it listens: {time.perf_counter() - started:.1f} s")
+    client = httpx.Client(trust_env=False)
+    for model in args.serve:
+        started = time.perf_counter()
+        with server(model) as (url, process):
+            seconds, cpu = time.perf_counter() - started, process.cpu_times()
+            example, rng = client.get(f"{url}/v1/example").json(), random.Random(0)
+            replies = [client.post(f"{url}/v1/systemone", json=example | {"state": text(rng, 20)}) for _ in range(10)]
+        first_ms, *later_ms = (1000 * reply.raise_for_status().elapsed.total_seconds() for reply in replies)
+        print(
+            f"serve {model}, until it listens: {seconds:.1f} s, and {cpu.user + cpu.system:.1f} s of CPU time. "
+            f"Its first request: {first_ms:.0f} ms; later ones: {statistics.median(later_ms):.0f} ms"
+        )
 
 
 def dialects(args: argparse.Namespace, folder: Path) -> None:
@@ -141,6 +152,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (start_up, dialects, training, cases)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=list(parts))
+    parser.add_argument("--serve", nargs="+", default=[SMALL_MODEL], help="the models whose start-up is timed")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tiny_model(Path(folder) / "model")
