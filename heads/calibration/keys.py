@@ -28,6 +28,11 @@ def listed_texts(question: Question) -> list[str]:
     return [] if question.lists_outcomes else [digest(json.dumps(question.unlisted_criteria))]
 
 
+def option_names(texts: Iterable[str]) -> frozenset[str]:
+    """Digests of the options without their descriptions, so that a new description leaves an option known."""
+    return frozenset(digest(text.partition(": ")[0]) for text in texts)
+
+
 def list_key(texts: Iterable[str]) -> str:
     """The same for any order of the texts."""
     return digest(json.dumps(sorted(texts)))

@@ -4,10 +4,10 @@ Such a head never learns to read a question, only to tell its few questions apar
 answer to one of those, with the same confidence.
 """
 
-from collections.abc import Iterable
 from functools import cached_property
 
-from turnout.heads.calibration.keys import Keys, digest, listed_texts, question_key
+from turnout.heads.calibration.keys import Keys, question_key
+from turnout.heads.calibration.scope import OptionList
 from turnout.heads.errors import BadRequest
 from turnout.heads.questions import Question, Request, Schema, as_text
 
@@ -24,7 +24,7 @@ class LearnedQuestion(Schema):
     def knows_options(self, question: Question) -> bool:
         if self.options is None:
             return True
-        asked = option_names(listed_texts(question))
+        asked = OptionList.of(question).name_keys
         return 2 * len(asked & self.options) >= len(asked)
 
     def includes(self, other: "LearnedQuestion") -> bool:
@@ -36,11 +36,6 @@ class LearnedQuestion(Schema):
             return repr(self.name[:MAX_SHOWN_CHARACTERS])
         instructions = as_text(self.example.instructions)[:MAX_SHOWN_CHARACTERS]
         return f"{self.name[:MAX_SHOWN_CHARACTERS]!r} ({self.example.type}: {instructions!r})"
-
-
-def option_names(texts: Iterable[str]) -> frozenset[str]:
-    """Digests of the options without their descriptions, so that a new description leaves an option known."""
-    return frozenset(digest(text.partition(": ")[0]) for text in texts)
 
 
 class Repertoire(Schema):

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 
 from pydantic import Field
 
-from turnout.heads.calibration.keys import Keys, digest, list_key, listed_texts
+from turnout.heads.calibration.keys import Keys, digest, list_key, listed_texts, option_names
 from turnout.heads.questions import Choice, Question, Schema
 
 REMEMBERED_LISTS, MAX_REMEMBERED_CHARACTERS = 128, 1 << 16
@@ -39,6 +39,10 @@ class OptionList:
     @cached_property
     def option_keys(self) -> frozenset[str]:
         return frozenset(map(digest, self.texts))
+
+    @cached_property
+    def name_keys(self) -> frozenset[str]:
+        return option_names(self.texts)
 
 
 @lru_cache(REMEMBERED_LISTS)

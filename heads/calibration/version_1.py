@@ -3,8 +3,8 @@
 from typing import Literal
 
 from turnout.heads.calibration.calibrator import Calibration, QuestionFit, ThresholdFit
-from turnout.heads.calibration.keys import digest, list_key
-from turnout.heads.calibration.repertoire import VARIED_WORDINGS, LearnedQuestion, Repertoire, option_names
+from turnout.heads.calibration.keys import digest, list_key, option_names
+from turnout.heads.calibration.repertoire import VARIED_WORDINGS, LearnedQuestion, Repertoire
 from turnout.heads.calibration.scope import Scope
 from turnout.heads.questions import Schema
 

@@ -22,6 +22,7 @@ from turnout.heads.questions import Content, Question, Score, as_text, option_te
 from turnout.heads.segments import Segment
 
 REMEMBERED_TREE_BYTES = 64 << 20
+REMEMBERED_LIST_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +39,20 @@ class LongListReadout(RepliesReadout):
     cosines: Tensor | None = None  # One for each option. The list encoder fills it in, if there is one.
 
 
+@dataclass(frozen=True)
+class LongList:
+    """What a long list of options comes to, whatever the state and the instructions are."""
+
+    names: tuple[str, ...]  # As the model would write them.
+    text: str  # As the prompt shows it.
+    tokens: int  # In that text.
+    prior: Options
+
+    def size_bytes(self) -> int:
+        """Roughly, and with its key."""
+        return 16 * (len(self.text) + self.tokens + self.prior.tokens) + 512 * len(self.names)
+
+
 class UntrainedFormat(LabelsFormat):
     def __init__(self, vocabulary: Vocabulary, output_rows: OutputRows, wording: Wording) -> None:
         super().__init__(vocabulary, output_rows, wording)
@@ -45,6 +60,8 @@ class UntrainedFormat(LabelsFormat):
         self.untrained = wording.untrained
         self._turn_change = vocabulary.markup(vocabulary.chat_frame(wording.system)[1])
         self._no_state = self._state("", self._opening)
+        self._long_lists = LRUCache[str, LongList](REMEMBERED_LIST_BYTES, getsizeof=LongList.size_bytes)
+        self._long_lists_lock = threading.Lock()
         remembered = LRUCache[object, ReplyTree](REMEMBERED_TREE_BYTES, getsizeof=lambda tree: tree.size_bytes)
 
         # Not a method, since that would make a cycle, which keeps the weights behind `output_rows` after a reload.
@@ -79,13 +96,28 @@ class UntrainedFormat(LabelsFormat):
         return RepliesReadout(question, replies.segments([*asked, *self._turn_change], parent), replies=replies)
 
     def _long_list_readout(self, question: Question, state: Segment) -> Readout:
+        options = self._long_list(question)
+        replies = self._reply_tree(self.untrained.option_reply, options.names)
+        is_longer_than_state = len(state.tokens) < options.tokens
+        asked, parent = self._ask(question.instructions, options.text, state, list_first=is_longer_than_state)
+        segments = replies.segments([*asked, *self._turn_change], parent)
+        return LongListReadout(question, segments, options.prior, replies=replies)
+
+    def _long_list(self, question: Question) -> LongList:
+        """The same list comes again and again, so it is worded once."""
+        key = repr(question.described_outcomes())  # Unlike `==`, this tells 1 from true, and sees the order of keys.
+        with self._long_lists_lock:
+            known = self._long_lists.get(key)
+        if known:
+            return known
         options = {_quoted(name): description for name, description in spoken_options(question).items()}
         replies = self._reply_tree(self.untrained.option_reply, tuple(options))
-        listed = "".join(f"\n{option_text(name, text and one_line(text))}" for name, text in options.items())
-        is_longer_than_state = len(state.tokens) < len(self.vocabulary.phrase(listed))
-        asked, parent = self._ask(question.instructions, listed, state, list_first=is_longer_than_state)
-        segments = replies.segments([*asked, *self._turn_change], parent)
-        return LongListReadout(question, segments, self._prior(listed, replies), replies=replies)
+        text = "".join(f"\n{option_text(name, about and one_line(about))}" for name, about in options.items())
+        worded = LongList(tuple(options), text, len(self.vocabulary.phrase(text)), self._prior(text, replies))
+        with self._long_lists_lock:
+            if worded.size_bytes() <= self._long_lists.maxsize:
+                self._long_lists[key] = worded
+        return worded
 
     def _prior(self, listed: str, replies: ReplyTree) -> Options:
         """What the model picks from the list alone, which shows the positions and the words that it favours.

@@ -92,6 +92,21 @@ def test_names_that_differ_only_in_an_underscore_stay_apart(decider):
     assert len(set(answer["probabilities"].values())) == len(criteria)
 
 
+def test_a_remembered_list_is_not_taken_for_one_that_looks_like_it(decider):
+    prompt_format = decider.default.format
+
+    def rendered(description, state):
+        question = LONG_LIST | {"criteria": LONG_LIST["criteria"] | {"card": description}}
+        (readout,) = prompt_format.render(Request(state=state, questions={"q": question}))
+        return [segment.key for segment in readout.segments], readout.options.key
+
+    descriptions = [None, [1], [1.0], [True], {"a": 1, "b": 2}, {"b": 2, "a": 1}]
+    asked = [(description, state) for state in ("late", tiny.words(400)) for description in descriptions]
+    for arguments, from_memory in [(arguments, rendered(*arguments)) for arguments in asked]:
+        prompt_format._long_lists.clear()
+        assert from_memory == rendered(*arguments)
+
+
 @pytest.mark.parametrize("words", [0, 5, 400])  # The last is longer than the list, and than the encoder's window.
 def test_a_long_list_is_the_documented_sum_of_reply_prior_and_similarity(measured, encoder, words):
     state, plain_encoder = tiny.words(words), tiny_encoders.stock(encoder)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from turnout.heads.bases.files import locate
-from turnout.heads.calibration.keys import listed_texts
-from turnout.heads.calibration.repertoire import option_names
+from turnout.heads.calibration.keys import listed_texts, option_names
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
 from turnout.heads.errors import TurnoutError

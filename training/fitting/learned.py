@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from turnout.heads.calibration.keys import list_key, listed_texts, question_key
-from turnout.heads.calibration.repertoire import VARIED_WORDINGS, LearnedQuestion, Repertoire, option_names
+from turnout.heads.calibration.keys import list_key, listed_texts, option_names, question_key
+from turnout.heads.calibration.repertoire import VARIED_WORDINGS, LearnedQuestion, Repertoire
 from turnout.heads.cases import Case
 from turnout.heads.questions import Question
 from turnout.training.cases.titles import RECURRING_GROUPS, Titles
