@@ -1,6 +1,6 @@
 """One HTTP request, and all that is learnt about it on the way to its reply."""
 
-import uuid
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +21,7 @@ MAX_PROMPT_BYTES = 8 << 20
 
 
 def new_id() -> str:
-    return uuid.uuid4().hex
+    return os.urandom(16).hex()
 
 
 @dataclass(eq=False)

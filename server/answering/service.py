@@ -2,20 +2,20 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 from turnout.engine import Decider
 from turnout.server.answering.background import BackgroundWork
-from turnout.server.answering.fallback import FallbackMode
 from turnout.server.answering.local import LocalModel
-from turnout.server.answering.shadow import ShadowMode
-from turnout.server.answering.upstream_mode import UpstreamMode
 from turnout.server.exchange import Exchange, Reply
 from turnout.server.metrics import Metrics
 from turnout.server.options import ServerOptions
 from turnout.server.recording.recorder import Recorder
-from turnout.server.upstream.client import Upstream
 from turnout.server.watching.gauges import DriftGauges
 from turnout.server.watching.watch import Watch
+
+if TYPE_CHECKING:
+    from turnout.server.answering.upstream_mode import UpstreamMode
 
 
 class Service:
@@ -33,11 +33,7 @@ class Service:
         self.metrics.registry.register(DriftGauges(self.watch, self.local.served_profiles))
         self.console_thread = ThreadPoolExecutor(1, "turnout-console")  # One, however many consoles are open.
         self._background = BackgroundWork()
-        self._upstream_mode: UpstreamMode | None = None
-        if options.upstream:
-            upstream = Upstream(options, self.metrics.count_upstream_failure)
-            mode = ShadowMode if options.upstream_mode == "shadow" else FallbackMode
-            self._upstream_mode = mode(self.local, upstream, self._background, self.metrics, self.recorder)
+        self._upstream_mode = self._start_upstream_mode() if options.upstream else None
 
     async def answer(self, exchange: Exchange) -> Reply:
         if self._upstream_mode:
@@ -57,3 +53,13 @@ class Service:
         await asyncio.to_thread(self.watch.close)
         if self.recorder:
             await asyncio.to_thread(self.recorder.close)
+
+    def _start_upstream_mode(self) -> "UpstreamMode":
+        # These bring in aiohttp, for which a server with no upstream need not wait.
+        from turnout.server.answering.fallback import FallbackMode
+        from turnout.server.answering.shadow import ShadowMode
+        from turnout.server.upstream.client import Upstream
+
+        upstream = Upstream(self.options, self.metrics.count_upstream_failure)
+        mode = ShadowMode if self.options.upstream_mode == "shadow" else FallbackMode
+        return mode(self.local, upstream, self._background, self.metrics, self.recorder)

@@ -3,6 +3,7 @@
 import gc
 import signal
 import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -43,6 +44,13 @@ def test_metrics_have_bounded_labels_and_need_the_key(calibrated):
     assert values["cache_hit_results_total",] == 1
     assert values["questions_accepted_total", "sure"] == 1
     assert sum(key[0] == "questions_answered_total" for key in values) == MAX_QUESTIONS + 2
+
+
+def test_a_server_starts_without_the_libraries_that_only_other_work_needs():
+    script = "import sys, turnout.cli.main, turnout.server.process; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert "torch" in imported
+    assert not {"aiohttp", "peft", "wordfreq", "xlsxwriter"}.intersection(imported)
 
 
 def test_other_sites_cannot_use_a_server_that_has_no_key(decider):
