@@ -82,6 +82,10 @@ def eval_(
             "question, such as 0.02.",
         ),
     ] = None,
+    policy: Annotated[
+        str | None,
+        Option(metavar="FILE.py:function", help="Also judge this function, which turns the answers into an action."),
+    ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the table of --changes if it exists.")] = False,
     key: Annotated[
         list[str] | None, Option(metavar="URL=VARIABLE", help="Send this URL the API key in that variable. Repeatable.")
@@ -109,11 +113,13 @@ def eval_(
 
     from turnout.training.judging.evaluate import evaluate_each
     from turnout.training.judging.paired import Comparison
-    from turnout.training.judging.report import as_html, as_lines, verdict_lines
+    from turnout.training.judging.policy import Policy
+    from turnout.training.judging.report import as_html, as_lines, policy_lines, verdict_lines
     from turnout.training.matching.baseline import NGramBaseline
     from turnout.training.reviewing.changes import changed_entries
 
-    first, *others = evaluate_each(models, labelled, keys, NGramBaseline.on(labelled), **engine_settings)
+    users_policy = Policy.load(policy) if policy else None
+    first, *others = evaluate_each(models, labelled, keys, NGramBaseline.on(labelled), users_policy, **engine_settings)
     results, quoting = [first.result], [first.with_quotes()]
     for other in others:
         comparison = Comparison(first, other)
@@ -122,7 +128,7 @@ def eval_(
         quoting.append(other.with_quotes() | {"comparison": figures | {"changes": comparison.quoted_changes()}})
         if changes:
             write_sheet(changed_entries(comparison), changes)
-    print(*as_lines(results), *verdict_lines(results), sep="\n")
+    print(*as_lines(results), *verdict_lines(results), *policy_lines(results), sep="\n")
     if json_file:
         json_file.write_text(json.dumps(results, indent=1), encoding="utf-8")
     if html:

@@ -101,6 +101,13 @@ def calibrate(
     output: Folder,
     max_error: MaxError = None,
     max_miss: MaxMiss = None,
+    policy: Annotated[
+        str | None,
+        Option(
+            metavar="FILE.py:function",
+            help="Your function from the answers to an action. --max-error then limits its wrong actions.",
+        ),
+    ] = None,
     overwrite: Overwrite = False,
     **engine_settings: Any,
 ) -> None:
@@ -112,6 +119,8 @@ def calibrate(
     labelled = read_labelled([cases])
 
     from turnout.training import calibrate as calibrator
+    from turnout.training.judging.policy import Policy
 
-    lines = calibrator.calibrate(model, labelled, output, limits, overwrite, **engine_settings)
+    users_policy = Policy.load(policy) if policy else None
+    lines = calibrator.calibrate(model, labelled, output, limits, overwrite, users_policy, **engine_settings)
     print(*lines, "", f"Wrote {output}.", f"Next: turnout serve {output}", sep="\n")

@@ -16,6 +16,7 @@ from turnout.training.calibrating.asked_limits import AskedLimits
 from turnout.training.calibrating.findings import Finding
 from turnout.training.calibrating.fits import fit
 from turnout.training.calibrating.guards import Guards
+from turnout.training.calibrating.policy_thresholds import with_policy_thresholds
 from turnout.training.cases.corrections import with_corrections
 from turnout.training.cases.masking import masked, were_masked
 from turnout.training.cases.seen import read_seen, unseen
@@ -24,17 +25,24 @@ from turnout.training.cases.table_settings import with_table_settings
 from turnout.training.cases.titles import Titles
 from turnout.training.cases.truth import stands_for_traffic
 from turnout.training.fitting.learned import repertoire_of
+from turnout.training.judging.policy import Policy
 from turnout.training.judging.predictions import Local, Prediction, predict
 from turnout.training.output.card import write_card
 from turnout.training.output.workspace import Workspace, building, check_output
 
 
 def calibrate(
-    model: str, cases: Sequence[Case], output: Path, asked: AskedLimits | float, overwrite: bool, **settings: Any
+    model: str,
+    cases: Sequence[Case],
+    output: Path,
+    asked: AskedLimits | float,
+    overwrite: bool,
+    policy: Policy | None = None,
+    **settings: Any,
 ) -> list[str]:
     """Write `output`: the decider with a new calibration. Returns the lines of the report.
 
-    A number for `asked` is one `max_error`.
+    A number for `asked` is one `max_error`. With a `policy`, that limit is on its actions.
     """
     asked = asked if isinstance(asked, AskedLimits) else AskedLimits(asked)
     check_output(output, overwrite)
@@ -81,8 +89,10 @@ def calibrate(
                 limits,
                 work.staged,
                 earlier,
+                policy,
             )
             lines += map(str, findings)
+            lines += _limits_displaced(calibration, asked)
             manifest = folder.Manifest.on(
                 found.base,
                 found.base_rules,
@@ -111,6 +121,7 @@ def write_calibration(
     limits: Limits,
     directory: Path,
     earlier: Calibration | None = None,
+    policy: Policy | None = None,
 ) -> tuple[Calibration, list[Finding]]:
     """`predictions` are the uncalibrated answers of the checkpoint whose digest is `weights`.
 
@@ -122,14 +133,36 @@ def write_calibration(
         weights,
         quantisation=quantisation,
         guards=guards,
-        earlier=earlier,
+        earlier=None if policy else earlier,  # No earlier threshold can be kept under a new kind of promise.
+        keep_all_guards=policy is not None,
     )
+    if policy:
+        calibration, of_policy = with_policy_thresholds(calibration, policy, predictions, guards)
+        replaced_titles = {p.title for p in predictions if p.name in _jointly_judged(calibration)}
+        findings = [finding for finding in findings if finding.title not in replaced_titles] + of_policy
     folder.write_json(directory / folder.CALIBRATION, calibration)
     if refusals:
         findings.append(
             Finding("", f"{len(refusals):,} cases were refused and are left out. The first was {refusals[0]}")
         )
     return calibration, findings
+
+
+def _jointly_judged(calibration: Calibration) -> set[str]:
+    return {each.name for each in calibration.joint.questions} if calibration.joint else set()
+
+
+def _limits_displaced(calibration: Calibration, asked: AskedLimits) -> list[str]:
+    """A question that a policy reads keeps no limit of its own. To ask for one in the same command is refused."""
+    own_limits = calibration.max_error_by_question.keys() | calibration.max_miss.keys()
+    displaced = sorted(own_limits & _jointly_judged(calibration))
+    for name in displaced:
+        if name in asked.max_error_by_question or any(subject.startswith(f"{name}:") for subject in asked.max_miss):
+            raise TurnoutError(
+                f"The policy reads {name!r}, so its threshold is chosen for the policy's actions, and it can have no "
+                "--max-error or --max-miss of its own. Leave that out, or have the policy defer the cases that matter."
+            )
+    return [f"{name}: its own limits no longer apply, since the policy's takes their place." for name in displaced]
 
 
 def _widened(

@@ -41,10 +41,12 @@ def fit(
     quantisation: str = "none",
     guards: Guards | None = None,
     earlier: Calibration | None = None,
+    keep_all_guards: bool = False,
 ) -> tuple[Calibration, list[Finding]]:
     """The calibration, and what was found on the way. `earlier` is the one that the decider has now, if any.
 
     Without `guards`, they are fitted on the predictions' own states. A number for `limits` is one `max_error`.
+    `keep_all_guards` is for joint thresholds, which may accept a question that earned no threshold of its own.
     """
     limits = limits if isinstance(limits, Limits) else Limits(limits)
     if guards is None:
@@ -87,7 +89,8 @@ def fit(
         )
     elif earlier and _is_same_decider(earlier, blank) and _is_from_fallback(predictions, earlier):
         fitted = _keeping_earlier(fitted, earlier, blank, predictions, guards)
-    return _assembled(blank, fitted), [finding for each in fitted for finding in each.findings] + notes
+    findings = [finding for each in fitted for finding in each.findings]
+    return _assembled(blank, fitted, keep_all_guards), findings + notes
 
 
 def _idle_limits(predictions: Sequence[Prediction], limits: Limits) -> list[Finding]:
@@ -147,12 +150,12 @@ def _fit_stratum(stratum: Stratum, guard: FittedGuard | None, fallback: float, l
     return _Fitted(found, guard.guard if guard else None, findings)
 
 
-def _assembled(blank: Calibration, fitted: Sequence[_Fitted]) -> Calibration:
+def _assembled(blank: Calibration, fitted: Sequence[_Fitted], keep_all_guards: bool = False) -> Calibration:
     """Each guard is stored once, and only if a threshold needs it."""
     guards: list[Guard] = []
     fits = []
     for each in fitted:
-        guard = each.guard if _has_threshold(each.fit) else None
+        guard = each.guard if keep_all_guards or _has_threshold(each.fit) else None
         if guard and guard not in guards:
             guards.append(guard)
         fits.append(each.fit.model_copy(update={"guard": guards.index(guard) if guard else None}))

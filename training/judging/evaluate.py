@@ -21,6 +21,8 @@ from turnout.training.cases.truth import PICKED, is_post_error, labelled_part
 from turnout.training.judging.breakdown import breakdown
 from turnout.training.judging.flips import flip_rate
 from turnout.training.judging.metrics import Baseline, measure
+from turnout.training.judging.policy import Policy
+from turnout.training.judging.policy_figures import judge_policy
 from turnout.training.judging.predictions import Answerer, Local, Prediction, grouped, predict
 from turnout.training.judging.promised import promises_of
 from turnout.training.judging.remote import Remote
@@ -51,16 +53,17 @@ def evaluate_each(
     cases: Sequence[Case],
     keys: Mapping[str, str | None],
     ngrams: Baseline | None = None,
+    policy: Policy | None = None,
     **settings: Any,
 ) -> list[Evaluation]:
     """Local models are loaded one at a time."""
     evaluations = []
     for model in models:
         if model.lower().startswith(("http://", "https://")):
-            evaluations.append(_evaluation(Remote(model, keys.get(model)), cases, ngrams=ngrams))
+            evaluations.append(_evaluation(Remote(model, keys.get(model)), cases, ngrams=ngrams, policy=policy))
         else:
             with Decider(model, **settings) as decider:
-                found = _evaluation(Local(decider), cases, read_seen(decider.default.checkpoint), ngrams)
+                found = _evaluation(Local(decider), cases, read_seen(decider.default.checkpoint), ngrams, policy=policy)
             evaluations.append(replace(found, result=found.result | {"model": model}))
             del decider
             gc.collect()  # Its weights must be gone before the next one's arrive.
@@ -87,6 +90,7 @@ def _evaluation(
     seen: set[str] | None = None,
     ngrams: Baseline | None = None,
     cross_fitted: list[Prediction] | None = None,
+    policy: Policy | None = None,
 ) -> Evaluation:
     cases = [case for case in all_cases if PICKED not in case.tags]
     if not cases:
@@ -124,6 +128,9 @@ def _evaluation(
         "picked": len(all_cases) - len(cases),
         "corrected": sum(map(was_corrected, cases)),
     }
+    if policy:
+        promise = calibration.joint.promise if calibration and calibration.joint else None
+        result["policy"] = judge_policy(policy, judged, promise)
     return Evaluation(result, judged, seen or set())
 
 

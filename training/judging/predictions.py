@@ -55,7 +55,11 @@ class Prediction:
     accept: bool | None
     asked_in: QuestionSet | None = None  # The case's questions, if they swayed each other's answers.
     edges: Edges | None = None  # A box's. If they overlap the true box enough, `top` is the true box itself.
-    is_foreign: bool = False  # Whether the decider called the state unfamiliar.
+    reason: str | None = None  # Why it was not accepted, if the decider says.
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.reason == Reason.UNFAMILIAR_STATE
 
     @property
     def question(self) -> Question:
@@ -168,5 +172,5 @@ def prediction(case: Case, name: str, truth: Truth, answer: dict[str, Any], titl
         none=answer.get("x_none"),
         accept=answer.get("x_accept"),
         edges=edges,
-        is_foreign=answer.get("x_reason") == Reason.UNFAMILIAR_STATE,
+        reason=answer.get("x_reason"),
     )

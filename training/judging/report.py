@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from turnout.training.judging.plots import error_plot, reliability_plot
+from turnout.training.judging.policy_figures import policy_tables, policy_verdict
 from turnout.training.judging.verdicts import comparison_lines, percent, verdict, warnings_of_misses
 
 Result = dict[str, Any]
@@ -55,13 +56,29 @@ MEANINGS = {
 
 
 def as_lines(results: Sequence[Result]) -> list[str]:
-    header, rows = _table(results)
+    notes = [printable(note) for result in results for note in _notes(result)]
+    return [*_table_lines(*_table(results)), "", *notes]
+
+
+def policy_lines(results: Sequence[Result]) -> list[str]:
+    """For the terminal: what the policy does with each decider's answers. Empty if none was judged."""
+    lines = []
+    for result in results:
+        if figures := result.get("policy"):
+            said = policy_verdict(figures)
+            lines += ["", f"{figures['name']}, on the answers of {result['model']}"]
+            lines += [f"  {sentence}" for sentence in (said.headline, *said.paragraphs)]
+            for header, rows in policy_tables(figures):
+                lines += ["", *_table_lines(header, rows)]
+    return list(map(printable, lines))
+
+
+def _table_lines(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     table = Table(*header, box=box.MARKDOWN, show_edge=False)
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     Console(file=(text := io.StringIO()), width=1000, force_terminal=False).print(table)
-    notes = [printable(note) for result in results for note in _notes(result)]
-    return [*(line.rstrip() for line in text.getvalue().splitlines()), "", *notes]
+    return [line.rstrip() for line in text.getvalue().splitlines()]
 
 
 def as_html(results: Sequence[Result]) -> str:
@@ -79,6 +96,8 @@ def as_html(results: Sequence[Result]) -> str:
         percent=percent,
         verdict=verdict,
         comparison_lines=comparison_lines,
+        policy_verdict=policy_verdict,
+        policy_tables=policy_tables,
         error_plot=error_plot,
         reliability_plot=reliability_plot,
     )
