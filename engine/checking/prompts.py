@@ -30,7 +30,9 @@ MOST_PROBABILITY_ERROR = 1e-3  # Both sides start from the same cached vector.
 class PromptReader:
     def __init__(self, served: Served) -> None:
         self.served = served
-        self.vocabulary = Vocabulary(weights.load_tokenizer(served.checkpoint.base), served.max_tokens)
+        base = served.checkpoint.base
+        images = served.format.no_images or base.images
+        self.vocabulary = Vocabulary(weights.load_tokenizer(base), served.max_tokens, images)
 
     def judge(self) -> Finding:
         for request in REQUESTS:
@@ -98,7 +100,8 @@ class PromptReader:
         assert wording.untrained
         question = request.questions[NAME]
         levels = [f'"{level}"' for level in _options(question)]
-        replies = [self.vocabulary.text(wording.untrained.level_reply.format(name=level)) for level in levels]
+        template = wording.gap_after(self._turn_change()) + wording.untrained.level_reply
+        replies = [self.vocabulary.text(template.format(name=level)) for level in levels]
         ending = "\n".join([asked, *levels]) + self._closing(question, wording)
         log_probabilities = torch.zeros(len(replies))
         for number, reply in enumerate(replies):
@@ -129,16 +132,23 @@ class PromptReader:
 
     def _closing(self, question: Question, wording: Wording) -> str:
         """What follows the user's message."""
-        tokenizer, closing = self.vocabulary.tokenizer, "\n"
-        if tokenizer.chat_template is not None:
-            chat = tokenizer.apply_chat_template(
-                [{"role": "user", "content": SLOT}], tokenize=False, add_generation_prompt=True, enable_thinking=False
-            )
-            closing = str(chat).rpartition(SLOT)[2]
-        return closing + wording.reply if question.lists_outcomes else closing
+        return self._turn_change() + wording.reply if question.lists_outcomes else self._turn_change()
+
+    def _turn_change(self) -> str:
+        tokenizer = self.vocabulary.tokenizer
+        if tokenizer.chat_template is None:
+            return "\n"
+        chat = tokenizer.apply_chat_template(
+            [{"role": "user", "content": SLOT}], tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+        return str(chat).rpartition(SLOT)[2]
 
     def _label_tokens(self, question: Question, wording: Wording) -> list[int]:
-        tokens = (self.vocabulary.next_token(self._closing(question, wording), label) for label in _labels(question))
+        closing = self._closing(question, wording)
+        gap = wording.gap_after(closing)
+        if question.type == "score":
+            closing, gap = closing + gap, ""
+        tokens = (self.vocabulary.next_token(closing, gap + label) for label in _labels(question))
         return [token for token in tokens if token is not None]
 
     def _readout(self, request: Request) -> Readout:

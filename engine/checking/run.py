@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from turnout.engine import Decider
-from turnout.engine.checking import answers, encoders
+from turnout.engine.checking import answers, encoders, images
 from turnout.engine.checking.comparing import compare_backward, compare_forward, measure_limits
 from turnout.engine.checking.machine import machine_facts
 from turnout.engine.checking.plain import PlainModel, PlainPath
@@ -44,6 +44,7 @@ class EngineResults:
     quantisation: str
     prequantised: bool  # Whether the checkpoint itself is quantised, which only vLLM can run.
     reads: list[tuple[Trial, Tensor]] = field(default_factory=list)
+    image_trials: list[images.ImageTrial] | None = None  # None if it reads no images.
     unjudged_marks: answers.Marks | None = None  # Those of a small stock model.
     yes_or_no_prompts: list[answers.LabelledPrompt] = field(default_factory=list)
 
@@ -81,6 +82,9 @@ def _check_engine(report: Report, model: str | None, settings: dict[str, Any]) -
         results = EngineResults(served.checkpoint, _trial_writer(reader), dtype, served.quantisation, prequantised)
         with _step(report, "Forward pass", "Running the engine on many shapes of request"):
             results.reads = _run_trials(served, reader)
+        if served.format.reads_images:
+            with _step(report, images.FINDING, "Running the engine on images"):
+                results.image_trials = images.run_image_trials(served, reader.vocabulary, _trial_writer(reader))
         if encoder:
             _judge_encoder(report, served, EncoderTexts(reader.vocabulary, encoder))
         else:
@@ -156,7 +160,8 @@ def _check_against_plain(report: Report, results: EngineResults, settings: Setti
     if results.prequantised or not _fits(checkpoint, device, results.dtype):
         why = "cannot run this quantised checkpoint" if results.prequantised else "has no room for it on one device"
         detail = f"There is no plain path to compare with: stock transformers {why}."
-        report.findings += [Finding(name, Status.UNPROVEN, detail) for name in ("Forward pass", "Backward pass")]
+        names = ["Forward pass", *([images.FINDING] if results.image_trials else []), "Backward pass"]
+        report.findings += [Finding(name, Status.UNPROVEN, detail) for name in names]
         if results.unjudged_marks:
             report.findings.append(answers.judge_small_model(results.unjudged_marks, None, []))
         return
@@ -169,6 +174,10 @@ def _check_against_plain(report: Report, results: EngineResults, settings: Setti
     if results.reads:
         with _step(report, "Forward pass", "Comparing the engine with stock transformers"):
             report.findings.append(compare_forward(plain, results.reads, limits))
+    if results.image_trials is not None:
+        with _step(report, images.FINDING, "Comparing images with stock transformers"):
+            assert isinstance(plain, PlainModel)
+            report.findings.append(images.compare_images(plain, checkpoint.base, results.image_trials, limits))
 
     with _step(report, "Backward pass", "Comparing training's gradients"):
         if results.dtype == torch.float16:  # Its gradients would underflow, so training takes float32.

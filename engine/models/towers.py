@@ -79,24 +79,33 @@ class TiledTower(Tower):
 
 
 def load_tower(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) -> Tower | None:
-    """None if the base cannot read images. A tensor that is missing, left over or misshapen stops the load."""
+    """None if the base cannot read images."""
     if not isinstance(base.tower, TowerCheckpoint) or not isinstance(base.images, ImageLayout):
         return None
-    config, tensors = whole_config(base.tower.source), _read_tensors(base.tower)
-    name = f"The vision tower of {base.source.name}"
+    modules = load_stock_modules(base.tower, device, dtype)
     tower: Tower
     if base.tower.family == "qwen3_5":
-        tower = QwenTower(_stock_tower(name, config, tensors, "visual.", device, dtype), base.images)
+        tower = QwenTower(modules["visual"], base.images)
     else:
-        from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
-
-        connector = Idefics3Connector(config)
-        weight, stored = connector.get_parameter(PROJECTION.removeprefix("connector.")), tensors.pop(PROJECTION, None)
-        if stored is None or stored.shape != weight.shape:
-            raise LoadError(f"{name} lacks the tensor {PROJECTION}, or has it in the wrong shape.")
-        weight.data = stored.to(device, dtype, copy=True)
-        tower = TiledTower(_stock_tower(name, config, tensors, "vision_model.", device, dtype), base.images, connector)
+        tower = TiledTower(modules["vision_model"], base.images, modules["connector"])
     return tower.eval().requires_grad_(False)
+
+
+def load_stock_modules(checkpoint: TowerCheckpoint, device: torch.device, dtype: torch.dtype) -> dict[str, nn.Module]:
+    """By their names in transformers' whole model. A tensor that is missing, left over or misshapen stops the load."""
+    config, tensors = whole_config(checkpoint.source), _read_tensors(checkpoint)
+    name = f"The vision tower of {checkpoint.source.name}"
+    if checkpoint.family == "qwen3_5":
+        return {"visual": _stock_tower(name, config, tensors, "visual.", device, dtype)}
+
+    from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
+
+    connector = Idefics3Connector(config)
+    weight, stored = connector.get_parameter(PROJECTION.removeprefix("connector.")), tensors.pop(PROJECTION, None)
+    if stored is None or stored.shape != weight.shape:
+        raise LoadError(f"{name} lacks the tensor {PROJECTION}, or has it in the wrong shape.")
+    weight.data = stored.to(device, dtype, copy=True)
+    return {"vision_model": _stock_tower(name, config, tensors, "vision_model.", device, dtype), "connector": connector}
 
 
 def count_tower_parameters(base: BaseCheckpoint) -> int:

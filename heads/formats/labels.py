@@ -34,7 +34,10 @@ class LabelsFormat(RowsFormat):
             ("score", after + wording.reply, digits, len(digits)),
             ("choice", after + wording.reply, CODES, len(ascii_uppercase)),
         ):
-            found = ((label, vocabulary.next_token(closing, label)) for label in labels)
+            gap = wording.gap_after(closing)
+            if kind == "score":  # A word's token includes the space ahead of it, and a digit's does not.
+                closing, gap = closing + gap, ""
+            found = ((label, vocabulary.next_token(closing, gap + label)) for label in labels)
             ids = dict(islice(((label, id_) for label, id_ in found if id_ is not None), MAX_OPTIONS))
             if len(set(ids.values())) < max(fewest, len(ids)):
                 raise LoadError(

@@ -58,7 +58,9 @@ class UntrainedFormat(LabelsFormat):
         super().__init__(vocabulary, output_rows, wording)
         assert wording.untrained
         self.untrained = wording.untrained
-        self._turn_change = vocabulary.markup(vocabulary.chat_frame(wording.system)[1])
+        _, turn_change = vocabulary.chat_frame(wording.system)
+        self._turn_change = vocabulary.markup(turn_change)
+        gap = wording.gap_after(turn_change)
         self._no_state = self._state("", self._opening)
         self._long_lists = LRUCache[str, LongList](REMEMBERED_LIST_BYTES, getsizeof=LongList.size_bytes)
         self._long_lists_lock = threading.Lock()
@@ -67,7 +69,7 @@ class UntrainedFormat(LabelsFormat):
         # Not a method, since that would make a cycle, which keeps the weights behind `output_rows` after a reload.
         @cached(remembered, lock=threading.Lock())
         def reply_tree(reply: str, names: tuple[str, ...]) -> ReplyTree:
-            return ReplyTree([vocabulary.text(reply.format(name=name)) for name in names], output_rows)
+            return ReplyTree([vocabulary.text(gap + reply.format(name=name)) for name in names], output_rows)
 
         self._reply_tree = reply_tree
 

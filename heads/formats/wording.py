@@ -71,6 +71,13 @@ class Wording(Schema):
     untrained: Untrained | None = None  # In folders of version 4 and later.
     images: ImageWording | None = Field(default=None, exclude_if=not_)  # (5) Without it, images are refused.
 
+    def gap_after(self, prompt: str) -> str:
+        """What a model writes ahead of its reply's first word. SmolVLM's prompts end at "Assistant:", so it is a space.
+
+        Text models with such a template were always read without it, and what was calibrated on them must hold.
+        """
+        return " " if self.images and prompt.endswith(":") else ""
+
     def for_digest(self) -> dict[str, Any]:
         """All that its answers depend on, which leaves out where the encoder is kept."""
         # Older calibrations name a digest without `untrained`, and older files of answers one without `images`.
