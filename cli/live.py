@@ -15,7 +15,7 @@ Seeds = Annotated[
 ]
 Workers = Annotated[
     int | None,
-    Option(min=1, help="Episodes at a time. The default is one for each core; raise it if the teacher is slow."),
+    Option(min=1, help="Episodes at a time. The default is one a core, up to 8. Raise it for a slow teacher."),
 ]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="A call of the task that takes longer breaks its episode.")]
 MaxSteps = Annotated[int, Option(min=1, help="A longer episode is cut off, and counts as a failure.")]

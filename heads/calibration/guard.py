@@ -131,6 +131,10 @@ class Guard(Schema):
             raise ValueError(f"the guard has {len(keys)} keys and {len(weights)} weights")
         return self
 
+    def __eq__(self, other: object) -> bool:
+        """pydantic's own would compare the cached arrays too, and fail on them."""
+        return isinstance(other, Guard) and self.model_dump() == other.model_dump()
+
     @cached_property
     def _table(self) -> tuple[Hashes, NDArray[np.float32]]:
         return np.frombuffer(self.keys, HASH_TYPE), np.frombuffer(self.weights, WEIGHT_TYPE).astype(np.float32)

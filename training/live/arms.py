@@ -5,7 +5,7 @@ teacher, it makes no difference who answers, so most episodes serve for every ar
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from turnout.heads.questions import Request
@@ -98,12 +98,15 @@ class Arms:
                 self._paths[episode.seed].append(episode)
         return dict(sorted(arm.items()))
 
-    def first_mistakes(self, episodes: Sequence[Episode[Step]]) -> list[FirstMistake]:
-        """Only here is the teacher asked about the decider's steps, and only up to each episode's first mistake."""
+    def first_mistakes(self, episodes: Sequence[Episode[Step]], harmless: Collection[str]) -> list[FirstMistake]:
+        """Only here is the teacher asked about the decider's steps, and only up to each episode's first mistake.
+
+        Answers to the `harmless` questions are never mistakes.
+        """
         by_seed = {episode.seed: episode for episode in episodes}
 
         def controller_for(seed: int) -> Controller[FirstMistake | None]:
-            return lambda turn: _check_step(turn, by_seed[seed].steps)
+            return lambda turn: _check_step(turn, by_seed[seed].steps, harmless)
 
         had_control = [
             seed for seed, episode in by_seed.items() if any(not step.deferred_for for step in episode.steps)
@@ -135,10 +138,12 @@ def _answers(reading: Reading, right: RightLabels | None, overruled: str | None)
     return first_choices(right) | {name: label for name, label in reading.labels.items() if name == overruled}
 
 
-def _check_step(turn: Turn, steps: Sequence[Step]) -> tuple[Labels | None, FirstMistake | None]:
+def _check_step(
+    turn: Turn, steps: Sequence[Step], harmless: Collection[str]
+) -> tuple[Labels | None, FirstMistake | None]:
     if turn.number >= len(steps) or (step := steps[turn.number]).key != turn.key:
         return None, None  # The task did not repeat itself.
-    right = turn.ask_teacher()
+    right = {name: labels for name, labels in turn.ask_teacher().items() if name not in harmless}
     for name in [] if step.deferred_for else disagreements(turn.request, step.played, right):
         certainty = step.reading.certainties.get(name)
         return None, FirstMistake(turn.seed, turn.number + 1, name, step.played[name], right[name], certainty)

@@ -3,20 +3,21 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from turnout.engine import Decider
+from turnout.engine import Decider, answering
 from turnout.heads.answers import Outcome
 from turnout.heads.calibration.calibrator import Calibration, Calibrator, Reason, StateFacts
 from turnout.heads.calibration.guard import Guard
 from turnout.heads.calibration.joint import JointPromise, JointThreshold, JointThresholds, TriedForms
 from turnout.heads.calibration.keys import question_key
 from turnout.heads.calibration.limits import DEFAULT_MAX_ERROR
+from turnout.heads.calibration.repertoire import Repertoire
 from turnout.heads.cases import Case
 from turnout.heads.errors import BadRequest, InvalidRequest, NotFinite, TooManyTokens
-from turnout.heads.questions import Answer, Edges, Question, Request
+from turnout.heads.questions import Answer, Floats, Question, Request
 from turnout.training.calibrating.guards import Guards
 from turnout.training.cases.titles import Titles
 from turnout.training.live.episodes import Labels, group_of, top_labels
@@ -98,12 +99,26 @@ def candidates_for(readings: Sequence[Reading], ungated: frozenset[str]) -> list
     return [Candidate(threshold, ungated) for threshold in sorted(set(thresholds), reverse=True)]
 
 
+class _Listener(Calibrator):
+    """Takes the calibrator's place for one request, and keeps just what a calibrator is given to judge."""
+
+    def __init__(self, repertoire: Repertoire | None) -> None:
+        super().__init__(repertoire=repertoire)
+        self.heard: list[tuple[str, Question, StateFacts, Outcome]] = []
+
+    def answer(
+        self, name: str, question: Question, state: StateFacts, logits: Floats, is_foreign: bool = False
+    ) -> Answer:
+        self.heard.append((name, question, state, Outcome.of(question, logits, is_foreign)))
+        return super().answer(name, question, state, logits, is_foreign)
+
+
 class Reader:
-    """Asks a decider that was loaded without its calibration, and judges its answers. Threads may share it."""
+    """Asks a decider, and judges its answers by its present thresholds and by joint ones. Threads may share it."""
 
     def __init__(self, decider: Decider) -> None:
-        self._decider, self._served = decider, decider.default
-        self._present = self._open = self._served.checkpoint.calibrator(self._served.quantisation)
+        self._served = decider.default
+        self._present = self._open = self._served.calibrator
         self._readings: dict[str, Reading] = {}
         self.refitted_guards: list[str] = []  # The names of the questions.
 
@@ -161,16 +176,11 @@ class Reader:
         return self._readings[key]
 
     def _read(self, request: Request) -> Reading:
-        masked = self._served.as_in_its_cases(request)
-        questions = masked.request.questions
-        if self._present.repertoire:
-            self._present.repertoire.check(masked.request)
-        answers = self._decider.submit(request).result().answers
-        masked_answers, facts = masked.mask_answers(answers), StateFacts(masked.request.state, questions)
+        listener = _Listener(self._present.repertoire)
+        answers = answering.submit(replace(self._served, calibrator=listener), request).result().answers
         present_objections, objections = [], []
         certainties: dict[str, float] = {}
-        for name, question in questions.items():
-            outcome = _outcome_of(question, masked_answers[name])
+        for name, question, facts, outcome in listener.heard:
             present_objections.append(self._present.judge(name, question, facts, outcome)[1])
             temperature, objection = self._open.judge(name, question, facts, outcome)
             objections.append(objection)
@@ -181,26 +191,24 @@ class Reader:
     def _guard_for(self, name: str, asked: Sequence[tuple[int, Request]], calibration: Calibration) -> Guard | None:
         """The decider's own, if it suits the task. It knows far more states than a few episodes show."""
         wordings = {question_key(request.questions[name]) for _, request in asked}
-        states = [StateFacts(request.state) for _, request in asked]
+        states = [StateFacts.of(request) for _, request in asked]
         for number in dict.fromkeys(fit.guard for fit in calibration.questions if fit.key in wordings):
             guard = None if number is None else calibration.guards[number]
             if guard and np.mean([state.is_familiar_to(guard) for state in states]) >= MIN_FAMILIAR_SHARE:
                 return guard
         cases = [
             Case.model_construct(
-                id=0, state=request.state, questions={name: request.questions[name]}, group=group_of(seed)
+                state=request.state,
+                questions={name: request.questions[name]},
+                assets=request.assets,
+                images=request.images,
+                group=group_of(seed),
             )
             for seed, request in asked
         ]
         fitted = Guards(cases, Titles([])).of(name)
         self.refitted_guards += [name] * bool(fitted)
         return fitted.guard if fitted else None
-
-
-def _outcome_of(question: Question, answer: Answer) -> Outcome:
-    """From an uncalibrated answer. Its log probabilities differ from the head's logits only by a constant."""
-    probabilities = np.fromiter(question.shares_in(answer).values(), np.float64)
-    return Outcome(np.log(probabilities.clip(1e-300)), answer.get("x_none"), Edges.read(answer.get("box")))
 
 
 def _first(reasons: Sequence[Reason | None]) -> str | None:

@@ -10,7 +10,7 @@ DEFAULT_MAX_LOSS = 0.03
 
 @dataclass(frozen=True, kw_only=True)
 class PlayOptions:
-    workers: int | None = None  # None is one for each core.
+    workers: int | None = None  # None is one for each core, up to 8.
     timeout_s: float = 120.0  # For one call of the task.
     max_steps: int = 200
     teacher_store: Path | None = None  # None is NAME.teacher.db, beside the task's NAME.py.

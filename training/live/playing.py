@@ -16,6 +16,7 @@ from typing import Any, Self, TypeVar
 
 from tqdm import tqdm
 
+from turnout.engine.machine.container import cpu_quota
 from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import Request
 from turnout.training.live.episodes import (
@@ -37,7 +38,8 @@ log = logging.getLogger(__name__)
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-BROKEN_IN_A_ROW = 20  # If the first so many episodes all break, the rest are not tried.
+BROKEN_IN_A_ROW = 20  # If the episodes of the first so many seeds all break, the rest are not tried.
+MAX_DEFAULT_WORKERS = 8  # Each may hold a whole simulator.
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,10 @@ class Playground:
         self._idle: list[TaskProcess] = []
         self._busy: set[TaskProcess] = set()
         self._is_closed = False
-        self._has_finished_an_episode = False
-        self._threads = ThreadPoolExecutor(options.workers or os.cpu_count(), "turnout-episode")
+        self.is_known_to_work = False  # Whether any episode has been played to its end.
+        self._has_logged_a_break = False
+        workers = options.workers or min(cpu_quota() or os.cpu_count() or 1, MAX_DEFAULT_WORKERS)
+        self._threads = ThreadPoolExecutor(workers, "turnout-episode")
         self._store: TeacherStore | None = None
         try:
             self._open(Path(file))
@@ -115,9 +119,11 @@ class Playground:
         ended = as_completed([self._threads.submit(self._play_one, seed, controller_for(seed)) for seed in seeds])
         for future in tqdm(ended, title, len(seeds), unit="episode", leave=False, mininterval=1):
             episode = future.result()
-            if episode.error is None:
-                self._has_finished_an_episode = True
-            elif not self._has_finished_an_episode:
+            self.is_known_to_work |= episode.error is None
+            if episode.error and not self._has_logged_a_break:  # The report comes too late for a run that hangs.
+                self._has_logged_a_break = True
+                log.warning("\nSeed %d broke, and the run goes on: %s", episode.seed, episode.error.partition("\n")[0])
+            if episode.error and not self.is_known_to_work and episode.seed in seeds[:BROKEN_IN_A_ROW]:
                 broken[episode.seed] = episode.error
                 if len(broken) == BROKEN_IN_A_ROW:
                     raise all_broke(broken)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -11,9 +10,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
-import psutil
-
 from turnout.heads.errors import TurnoutError
+from turnout.training.live.supervisor import KILLED_BY_SIGNAL
 
 MIN_START_TIMEOUT_S = 120  # A task may be dear to make, however quick its steps are.
 CLOSE_TIMEOUT_S = 5
@@ -36,7 +34,7 @@ class TaskProcess:
         descriptors = (theirs.fileno(), their_lifeline)
         self._process = subprocess.Popen(
             # -P keeps the current folder from hiding Python's own modules, and -u shows prints before a kill.
-            [sys.executable, "-P", "-u", "-m", "turnout.training.live.worker", *map(str, descriptors)],
+            [sys.executable, "-P", "-u", "-m", "turnout.training.live.supervisor", *map(str, descriptors)],
             stdin=subprocess.DEVNULL,
             stdout=2,  # What the task prints goes to stderr, and stays out of the report.
             pass_fds=descriptors,
@@ -65,21 +63,13 @@ class TaskProcess:
         self._connection.close()
 
     def kill(self) -> None:
-        """With its process group, and with any descendants that have left the group."""
+        """With every process that the task has started."""
         with self._killing:
             if not self.is_alive:
                 return
             self.is_alive = False
-            descendants = []
-            with suppress(psutil.Error):
-                descendants = psutil.Process(self._process.pid).children(recursive=True)
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            for descendant in descendants:
-                with suppress(psutil.Error):
-                    descendant.kill()
-            self._process.wait()
             os.close(self._lifeline)
+            self._process.wait()
 
     def _call(self, method: str, argument: Any, what: str, timeout_s: float) -> Any:
         try:
@@ -91,7 +81,11 @@ class TaskProcess:
         except (EOFError, OSError):
             self.kill()
             status = self._process.returncode
-            how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+            how = (
+                f"got signal {status - KILLED_BY_SIGNAL}"
+                if status > KILLED_BY_SIGNAL
+                else f"exited with status {status}"
+            )
             raise TaskBroke(f"{what} did not return: its process {how}.") from None
         if "error" in reply:
             raise TaskBroke(reply["error"])

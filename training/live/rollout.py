@@ -68,17 +68,18 @@ def rollout(
     """
     seeds, output, options = checked_seeds(seeds), Path(output), options or PlayOptions()
     _check_arguments(output, overwrite, slips)
-    summary = RolloutSummary()
+    summary, journal_path = RolloutSummary(), output.with_name(f"{output.name}.partial")
     with ExitStack() as stack:
         playground = stack.enter_context(Playground(task, options))
         decider = stack.enter_context(_load_decider(model, engine_settings)) if model is not None else None
         shared_fields = _shared_fields(playground)
         fingerprint = decider.default.fingerprint if decider else None
         run = digest_of(playground.identity, fingerprint, slips, options.max_steps)
-        journal = stack.enter_context(closing(EpisodeJournal(output.with_name(f"{output.name}.partial"), run)))
+        journal = stack.enter_context(closing(EpisodeJournal(journal_path, run)))
         finished = journal.seeds()
         unplayed = [seed for seed in seeds if seed not in finished]
         summary.resumed_episodes = len(seeds) - len(unplayed)
+        playground.is_known_to_work = bool(finished)
         for episode in playground.play(unplayed, lambda seed: _Labeller(seed, decider, slips), "Playing"):
             if episode.error is None:
                 journal.put(episode.seed, asdict(episode))
@@ -93,7 +94,7 @@ def rollout(
         _write_cases(_cases_of(episodes, f"{playground.task_name}/{player}", shared_fields, summary), output)
         summary.teacher_calls = playground.teacher_use.calls
         summary.lines = _describe(summary, output, options) + playground.teacher_notes()
-    journal.path.unlink()
+    journal_path.unlink(missing_ok=True)
     return summary
 
 

@@ -125,6 +125,13 @@ class EpisodeJournal(_Database):
         super().__init__(path)
         self._run_id = run
 
+    def close(self) -> None:
+        """An empty journal is not left lying about."""
+        is_empty = not self._run("SELECT 1 FROM episodes LIMIT 1")
+        super().close()
+        if is_empty:
+            self.path.unlink(missing_ok=True)
+
     def seeds(self) -> set[int]:
         return set(map(int, self._run("SELECT seed FROM episodes WHERE run = ?", self._run_id)))
 

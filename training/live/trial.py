@@ -57,7 +57,7 @@ def trial(
         _check_enough_seeds(seeds, [], max_loss)
     with (
         Playground(task, options or PlayOptions()) as playground,
-        Decider(model, calibrated=False, **engine_settings) as decider,
+        Decider(model, **engine_settings) as decider,
     ):
         seen = read_seen(decider.default.checkpoint)
         trained_on = [seed for seed in seeds if group_key(Case.model_construct(group=group_of(seed))) in seen]
@@ -82,6 +82,7 @@ class _Trial:
         self.arms = Arms(playground, reader)
         self.chosen: Candidate | None = None
         self._broken_for_teacher: dict[int, str] = {}
+        self._harmless: frozenset[str] = frozenset()  # The questions that get no threshold.
 
     def promise(self, seeds: int) -> JointPromise:
         subject = Path(self.playground.task).name
@@ -121,7 +122,7 @@ class _Trial:
             present=figures("present", present) if present else None,
             candidates=[figures("candidate", arm, each.threshold) for arm, each in zip(tried, candidates, strict=True)],
             alone=figures("alone", alone),
-            ungated_questions=sorted(candidates[0].ungated) if candidates else [],
+            ungated_questions=sorted(self._harmless),
             refitted_guards=self.reader.refitted_guards,
             kept_for_teacher=dict(kept),
             first_refusal=next(filter(None, refusals), None),
@@ -149,7 +150,9 @@ class _Trial:
         readings = [step.reading for episode in teacher.values() for step in episode.steps]
         names = sorted({name for reading in readings for name in reading.certainties})
         harmless = frozenset(name for name in names if len(names) > 1 and self._is_harmless(name, teacher))
-        return candidates_for(readings, harmless if len(harmless) < len(names) else frozenset()), kept
+        if len(harmless) < len(names):  # Otherwise no question would be left to set a threshold on.
+            self._harmless = harmless
+        return candidates_for(readings, self._harmless), kept
 
     def _is_harmless(self, question: str, teacher: Arm) -> bool:
         """Whether the decider often answers this question otherwise than the teacher, and that costs nothing.
@@ -184,7 +187,9 @@ class _Trial:
 
     def _failures(self, figures: ArmResult, arm: Arm) -> Failures:
         lost = [arm[seed] for seed in figures.lost_seeds[:MAX_EXAMINED_FAILURES]]
-        return Failures(figures.kind, len(figures.lost_seeds), len(lost), self.arms.first_mistakes(lost))
+        return Failures(
+            figures.kind, len(figures.lost_seeds), len(lost), self.arms.first_mistakes(lost, self._harmless)
+        )
 
 
 def _check_enough_seeds(seeds: list[int], trained_on: list[int], max_loss: float) -> None:

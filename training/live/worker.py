@@ -4,14 +4,12 @@ A call is `[method, argument]`. A reply is `{"value": ...}`, or `{"error": TEXT}
 """
 
 import json
-import os
 import reprlib
-import signal
-import sys
 from collections.abc import Mapping
 from dataclasses import asdict, is_dataclass
 from multiprocessing.connection import Connection
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from turnout.heads.errors import TurnoutError
@@ -44,7 +42,7 @@ class TaskHost:
         returned = self._task.reset(seed=seed)
         match returned:
             case (request, Mapping() as info):
-                return {"request": request, "is_error": bool(info.get("is_error"))}
+                return {"request": _with_inline_images(request), "is_error": bool(info.get("is_error"))}
         raise TurnoutError(f"reset() must return (request, info), where info is a dict. It returned {shown(returned)}.")
 
     def step(self, answers: dict[str, Any]) -> dict[str, Any]:
@@ -60,6 +58,7 @@ class TaskHost:
         if not isinstance(reward, Real) or not abs(float(reward)) < float("inf"):
             raise TurnoutError(f"step() must return a finite number as its reward. It returned {shown(reward)}.")
         if not terminated and not truncated:
+            request = _with_inline_images(request)
             return {"request": request, "reward": float(reward), "is_error": bool(info.get("is_error"))}
         # Wrappers that limit an episode's length know nothing of success, so a truncated one may leave it out.
         succeeded = info.get("is_success", None if terminated else False)
@@ -95,6 +94,20 @@ def shown(value: Any) -> str:
     return brief.repr(value)
 
 
+def _with_inline_images(request: Any) -> Any:
+    """A task may give an image as bytes, a path or a Pillow image. A file is read now, since it may be written over."""
+    if not isinstance(request, Mapping) or not (request.get("assets") or request.get("images")):
+        return request
+    from turnout.heads.images.forms import read_image_fields
+
+    images = read_image_fields(dict(request), Path.cwd())
+    return {
+        **request,
+        "assets": {reference: asset.as_inline_json() for reference, asset in images.get("assets", {}).items()},
+        "images": [asset.as_inline_json() for asset in images.get("images", ())],
+    }
+
+
 def _as_json_value(value: Any) -> Any:
     """For what tasks commonly return in place of a JSON value."""
     if isinstance(value, Mapping):
@@ -126,32 +139,12 @@ def _reply(host: TaskHost, method: str, argument: Any) -> str:
         return json.dumps({"error": f"{method}() returned something that cannot be sent as JSON: {error}."})
 
 
-def _end_with_parent(lifeline: int, calls: int) -> None:
-    """Kill this whole process group once the parent is gone, however it went.
-
-    A process of its own waits for that, since a thread could not run while the task hangs in C code.
-    """
-    if os.fork() == 0:
-        os.close(calls)
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-    os.close(lifeline)
-
-
-def main() -> None:
-    calls, lifeline = map(int, sys.argv[1:])
-    del sys.argv[1:]  # A task may read its arguments.
-    _end_with_parent(lifeline, calls)
-    os.set_inheritable(calls, False)  # Or a task's subprocess would hide this one's death from the parent.
+def serve_calls(descriptor: int) -> None:
     host = TaskHost()
-    with Connection(calls) as connection:
+    with Connection(descriptor) as connection:
         try:
             while True:
                 method, argument = json.loads(connection.recv_bytes())
                 connection.send_bytes(_reply(host, method, argument).encode())
         except (EOFError, ConnectionError):
             return
-
-
-if __name__ == "__main__":
-    main()

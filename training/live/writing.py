@@ -25,6 +25,7 @@ def write_decider(
     if found.manifest and not manifest.repertoire:  # A calibration of format 1 held it, and the new one does not.
         _, repertoire = folder.read_calibration(found.source.path, found.manifest)
         manifest = manifest.model_copy(update={"repertoire": repertoire})
+    manifest = manifest.model_copy(update={"format_version": 5, "quantisation": calibration.quantisation})
     work = Workspace(output.resolve(), "trial")
     with building(work, overwrite):
         for name in [*found.files, folder.SEEN, folder.SOURCES] if found.files else []:
@@ -34,4 +35,4 @@ def write_decider(
         folder.write_json(work.staged / folder.CALIBRATION, calibration)
         (work.staged / TRIAL_FIGURES).write_text(as_json(result), encoding="utf-8")
         (work.staged / TRIAL_PLOT).write_text(as_svg(result), encoding="utf-8")
-        write_card(work.staged, manifest, {"Trial": as_lines(result)})
+        write_card(work.staged, manifest, {"Trial": as_lines(result)}, holds_for="episodes like those of its trial")

@@ -21,7 +21,7 @@ A Turnout decider: a `{{ manifest.head }}` head
 {%- if manifest.base.revision %} at revision `{{ manifest.base.revision }}`{% endif -%}
 . The base's licence applies to it.
 
-Serve it with `turnout serve {{ name }}`. Its thresholds hold for traffic like its calibration cases.
+Serve it with `turnout serve {{ name }}`. Its thresholds hold for {{ holds_for }}.
 {% for title, text in sections.items() %}
 ## {{ title }}
 
@@ -29,7 +29,12 @@ Serve it with `turnout serve {{ name }}`. Its thresholds hold for traffic like i
 {% endfor %}"""
 
 
-def write_card(directory: Path, manifest: Manifest, sections: Mapping[str, Iterable[str]]) -> None:
+def write_card(
+    directory: Path,
+    manifest: Manifest,
+    sections: Mapping[str, Iterable[str]],
+    holds_for: str = "traffic like its calibration cases",
+) -> None:
     """`sections` gives the lines of text under each heading."""
     is_on_the_hub = manifest.base.revision is not None  # The Hub refuses a card whose base is a local path.
     card = ModelCard.from_template(
@@ -37,6 +42,7 @@ def write_card(directory: Path, manifest: Manifest, sections: Mapping[str, Itera
         template_str=TEMPLATE,
         name=directory.name,
         manifest=manifest,
+        holds_for=holds_for,
         has_adapter=ADAPTER in manifest.files,
         sections={title: _as_code_block(lines) for title, lines in sections.items()},
     )
