@@ -7,6 +7,7 @@ from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 
+from turnout.engine.encoder.engine import EncoderEngine
 from turnout.engine.encoder.setup import check_encoder_settings, start_encoder
 from turnout.engine.interface import Engine, Variant
 from turnout.engine.list_encoder import ListEncoder
@@ -162,6 +163,9 @@ def load(
             )
             for name, checkpoint, variant in zip(by_name, checkpoints, variants, strict=True)
         ]
+        if isinstance(engine, EncoderEngine):
+            for decider in deciders:
+                decider.format.move_to(engine.backbone.device, engine.backbone.dtype)
     except BaseException:
         if not running or engine is not running.engine:
             engine.close()

@@ -79,6 +79,11 @@ def whole_model(name: str) -> BaseCheckpoint:
             f"--base must be a whole model, and {name} only adds to {base.source.name}. "
             f"Pass --base {base.source.name} to train on that, or --from {name} to go on from a decider."
         )
+    if base.encoder and base.kind:
+        raise TurnoutError(
+            f"Training a decider in the {base.kind} format is not implemented. To fit its thresholds to your cases, "
+            f"run `turnout calibrate {name} CASES -o FOLDER`."
+        )
     return base
 
 

@@ -85,7 +85,7 @@ def _check_engine(report: Report, model: str | None, settings: dict[str, Any]) -
         if served.format.reads_images:
             with _step(report, images.FINDING, "Running the engine on images"):
                 results.image_trials = images.run_image_trials(served, reader.vocabulary, _trial_writer(reader))
-        if encoder:
+        if encoder and not served.checkpoint.base.kind:
             _judge_encoder(report, served, EncoderTexts(reader.vocabulary, encoder))
         else:
             _judge_language_model(report, served, reader, results)

@@ -73,6 +73,6 @@ def token_limit(base: BaseCheckpoint, positions: int, asked: int | None = None) 
     By default that is the window that the model's makers use. A user may ask for more, up to the model's `positions`.
     An encoder reads a longer text in several windows, so its positions are no limit.
     """
-    if base.encoder:
+    if base.encoder and not base.kind:
         return min(MAX_QUESTION_TOKENS, asked or MAX_QUESTION_TOKENS)
     return min(MAX_QUESTION_TOKENS, positions, asked or base.window or MAX_QUESTION_TOKENS)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -86,7 +87,7 @@ def whole_config(source: Source) -> Any:
 
 def load_config(base: BaseCheckpoint) -> Any:
     """The text model's, without any vision tower."""
-    config = whole_config(base.weights)
+    config = whole_config(_config_source(base))
     if config.model_type == "idefics3":
         config.text_config.tie_word_embeddings = config.tie_word_embeddings  # The outer config's is the one in force.
     if config.model_type.startswith(("qwen3_5", "idefics3")):
@@ -94,7 +95,7 @@ def load_config(base: BaseCheckpoint) -> Any:
         config = config.get_text_config()
         if quantisation:
             config.quantization_config = quantisation
-    if base.kind:
+    if base.kind and not base.encoder:
         config.is_causal = True  # Its format says which segments attend both ways.
     if not base.has_lm_head:
         config.tie_word_embeddings = True  # So that none is allocated.
@@ -121,10 +122,12 @@ def load_base(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) ->
     name = base.weights.name
     if not base.weights.weight_files:
         raise LoadError(f"{name} has no .safetensors weights. Pickled weights can run code, so they are not read.")
-    is_idefics3 = whole_config(base.weights).model_type == "idefics3"
+    is_idefics3 = whole_config(_config_source(base)).model_type == "idefics3"
     key_mapping = IDEFICS3_KEYS if is_idefics3 else None
+    if base.backbone_inside:
+        key_mapping = {rf"^{base.backbone_inside}\.": ""}
     try:
-        with without_warnings() if is_idefics3 else nullcontext():  # transformers would list the tower as left over.
+        with without_warnings() if key_mapping else nullcontext():  # transformers would list the rest as left over.
             loaded: Any = _model_class(base).from_pretrained(
                 base.weights.path,
                 config=load_config(base),
@@ -141,7 +144,7 @@ def load_base(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) ->
     model, report = loaded
     refuse_tensors(name, "lacks", (key for key in report["missing_keys"] if not key.startswith(ENCODER_POOLER)))
     refuse_tensors(name, "has the wrong shape for", (key for key, *_ in report["mismatched_keys"]))
-    if base.kind:
+    if base.kind and not base.backbone_inside:  # Otherwise the format checks the tensors that are left over.
         refuse_tensors(name, "has no place for", (key for key in report["unexpected_keys"] if not UNUSED.search(key)))
     if base.encoder:
         refuse_tensors(name, "has no place for", (key for key in report["unexpected_keys"] if _is_inside(model, key)))
@@ -164,6 +167,12 @@ def release_files(model: Any) -> None:
     """On a CPU, weights may map the checkpoint's files, which keeps every page that was ever read resident."""
     for weight in model.parameters():
         weight.data = weight.data.clone()
+
+
+def _config_source(base: BaseCheckpoint) -> Source:
+    if base.backbone_inside:
+        return replace(base.weights, path=base.weights.path / base.backbone_inside)
+    return base.weights
 
 
 def _model_class(base: BaseCheckpoint) -> Any:

@@ -30,11 +30,13 @@ CURRENT_RULES: BaseRules = 2
 class BaseCheckpoint:
     """With the defaults it is a stock chat model. A published decider sets `kind` and `format`.
 
-    An encoder, such as BERT, sets `encoder`.
+    An encoder, such as BERT, sets `encoder`. A decider that was published on one sets all three.
     """
 
     source: Source  # What the user named.
     weights: Source  # The backbone's config.json and tensors.
+    # If `weights` holds more than the backbone: the folder of its config.json, which is also its tensors' prefix.
+    backbone_inside: str | None = None
     tokenizer: Path
     kind: str | None = None
     format: Callable[[BaseRules, Vocabulary, OutputRows], Format] | None = None

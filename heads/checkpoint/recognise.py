@@ -80,7 +80,7 @@ class Checkpoint:
     def head(self) -> Head:
         if self.manifest:
             return self.manifest.head
-        if self.base.encoder:
+        if self.base.encoder and not self.base.kind:
             return "match"
         return "published" if self.base.kind else "labels"
 
@@ -102,9 +102,9 @@ class Checkpoint:
 
     def format(self, vocabulary: Vocabulary, output_rows: OutputRows, width: int, quantisation: str = "none") -> Format:
         """`width` is the length of the base's vectors. An encoder has no `output_rows` to give."""
-        if (self.head == "match") != bool(self.base.encoder):
+        if (self.head == "match") != bool(self.base.encoder and not self.base.kind):
             raise LoadError(f"{self.source.name} has a {self.head} head, which cannot read {self.base.source.name}.")
-        if self.base.encoder:
+        if self.base.encoder and self.head == "match":
             parts = read_head(self.source.path / folder.HEAD) if folder.HEAD in self.files else untrained_head()
             parts = list(map(in_int8, parts)) if quantisation == "int8" else parts
             return MatchFormat(EncoderTexts(vocabulary, self.base.encoder), parts)

@@ -73,7 +73,7 @@ def as_untrained(checkpoint: Checkpoint, list_encoder: str) -> Checkpoint:
 def _find_encoder(name: str, revision: str | None) -> BaseCheckpoint:
     try:
         encoder = BaseCheckpoint.stock(locate(name, revision))
-        if not encoder.encoder or not encoder.weights.weight_files:
+        if not encoder.encoder or encoder.kind or not encoder.weights.weight_files:
             raise LoadError("It is not an encoder with safetensors weights.")
     except LoadError as error:
         raise LoadError(

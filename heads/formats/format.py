@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from turnout.heads.errors import BadRequest, InvalidRequest, Problem, TooManyTokens
@@ -54,6 +55,10 @@ class Format(Protocol):
     def take_images(self, vocabulary: Vocabulary) -> None:
         """A format whose prompt has a place for images calls this once. It then reads them if its base can."""
         self.no_images = vocabulary.images if isinstance(vocabulary.images, NoImages) else None
+
+    def move_to(self, device: torch.device, dtype: torch.dtype) -> None:
+        """An encoder's format is told once where the encoder runs. A head with layers of its own goes there too."""
+        return None
 
     def render(self, request: Request) -> Iterator[Readout]:
         """One readout for each question, in order. Questions that have one prompt share one list of segments."""

@@ -7,7 +7,7 @@ from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.bases.files import HEAD_FILES, Source
 from turnout.heads.bases.releases import SETTINGS_KNOWN
 from turnout.heads.errors import LoadError
-from turnout.heads.published import agent_decision, d3_pplx, decider, decision_json, jev, jeva, strands
+from turnout.heads.published import agent_decision, d3_pplx, decider, decision_json, jev, jeva, laya, strands
 
 
 class FormatModule(Protocol):
@@ -20,7 +20,7 @@ class FormatModule(Protocol):
 
 
 # Under the first base rules, a folder that several formats claim goes to the earliest, so the order must stay.
-FORMAT_MODULES: tuple[FormatModule, ...] = (jev, jeva, agent_decision, decider, strands, d3_pplx, decision_json)
+FORMAT_MODULES: tuple[FormatModule, ...] = (jev, jeva, agent_decision, decider, strands, d3_pplx, decision_json, laya)
 
 
 def recognise_published(source: Source) -> BaseCheckpoint | None:
