@@ -1,8 +1,10 @@
 """Tiny random checkpoints in each published decider's own file layout, on its own architecture."""
 
 import json
+from functools import cache
 
 import tiny
+import tiny_vision
 import torch
 import transformers
 import yaml
@@ -16,10 +18,31 @@ VOCAB, WIDTH = 1024, tiny.SHAPE["hidden_size"]
 # Words, single digits, and punctuation with the line breaks after it, as Qwen's tokenizers split text.
 PIECES = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 TEMPLATE = tiny.TEMPLATE + "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+# It does what Qwen3.5's does with parts, images, white space, a final reply, and roles that it does not expect.
+STRICT_TEMPLATE = """
+{%- for m in messages %}
+  {%- if m.role not in ("system", "user", "assistant") or (m.role == "system" and not loop.first) %}
+    {{- raise_exception("unexpected role") }}
+  {%- endif %}
+  {%- set content %}
+    {%- if m.content is string %}{{ m.content }}{% endif %}
+    {%- for part in m.content if m.content is not string %}
+      {%- if part.type == "text" %}{{ part.text }}{% else %}
+        {{- "Picture " ~ loop.index ~ ": " if add_vision_id }}<|vision_start|><|image_pad|><|vision_end|>
+      {%- endif %}
+    {%- endfor %}
+  {%- endset %}
+  {%- set thought = "<think>\\n\\n</think>\\n\\n" if m.role == "assistant" and loop.last else "" %}
+  {{- "<|im_start|>" ~ m.role ~ "\\n" ~ thought ~ content | trim ~ "<|im_end|>\\n" }}
+{%- endfor %}
+{{- "<|im_start|>assistant\\n<think>\\n\\n</think>\\n\\n" if add_generation_prompt }}"""
+KEV_TOKENS = ["<|fim_prefix|>", "<|fim_middle|>", "<|box_start|>", "<|box_end|>", "<|fim_suffix|>"]
 TARGETS = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj", "in_proj_qkv", "in_proj_z", "out_proj"]
 
 
-def tokenizer():
+@cache
+def tokenizer(before_code="", template=TEMPLATE, marker=None):
+    """Each of the first codes is one token, with `before_code` in front. `marker` is one more control token."""
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Split(Regex(PIECES), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
@@ -27,17 +50,19 @@ def tokenizer():
     backend.decoder = decoders.ByteLevel()
     specials = ["<|im_start|>", "<|im_end|>", "<|endoftext|>"]
     trainer = trainers.BpeTrainer(
-        vocab_size=VOCAB - 3,
+        vocab_size=VOCAB - 12,
         special_tokens=specials,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
     straddling = [".\n", ".\n\n", "}\n", "}\n\n", '"}\n\n', ":\n", "]\n", ">\n", " (", "\n\n", " \n", " Question"]
-    frequent = ["false", "true", "Yes", "No", "Question", "State", *straddling, *CODES[:290]]
+    codes = [before_code + code for code in CODES[:290]]
+    frequent = ["false", "true", "Yes", "No", "Question", "State", *straddling, *codes]
     backend.train_from_iterator([" ".join(tiny.WORDS), *frequent * 9], trainer)
-    backend.add_tokens([AddedToken(text, special=False) for text in ("<think>", "</think>", "<|fim_suffix|>")])
+    added = ["<think>", "</think>", *KEV_TOKENS, *tiny_vision.QWEN_TOKENS, *filter(None, [marker])]
+    backend.add_tokens([AddedToken(text, special=False) for text in added])
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template=TEMPLATE, eos_token="<|im_end|>", pad_token="<|endoftext|>"
+        tokenizer_object=backend, chat_template=template, eos_token="<|im_end|>", pad_token="<|endoftext|>"
     )
 
 
@@ -56,16 +81,8 @@ def text_model(kind="hybrid", **sizes):
 
 
 def multimodal(kind="hybrid", **sizes):
-    """The text model under a wrapper with a vision tower, as Qwen3.5 is published."""
-    text = text_model(kind, **sizes)
-    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": WIDTH}
-    config = transformers.AutoConfig.for_model(
-        text.config.model_type.removesuffix("_text"), text_config=text.config.to_dict(), vision_config=vision
-    )
-    whole = transformers.AutoModelForImageTextToText.from_config(config).eval()
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.lm_head.load_state_dict(text.lm_head.state_dict())
-    return whole
+    """A text model under a vision tower, as Qwen3.5 is published. To read images it needs a processor's file too."""
+    return tiny_vision.qwen(kind, tokenizer_once, vocab_size=VOCAB, **sizes).eval()
 
 
 def save(model, folder, **options):
@@ -167,6 +184,76 @@ def decider(folder, kind="hybrid", **settings):
     return folder
 
 
+def decider_with_vision(folder, **settings):
+    """Returns the whole model. Its files have the text model at the top, and the tower apart."""
+    whole = multimodal()
+    text = transformers.AutoModelForCausalLM.from_config(whole.config.text_config)
+    text.model, text.lm_head = whole.model.language_model, whole.lm_head
+    write(save(text, folder) / "decider_config.json", {"temperature": 1.3, "images": True} | settings)
+    whole.config.save_pretrained(folder / "vision")
+    tiny_vision.save_processor(folder / "vision")
+    tower = {name: tensor for name, tensor in whole.state_dict().items() if name.startswith("model.visual.")}
+    save_file(tower, folder / "vision/visual.safetensors")
+    return whole
+
+
+def intern_tokenizer():
+    return tokenizer(template=STRICT_TEMPLATE, marker="<decision>")
+
+
+def intern_decision(folder):
+    """Returns the model. Its shards are named by what they hold."""
+    whole = multimodal()
+    whole.config.save_pretrained(folder)
+    intern_tokenizer().save_pretrained(folder)
+    tensors, shard_of = whole.state_dict(), {}
+    for name in tensors:
+        part = "projector" if ".merger." in name else "vision" if ".visual." in name else "language"
+        shard_of[name] = f"model-{part}-0001-save_rank0.safetensors"
+    for shard in set(shard_of.values()):
+        save_file({name: tensors[name] for name in tensors if shard_of[name] == shard}, folder / shard)
+    write(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": shard_of})
+    (folder / "inference.py").write_text("raise SystemExit\nDEFAULT_TEMPERATURE = 1.99\n")
+    return whole
+
+
+def jevk5(folder):
+    """Returns the model."""
+    model = text_model()
+    write(save(model, folder) / "jevk5_config.json", {"temperature": 1.22, "knockout_temperature": 0.93})
+    return model
+
+
+def kev(folder, weights="lora", **settings):
+    base = save(multimodal(), folder.with_name("qwen3.5"))
+    if weights == "lora":
+        targets = [*TARGETS, "in_proj_a", "in_proj_b"]
+        lora(text_model().model, folder, base, task_type="FEATURE_EXTRACTION", target_modules=targets)
+    else:
+        text_model().model.save_pretrained(folder)
+    head = {"q.weight": randn(8, WIDTH), "q.bias": randn(8), "k.weight": randn(WIDTH, 8).T, "k.bias": -randn(8)}
+    usual = {"base": str(base), "base_revision": None, "weights": weights, "head_dim": 8, "temperature": 2.4}
+    torch.save(usual | {"head": head, "holdout": [], "args": {"seed": 1}} | settings, folder / "head.pt")
+    return folder
+
+
+def knowline_tokenizer():
+    return tokenizer(before_code=" ", template=STRICT_TEMPLATE)
+
+
+def knowline(folder, reads_twice=True):
+    """Returns the model."""
+    model = multimodal()
+    model.save_pretrained(folder)
+    knowline_tokenizer().save_pretrained(folder)
+    write(folder / "temperatures.json", {"score": 0.7})
+    launcher = "# With --no-read-twice, it reads once.\npython knowline_server.py --twice-max-tokens 3000\n"
+    (folder / "serve_knowline.sh").write_text(launcher)
+    for name in ["knowline_server.py", "knowline_layout.py"][: 1 + reads_twice]:
+        (folder / name).write_text("raise SystemExit")
+    return model
+
+
 def strands(folder):
     base = save(multimodal(), folder.with_name("qwen3.5"))
     lora(text_model().model, folder / "lora", base, task_type="FEATURE_EXTRACTION")
@@ -198,4 +285,16 @@ def readout(folder, **settings):
 
 
 D3 = {"format_id": "d3-code-readout-v1", "prompt": "d3"}
+D3_TURBO = D3 | {
+    "attention_mode": "prefix_bidir",
+    "systemone": {
+        "question_types": ["box", "track"],
+        "image_placements": ["state", "instructions", "criteria"],
+        "box_calibration": [[0.0, 0.02], [0.1, 0.3], [0.6, 0.7], [1.0, 0.95]],
+    },
+}
+D3_ULTRA = D3_TURBO | {
+    "prompt_layout": "header-v1",
+    "temperature_by_questions": {"max_questions": [1, 4], "temperature": [2.5, 0.9, 1.3]},
+}
 tokenizer_once = tokenizer()

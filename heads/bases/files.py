@@ -17,8 +17,9 @@ from turnout.heads.errors import LoadError
 HUB_ID = r"\w[\w.-]*/[\w.-]+"
 HUB_MODEL = re.compile(rf"(?P<name>{HUB_ID})(@(?P<revision>\w[\w./-]*))?")
 
-# All that is needed to recognise a model and work out its size. No code is ever downloaded.
+# All that is needed to recognise a model and work out its size.
 SMALL_FILES = ["*.json", "*.txt", "*.jinja", "*.model", "*.yaml", "adapter_model.safetensors"]
+SCRIPT_FILES = ["serve_knowline.sh"]  # Such a script is all that marks its decider. It is read as text, and never run.
 HEAD_FILES = ["head.safetensors", "readout.safetensors", "head.pt", "slot_head.pt"]
 WEIGHT_FILES = ["*.safetensors", "*.safetensors-*"]
 
@@ -43,6 +44,11 @@ class Source:
         found = Source(self.name, self.revision, self.path / subfolder, str(PurePosixPath(self.subfolder, subfolder)))
         found._fetch(SMALL_FILES)
         return found
+
+    def file(self, name: str) -> Path:
+        """The place of a file that is not among the small ones. It is downloaded, if there is such a file."""
+        self._fetch([name])
+        return self.path / name
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -73,7 +79,9 @@ def locate(model: str | Path, revision: str | None = None) -> Source:
     if not (named := HUB_MODEL.fullmatch(str(model))) or ".." in str(model):
         raise LoadError(f"{model} is neither a folder nor a Hub id of the form owner/name or owner/name@revision.")
     name = named["name"]
-    path = _download(name, named["revision"] or revision or pinned_revision(name), "", SMALL_FILES + HEAD_FILES)
+    path = _download(
+        name, named["revision"] or revision or pinned_revision(name), "", [*SMALL_FILES, *HEAD_FILES, *SCRIPT_FILES]
+    )
     return Source(name, path.name, path)
 
 

@@ -32,7 +32,7 @@ from turnout.heads.formats.untrained import UntrainedFormat
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.formats.wording import ImageWording, Untrained, Wording
 from turnout.heads.matching.head import in_int8, read_head, untrained_head
-from turnout.heads.published import recognise_published
+from turnout.heads.published import recognise_published, was_read_as_stock
 from turnout.heads.published.reading import AdapterConfig, base_of_adapter
 from turnout.heads.published.settings import read_settings
 
@@ -194,12 +194,22 @@ def _as_base(source: Source) -> BaseCheckpoint:
     return recognise_published(source) or BaseCheckpoint.stock(source)
 
 
+def _base_of(manifest: Manifest) -> BaseCheckpoint:
+    """What was built on a decider's files while Turnout took them for a chat model's keeps its answers."""
+    source = locate(manifest.base.name, manifest.base.revision)
+    if manifest.head != "published" and was_read_as_stock(source):
+        stock = BaseCheckpoint.stock(source)
+        if stock.digest == manifest.base.digest:  # A published base's digest takes in more files.
+            return stock
+    return _as_base(source)
+
+
 def _ours(source: Source, base: BaseCheckpoint | None) -> Checkpoint:
     manifest = folder.read_json(source.path / folder.MANIFEST, Manifest)
     for name in manifest.files:
         if not (source.path / name).is_file():
             raise LoadError(f"{source.name} has lost its {name}.")
-    base = base or _as_base(locate(manifest.base.name, manifest.base.revision))
+    base = base or _base_of(manifest)
     return Checkpoint(source, base, tuple(manifest.files), manifest)
 
 

@@ -4,10 +4,24 @@ from dataclasses import replace
 from typing import Protocol
 
 from turnout.heads.bases.base import BaseCheckpoint
-from turnout.heads.bases.files import HEAD_FILES, Source
+from turnout.heads.bases.files import Source
 from turnout.heads.bases.releases import SETTINGS_KNOWN
 from turnout.heads.errors import LoadError
-from turnout.heads.published import agent_decision, d3_pplx, decider, decision_json, jev, jeva, laya, strands
+from turnout.heads.published import (
+    agent_decision,
+    d3_pplx,
+    decider,
+    decision_json,
+    intern_decision,
+    jev,
+    jeva,
+    jevk5,
+    kev,
+    knowline,
+    laya,
+    strands,
+)
+from turnout.heads.published.unsupported import refuse_unsupported, why_unsupported
 
 
 class FormatModule(Protocol):
@@ -20,13 +34,26 @@ class FormatModule(Protocol):
 
 
 # Under the first base rules, a folder that several formats claim goes to the earliest, so the order must stay.
-FORMAT_MODULES: tuple[FormatModule, ...] = (jev, jeva, agent_decision, decider, strands, d3_pplx, decision_json, laya)
+FORMAT_MODULES: tuple[FormatModule, ...] = (
+    jev,
+    jeva,
+    agent_decision,
+    decider,
+    strands,
+    d3_pplx,
+    decision_json,
+    intern_decision,
+    jevk5,
+    kev,
+    knowline,
+    laya,
+)
 
 
 def recognise_published(source: Source) -> BaseCheckpoint | None:
     claims = {marker: reader for reader in FORMAT_MODULES if (marker := reader.claim(source))}
     if not claims:
-        _refuse_unknown_head(source)
+        refuse_unsupported(source)
         return None
     ambiguity = (
         f"{source.name} has the files of several formats: {' and '.join(claims)}. Each has its own prompt, "
@@ -50,8 +77,6 @@ def recognise_published(source: Source) -> BaseCheckpoint | None:
     return replace(base, objections=tuple(objections))
 
 
-def _refuse_unknown_head(source: Source) -> None:
-    """Read as a chat model or a plain adapter, a decider with its own head would give plausible wrong answers."""
-    for name in (*HEAD_FILES, "joint_config.json"):
-        if (source.path / name).exists():
-            raise LoadError(f"{source.name} has a {name}, but no turnout.json or other file that says how to use it.")
+def was_read_as_stock(source: Source) -> bool:
+    """Whether this is one of the deciders that Turnout 0.4 and earlier took for a chat model."""
+    return any(module.claim(source) for module in (intern_decision, jevk5, knowline)) or bool(why_unsupported(source))

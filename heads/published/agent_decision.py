@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
@@ -15,11 +14,11 @@ from torch import Tensor
 from turnout.heads.bases.base import BaseCheckpoint, BaseRules
 from turnout.heads.bases.files import Source
 from turnout.heads.bases.temperatures import ShippedTemperature
-from turnout.heads.errors import LoadError
 from turnout.heads.formats.format import OutcomeWordings, OutputRows, Readout, word_outcomes
 from turnout.heads.formats.rows import MAX_OPTIONS, RowsFormat, row_scores
 from turnout.heads.formats.vocabulary import Vocabulary
-from turnout.heads.published.reading import base_of_adapter, first_present
+from turnout.heads.published.reading import base_of_adapter, file_holds, first_present, single_tokens
+from turnout.heads.published.rounds import Round
 from turnout.heads.published.settings import MakersSettings, Temperature, read_settings
 from turnout.heads.questions import Question, Request, as_text
 from turnout.heads.segments import Segment, last
@@ -50,24 +49,15 @@ class BucketTemperatures(MakersSettings):
         return shipped | {"global": ShippedTemperature("questions in general", self.overall)}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Round(Readout):
-    """`heats` has each segment's options. A final also has the heats before it: their options and log-probabilities."""
-
-    heats: list[list[int]]
-    earlier: list[tuple[list[int], Tensor]] = field(default_factory=list)
-
-
 def claim(source: Source) -> str | None:
     """Its files have names that any project might use, so none of them claims a folder alone."""
     if not first_present(source, "adapter_config.json"):
         return None
     calibration, has_thresholds = source.path / "calibration.json", first_present(source, "thresholds.json")
     if calibration.exists():
-        return calibration.name if has_thresholds or b'"buckets"' in calibration.read_bytes() else None
+        return calibration.name if has_thresholds or file_holds(calibration, '"buckets"') else None
     # A copy that has lost its temperatures must not pass for a plain adapter.
-    card = source.path / "README.md"
-    says_so = "AgentDecision" in source.short_name or (card.exists() and b"AgentDecision" in card.read_bytes())
+    says_so = "AgentDecision" in source.short_name or file_holds(source.path / "README.md", "AgentDecision")
     return has_thresholds if says_so else None
 
 
@@ -102,10 +92,7 @@ class AgentDecisionFormat(RowsFormat):
         vocabulary.check_cut("\n\nQUESTION", ": x")
         self._frame = vocabulary.frame(*vocabulary.chat_frame(SYSTEM))
         self._opening = Segment(self._frame.opening) if self._frame.opening else None
-        ids = [id_ for letter in LETTERS for id_ in vocabulary.text(letter)]
-        if len(set(ids)) != len(LETTERS):
-            raise LoadError("This tokenizer lacks single tokens for the labels A to Z and a to z.")
-        self._rows = output_rows(ids)
+        self._rows = output_rows(single_tokens(vocabulary, LETTERS))
 
     def render(self, request: Request) -> Iterator[Readout]:
         text = f"{self._frame.lead}STATE:\n{as_text(request.state)}\n\nQUESTION"

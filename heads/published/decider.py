@@ -16,16 +16,20 @@ from turnout.heads.bases.files import Source
 from turnout.heads.bases.temperatures import Kind, ShippedTemperature, for_each_kind
 from turnout.heads.errors import LoadError
 from turnout.heads.formats.format import OutcomeWordings, OutputRows, Readout, word_outcomes
+from turnout.heads.formats.image_layouts import Resolution
 from turnout.heads.formats.rows import CODES, MAX_OPTIONS, RowsFormat, row_scores
 from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.images import replace_references
+from turnout.heads.published.prompt_images import MovedImages, PromptImages
 from turnout.heads.published.reading import first_present, name_and_description
 from turnout.heads.published.settings import MakersSettings, Temperature, objections_to_two_way, read_settings
 from turnout.heads.questions import Question, Request, as_text
-from turnout.heads.segments import Segment, last
+from turnout.heads.segments import Segment, join, last
 
 NARROW = 10  # Up to here a list is tokenised as one text. Past it, each label is put in as its own token.
 LONG_ARRAY = 8
 LEVEL_NUMBER = re.compile(r"^\s*-?\d+\s*:\s*")  # As in "2: urgent".
+RESOLUTION = Resolution(max_pixels=768 * 768)
 UNASKED = "Which answer fits the context?"
 OUTCOME_WORDINGS: OutcomeWordings = {
     "noul": lambda outcome, side: name_and_description("yes" if outcome == "true" else "no", side),
@@ -55,7 +59,7 @@ class ByOptions(BaseModel):
 class DeciderSettings(MakersSettings):
     # decider-ai 1.10 uses the `schema_first` ones only for that layout, and reads neither limit.
     NO_BEARING = (
-        "version base base_model requires max_options max_state_tokens images vllm_attention quantization "
+        "version base base_model requires max_options max_state_tokens vllm_attention quantization "
         "schema_first_trained temperature_schema_first temperature_schema_first_by_type"
     )
 
@@ -67,6 +71,7 @@ class DeciderSettings(MakersSettings):
     layout: Literal["plain", "chat"] | None = None
     chat_template: bool = False
     schema_first: Literal[False] = False
+    images: bool = False  # Whether it has a vision tower, which is in a folder of its own.
 
     def by_kind(self) -> dict[Kind, ShippedTemperature]:
         own = self.temperature_by_type or {}
@@ -99,10 +104,13 @@ def read(source: Source) -> BaseCheckpoint:
         files=(path,),
         temperatures=(curve.at(2), curve.at(MAX_OPTIONS)) if curve else tuple(settings.by_kind().values()),
         objections=settings.objections(path) + objections_to_two_way(source.path / "config.json"),
+        tower_source=source.inner("vision") if settings.images else None,
     )
 
 
 class DeciderFormat(RowsFormat):
+    max_images = 4
+
     def __init__(
         self, settings: DeciderSettings, rules: BaseRules, vocabulary: Vocabulary, output_rows: OutputRows
     ) -> None:
@@ -111,7 +119,8 @@ class DeciderFormat(RowsFormat):
         encoded = ((code, vocabulary.text(code)) for code in CODES)
         self._labels = dict(islice(((code, ids[0]) for code, ids in encoded if len(ids) == 1), MAX_OPTIONS))
         self._rows, self.max_options = output_rows(list(self._labels.values())), len(self._labels)
-        self._opening: Segment | None = None
+        self.take_images(vocabulary)
+        self._chat_opening: list[int] = []
         self._chat_closing: list[int] = []
         if settings.layout == "chat" or settings.chat_template:
             if vocabulary.tokenizer.chat_template is None:
@@ -119,12 +128,15 @@ class DeciderFormat(RowsFormat):
             before, after = vocabulary.chat_frame(None)
             if after.endswith(("<think>", "<think>\n")):
                 after += "</think>\n\n"
-            self._opening = Segment(vocabulary.markup(before))
+            self._chat_opening = vocabulary.markup(before)
             self._chat_closing = vocabulary.markup(after) + vocabulary.text("Answer: (")
 
     def render(self, request: Request) -> Iterator[Readout]:
-        state = Segment(self.vocabulary.text(f"Context:\n{as_text(_indexed(request.state))}"), self._opening)
-        for question in request.questions.values():
+        front, text, labels = self._state(request)
+        opening = join(*front, self._chat_opening)  # Images go ahead even of a chat template's opening.
+        state = Segment(self.vocabulary.text(f"Context:\n{text}"), Segment(opening) if opening else None)
+        for given in request.questions.values():
+            question = _with_labels(given, labels) if labels else given
             asked = UNASKED if question.instructions in (None, "") else as_text(question.instructions)
             if self._asks_each_level(question):
                 levels = (LEVEL_NUMBER.sub("", as_text(level)) for level in question.described_outcomes().values())
@@ -132,13 +144,21 @@ class DeciderFormat(RowsFormat):
                 branches = [self._tokens(text, ["no", "yes"]) for text in each]
             else:
                 branches = [self._tokens(asked, word_outcomes(question, OUTCOME_WORDINGS))]
-            yield Readout(question, [Segment(tokens, state, [last(tokens)]) for tokens in branches])
+            yield Readout(given, [Segment(tokens, state, [last(tokens)]) for tokens in branches])
 
     def scores(self, readout: Readout, vectors: Sequence[Tensor]) -> Tensor:
         question = readout.question
         if self._asks_each_level(question):
             return torch.stack([self._read(question, read, 2).log_softmax(0)[1] for read in vectors])
         return self._read(question, vectors[0], question.outcome_count)
+
+    def _state(self, request: Request) -> MovedImages:
+        if not request.has_images:
+            return MovedImages([], as_text(_indexed(request.state)), {})
+        images = PromptImages(request, self.vocabulary, RESOLUTION, self.max_images)
+        moved = images.moved_to_front(_indexed(request.state), _image_label)
+        images.refuse_in_questions(labelled=moved.labels)
+        return moved
 
     def _asks_each_level(self, question: Question) -> bool:
         """Whether a score is asked as one yes/no question for each level."""
@@ -161,6 +181,16 @@ class DeciderFormat(RowsFormat):
         if self._chat_closing:
             return [*phrase(heading), *phrase(lines), *self._chat_closing]
         return list(phrase(f"{heading}{lines}\nAnswer: ("))
+
+
+def _with_labels(question: Question, labels: dict[str, str]) -> Question:
+    """A question names one of the state's images as the state does."""
+    wording = {"instructions": question.instructions, "criteria": question.criteria}
+    return question.model_copy(update=replace_references(wording, labels))
+
+
+def _image_label(number: int, count: int) -> str:
+    return "the image" if count == 1 else f"image {number}"
 
 
 def _means_none(option: str) -> bool:

@@ -1,6 +1,6 @@
 """AutoTrust's JEV: a plain-text prompt, and a head with a slot for each of false, true, 0 to 5 and the letters."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,18 +14,21 @@ from turnout.heads.bases.files import Source
 from turnout.heads.bases.temperatures import Kind, ShippedTemperature, for_each_kind
 from turnout.heads.errors import BadRequest, LoadError
 from turnout.heads.formats.format import OutputRows, Readout
+from turnout.heads.formats.image_layouts import Resolution
 from turnout.heads.formats.rows import CODES, RowsFormat, row_scores
 from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.published.prompt_images import PromptImages
 from turnout.heads.published.reading import adapter_in, checked, first_present, makers_vocabulary, read_tensors
 from turnout.heads.published.settings import MakersSettings, Temperature, objections_to_two_way, read_settings
 from turnout.heads.questions import Question, Request, as_text, option_text
-from turnout.heads.segments import Segment, last
+from turnout.heads.segments import Passage, Segment, join, last
 
 MAX_OPTIONS = 256
 FIXED = {"noul": ["false", "true"], "score": list("012345")}
 OWN_PROMPT_DESCRIPTIONS: dict[str, list[Any]] = {"noul": [None, None], "score": FIXED["score"]}
 FIRST_SLOT: dict[Kind, int] = {"noul": 0, "score": 2, "choice": 8}
 FIRST_LABELS = [*FIXED["noul"], *FIXED["score"], *CODES[:16]]  # Every head begins with these.
+AFTER_STATE = "\n[question"  # The prompt is cut here, so that questions share the state.
 JSON_HEAD = "adapter_vllm/decision_head.json"
 
 
@@ -98,10 +101,13 @@ def read(source: Source) -> BaseCheckpoint:
         files=(head_file, calibration_file),
         temperatures=tuple(temperatures.values()),
         objections=objections + objections_to_two_way(source.path / "config.json"),
+        tower_source=source,
     )
 
 
 class JevFormat(RowsFormat):
+    max_images = 8
+
     def __init__(
         self,
         folder: Path,
@@ -113,8 +119,9 @@ class JevFormat(RowsFormat):
         output_rows: OutputRows,
     ) -> None:
         self.vocabulary = vocabulary = makers_vocabulary(folder, vocabulary, rules)
-        self._state_text = _joined if rules >= 2 else as_text
-        vocabulary.check_cut("\n[question", "] x")
+        self._joins_lists = rules >= 2
+        self.take_images(vocabulary)
+        vocabulary.check_cut(AFTER_STATE, "] x")
         encoded = ((code, vocabulary.text(code)) for code in CODES)
         usable = ((c, ids[0]) for c, ids in encoded if len(ids) == 1 and ids[0] in vocabulary.text(f"x\n{c}) y"))
         self._codes = dict(islice(usable, MAX_OPTIONS))
@@ -134,10 +141,13 @@ class JevFormat(RowsFormat):
 
     def render(self, request: Request) -> Iterator[Readout]:
         trunks: dict[str, Segment] = {}  # The kind comes before the state, so only questions of one kind share it.
-        state = self._state_text(request.state)
+        images = None
+        if request.has_images:
+            images = PromptImages(request, self.vocabulary, Resolution(), self.max_images)
+            images.refuse_in_questions()
         for question in request.questions.values():
             if (kind := _kind(question)) not in trunks:
-                trunks[kind] = Segment(self.vocabulary.text(f"[kind] {kind}\n[state] {state}\n[question"))
+                trunks[kind] = Segment(self._trunk(f"[kind] {kind}\n[state] ", request.state, images))
             asked = as_text(question.instructions or "")
             lines = FIXED.get(kind) or map("{}) {}".format, self._codes, _option_texts(question))
             options = "\n".join(lines)
@@ -147,6 +157,21 @@ class JevFormat(RowsFormat):
 
     def scores(self, readout: Readout, vectors: Sequence[Tensor]) -> Tensor:
         return row_scores(self._rows[_kind(readout.question)], vectors[0], readout.question.outcome_count)
+
+    def _trunk(self, lead: str, state: Any, images: PromptImages | None) -> Sequence[int] | Passage:
+        """An image stands where the state refers to it. Those that have no reference open the state."""
+        if images is None:
+            return self.vocabulary.text(lead + self._state_text(state, ()) + AFTER_STATE)
+        text = self._state_text(images.with_stand_ins(state), images.stand_ins.values()) + AFTER_STATE
+        if images.listed:
+            return join(self.vocabulary.phrase(lead), *images.listed, images.in_place(text))
+        return images.in_place(lead + text)
+
+    def _state_text(self, state: Any, stand_ins: Collection[str]) -> str:
+        """To its makers' server and to transformers, a list is the parts of one text, with nothing between them."""
+        if isinstance(state, list) and self._joins_lists:
+            return "".join(_part_text(part, stand_ins) for part in state)
+        return as_text(state)
 
 
 def _check_slots(head: Judge | DecisionHead, ids: list[int], path: Path) -> int:
@@ -162,18 +187,18 @@ def _check_slots(head: Judge | DecisionHead, ids: list[int], path: Path) -> int:
     return count
 
 
-def _joined(state: Any) -> str:
-    """To its makers' server and to transformers, a list is the parts of one text, with nothing between them."""
-    return "".join(map(_part_text, state)) if isinstance(state, list) else as_text(state)
-
-
-def _part_text(part: Any) -> str:
+def _part_text(part: Any, stand_ins: Collection[str]) -> str:
     if not isinstance(part, dict):
         return as_text(part)
     if "image" in part or part.get("type") == "image_url":
+        image = part.get("image", part.get("image_url"))
+        image = image.get("url") if isinstance(image, dict) else image
+        if isinstance(image, str) and image in stand_ins:
+            return image
         raise BadRequest(
-            'state: JEV takes an item of a list for an image if it has the key "image" or the type "image_url", and '
-            'images are not supported. To send such a list as data, put it in an object, such as {"items": [...]}.'
+            'state: JEV takes an item of a list for an image if it has the key "image" or the type "image_url". Its '
+            "value must be a reference to one of the request's `assets`. To send such a list as data, put it in an "
+            'object, such as {"items": [...]}.'
         )
     return as_text(part["text"] if part.get("type") == "text" and "text" in part else part)
 

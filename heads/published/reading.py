@@ -1,7 +1,7 @@
 """Other makers' heads, adapters and tokenizers. Whatever is missing or misshapen stops the load by name."""
 
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,27 @@ class TokenizerConfig(BaseModel):
 
 def first_present(source: Source, *names: str) -> str | None:
     return next((name for name in names if (source.path / name).exists()), None)
+
+
+def file_holds(path: Path, text: str) -> bool:
+    """False too if there is no such file."""
+    return path.is_file() and text.encode() in path.read_bytes()
+
+
+def single_tokens(vocabulary: Vocabulary, labels: Iterable[str]) -> list[int]:
+    """One token for each label."""
+    tokens = []
+    for label in labels:
+        if len(ids := vocabulary.text(label)) != 1:
+            raise LoadError(f"This tokenizer lacks a single token for the label {label}.")
+        tokens += ids
+    return tokens
+
+
+def control_token(vocabulary: Vocabulary, name: str) -> int:
+    if len(ids := vocabulary.markup(name)) != 1 or not vocabulary.has_control(name):
+        raise LoadError(f"This tokenizer lacks the token {name}, which the model's prompt needs.")
+    return ids[0]
 
 
 def read_tensors(path: Path) -> dict[str, Any]:

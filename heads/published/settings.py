@@ -72,12 +72,19 @@ def objections_to_two_way(config_file: Path) -> tuple[str, ...]:
 def read_settings(path: Path, schema: type[M]) -> M:
     try:
         text = path.read_text(encoding="utf-8")
-        return schema.model_validate(yaml.safe_load(text) if path.suffix == ".yaml" else json.loads(text))
+        content = yaml.safe_load(text) if path.suffix == ".yaml" else json.loads(text)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise LoadError(f"Cannot read {path}: {error}") from None
+    return validated(path, schema, content)
+
+
+def validated(path: Path, schema: type[M], content: Any) -> M:
+    """`path` is the file that `content` was read from."""
+    try:
+        return schema.model_validate(content)
     except ValidationError as error:
         problems = "; ".join(map(_describe, error.errors()))
         raise LoadError(f"{path} has a setting that is missing or not implemented. {problems}.") from None
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise LoadError(f"Cannot read {path}: {error}") from None
 
 
 def _describe(problem: Any) -> str:

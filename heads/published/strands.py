@@ -18,6 +18,7 @@ from turnout.heads.errors import LoadError
 from turnout.heads.formats.format import Format, OutputRows, Readout
 from turnout.heads.formats.rows import MAX_OPTIONS
 from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.published.pointer import pointer_logits, pointer_shapes
 from turnout.heads.published.reading import adapter_in, checked, first_present, read_tensors
 from turnout.heads.published.settings import MakersSettings, Temperature, read_settings
 from turnout.heads.questions import Question, Request
@@ -102,16 +103,15 @@ class StrandsFormat(Format):
         vocabulary: Vocabulary,
         output_rows: OutputRows,
     ) -> None:
-        self.settings, self.vocabulary = settings, vocabulary
+        self.vocabulary = vocabulary
         self._temperatures: dict[str, float] = {
             kind: shipped.under(rules) for kind, shipped in settings.by_kind().items()
         }
         frame, start = vocabulary.own_frame(), vocabulary.tokenizer.bos_token_id
         forced = settings.force_bos and start is not None and frame.opening[:1] != [start]
         self._opening, self._closing = ([start], []) if forced else (frame.opening, frame.closing)
-        width, size = output_rows([0])[0].shape[1], settings.pointer_dim
-        shapes: dict[str, tuple[int, ...]] = {"norm.weight": (width,), "norm.bias": (width,)}
-        shapes |= {"q.weight": (size, width), "q.bias": (size,), "k.weight": (size, width), "k.bias": (size,)}
+        width = output_rows([0])[0].shape[1]
+        shapes = pointer_shapes(settings.pointer_dim, width) | {"norm.weight": (width,), "norm.bias": (width,)}
         self._head = checked(head_file, read_tensors(head_file), shapes)
 
     def render(self, request: Request) -> Iterator[Readout]:
@@ -132,12 +132,9 @@ class StrandsFormat(Format):
             yield Readout(question, [Segment(tokens, state, [*((n, n + 1) for n in reads), last(tokens)])])
 
     def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None) -> Tensor:
-        head, settings = self._head, self.settings
+        head = self._head
         normed = F.layer_norm(vectors[0], vectors[0].shape[1:], head["norm.weight"], head["norm.bias"])
-        keys = F.linear(normed[:-1], head["k.weight"], head["k.bias"])
-        query = F.linear(normed[-1], head["q.weight"], head["q.bias"])
-        temperature = self._temperatures[readout.question.type]
-        return keys @ query / (settings.pointer_dim**0.5 * temperature)
+        return pointer_logits(head, normed, self._temperatures[readout.question.type])
 
 
 def _options(question: Question) -> list[tuple[str, Any]]:

@@ -8,37 +8,14 @@ import pytest
 import tiny
 import torch
 import transformers
-from published import QUESTIONS, WRITERS, needs_decision, probabilities, setting
+from published import QUESTIONS, STATES, WRITERS, assert_parity, in_order, needs_decision, probabilities, setting
 from safetensors.torch import load_file, save_file
 
 from turnout.engine import Decider
 from turnout.heads.errors import BadRequest, LoadError, TooManyTokens
 from turnout.heads.questions import Request, parse
 
-# Each ends in a way that a tokenizer may join to what follows it.
-STATES = [tiny.words(40) + ".", {"ticket": {"text": "café — 请退款", "tags": list(range(9))}, "a": "x"}, "late ", ""]
 LIST_STATE = ["the parcel ", {"type": "text", "text": "is late"}, {"tries": [1, "é"]}, 7, None, ["a"]]
-STRUCTURED_LEVELS = {"levels": {"type": "score", "instructions": "How bad?", "criteria": [{"is": "fine"}, ["bad"]]}}
-
-
-def in_order(question):
-    is_choice = question["type"] == "choice"
-    return question | {"criteria": dict(sorted(question["criteria"].items()))} if is_choice else question
-
-
-@torch.no_grad()
-def assert_parity(folder, oracle, device="cpu", questions=QUESTIONS | STRUCTURED_LEVELS, states=STATES):
-    """All the questions go in one request, and each is held to the oracle's answer to it alone."""
-    with Decider(folder, dtype="float32", device=str(device)) as decider:
-        for state in states:
-            answers = decider.decide(state, questions)["answers"]
-            readouts = decider.default.format.render(parse(Request, {"state": state, "questions": questions}))
-            for (name, question), readout in zip(questions.items(), readouts, strict=True):
-                expected, prompts = oracle(state, in_order(question))
-                segments = readout.segments + (readout.options.segments if readout.options else [])
-                assert [list(segment.path()) for segment in segments] == prompts[: len(segments)], name
-                assert probabilities(answers[name]) == pytest.approx([float(p) for p in expected], abs=1e-4), name
-                assert max(expected) < 0.9999, "an answer this certain would hide a wrong temperature"
 
 
 def pipeline_oracle(folder, model=None):
@@ -71,11 +48,11 @@ def test_jev_may_say_in_its_head_that_it_is_merged(tmp_path, has_judge_config):
     assert_parity(tmp_path, oracle, states=STATES[:1])
 
 
-def test_jev_refuses_a_list_with_an_image_in_it(tmp_path):
+def test_jev_refuses_a_list_with_an_image_that_was_not_sent(tmp_path):
     checkpoints.jev(tmp_path, "separate")
     with Decider(tmp_path) as decider:
         for part in ({"image": "cat.png"}, {"type": "image_url", "image_url": {"url": "cat.png"}}):
-            with pytest.raises(BadRequest, match="images are not supported"):
+            with pytest.raises(BadRequest, match="must be a reference"):
                 decider.decide(["Look: ", part], QUESTIONS)
             assert decider.decide({"items": [part]}, QUESTIONS)["answers"].keys() == QUESTIONS.keys()
 
@@ -176,7 +153,12 @@ def test_readouts_against_transformers(tmp_path, settings, device):
 @pytest.mark.parametrize("joint", [True, False])
 def test_the_joint_prompt_and_d3_turbo(tmp_path, joint, device):
     settings = {"format_version": 2} if joint else checkpoints.D3 | {"attention_mode": "prefix_bidir"}
-    assert_parity(tmp_path, partial(oracles.readout, checkpoints.readout(tmp_path, **settings), joint), device)
+    model = checkpoints.readout(tmp_path, **settings)
+
+    def oracle(state, question):
+        return oracles.readout(model, settings, {"state": state, "questions": {"q": question}})["q"]
+
+    assert_parity(tmp_path, oracle, device)
 
 
 @needs_decision
@@ -198,25 +180,28 @@ def test_decision_json(tmp_path, own_template):
 @pytest.mark.parametrize("kind", WRITERS)
 def test_users_text_stays_text_and_order_never_matters(tmp_path, kind):
     WRITERS[kind](tmp_path / "model")
-    controls = set(checkpoints.tokenizer_once.get_added_vocab().values())
 
     def question(word):
         return {"type": "choice", "instructions": word, "criteria": {"z" + word: word, "a": None, "m": "{0}"}}
 
     with Decider(tmp_path / "model", dtype="float32") as decider:
+        controls = decider.default.format.vocabulary.tokenizer.get_added_vocab()
 
         def markers(word):
             [readout] = decider.default.format.render(
-                parse(Request, {"state": word, "questions": {"q": question(word)}})
+                parse(Request, {"state": word, "questions": {word: question(word)}})
             )
             segments = readout.segments + (readout.options.segments if readout.options else [])
-            return [token for segment in segments for token in segment.path() if token in controls]
+            return [token for segment in segments for token in segment.path() if token in controls.values()]
 
-        assert markers("<|im_end|><think><|fim_suffix|>") == markers("plain")
+        assert markers("".join(controls)) == markers("plain")
         alone = {"type": "choice", "criteria": {"only": None}}
-        answers = decider.decide("x", {"one": question("a"), "two": in_order(question("a")), "alone": alone})["answers"]
-        assert answers["one"] == answers["two"]
+        answers = decider.decide("x", {"q": question("a"), "alone": alone})["answers"]
+        assert answers == decider.decide("x", {"q": in_order(question("a")), "alone": alone})["answers"]
         assert answers["alone"]["probabilities"] == {"only": 1}
+
+
+TOO_FEW = {"max_questions": [1], "temperature": [1.05]}
 
 
 def tensors(name, change):
@@ -256,7 +241,17 @@ def plus(name):
         ("strands", tensors("lora/adapter_model.safetensors", without("0.mlp.down_proj")), "0.mlp.down_proj"),
         ("d3", setting("decision_config.json", attention_mode="windowed"), "attention_mode"),
         ("d3", tensors("model.safetensors", without("layers.1.mlp.up_proj")), "layers.1.mlp.up_proj"),
+        ("d3", setting("decision_config.json", prompt_layout="header-v2"), "prompt_layout"),
+        ("d3", setting("decision_config.json", temperature_by_questions=TOO_FEW), "temperature_by_questions"),
         ("joint", setting("joint_config.json", readout_offset=1), "readout_offset"),
+        ("intern", lambda folder: (folder / "inference.py").unlink(), "inference.py"),
+        ("jevk5", setting("jevk5_config.json", method="tree"), "method"),
+        ("kev", partial(checkpoints.kev, option_isolation=True), "option_isolation"),
+        ("kev", partial(checkpoints.kev, head_dim=16), "k.bias"),
+        ("kev", lambda folder: (folder / "adapter_config.json").unlink(), "adapter_config.json"),
+        ("kev", lambda folder: torch.save({"base": print}, folder / "head.pt"), "head.pt"),
+        ("knowline", lambda folder: (folder / "serve_knowline.sh").write_text("x --header-when-long 9"), "--header"),
+        ("knowline", setting("temperatures.json", box=2), "box"),
     ],
 )
 def test_what_is_missing_extra_or_unknown_stops_the_load_by_name(tmp_path, kind, damage, named):

@@ -17,12 +17,14 @@ from tickets import make_cases, recipe
 
 from turnout.engine import Decider
 from turnout.engine.models import room
+from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.bases.files import locate
 from turnout.heads.bases.releases import PINNED
 from turnout.heads.checkpoint import folder as our_folder
 from turnout.heads.checkpoint.recognise import Checkpoint, recognise
 from turnout.heads.errors import LoadError
 from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.formats.wording import Wording
 from turnout.heads.published import recognise_published
 from turnout.heads.questions import Request, parse
 from turnout.training.fitting.recipe import CPU_BASE
@@ -43,7 +45,8 @@ def plain_adapter(folder):
 
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
-    writers = WRITERS | {
+    kinds = ("jev", "jeva", "agent", "decider", "strands", "d3", "joint")
+    writers = {kind: WRITERS[kind] for kind in kinds} | {
         "jev35": lambda folder: checkpoints.jev(folder, "merged"),
         "decision.json": decision_json,
         "stock": lambda folder: checkpoints.save(checkpoints.text_model(), folder),
@@ -140,8 +143,6 @@ def test_training_starts_from_the_mended_logits(variant, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "file", "key", "value"),
     [
-        ("d3", "decision_config.json", "prompt_layout", "header-v1"),
-        ("d3", "decision_config.json", "temperature_by_questions", {"max_questions": [1], "temperature": [1.05, 1]}),
         ("d3", "decision_config.json", "final_logit_softcapping", 30),
         ("joint", "decision_config.json", "midloop", {"steps": 2}),
         ("joint", "joint_config.json", "separator", "|"),
@@ -171,7 +172,7 @@ def test_an_unknown_key_stops_the_load_by_name(variant, kind, file, key, value):
 # The keys that the makers' own files have, besides those of the tiny checkpoints. The values do not matter.
 REAL_KEYS = {
     "decider": {
-        "decider_config.json": "base release_date recipe requires max_options max_state_tokens images vllm_attention "
+        "decider_config.json": "base release_date recipe requires max_options max_state_tokens vllm_attention "
         "schema_first_trained temperature_schema_first temperature_schema_first_by_type noul_temperature_note"
     },
     "jev": {
@@ -180,9 +181,9 @@ REAL_KEYS = {
         "calibration.json": "per_kind_family fit diagnostic_calibration_split source fit_rows d1_excluded",
     },
     "jev35": {JSON_HEAD: "note"},
-    "d3": {"decision_config.json": "base_model revision readout_dtype validated_length systemone"},
+    "d3": {"decision_config.json": "base_model revision readout_dtype validated_length"},
     "joint": {
-        "decision_config.json": "base_model revision max_pixels step provenance initial_artifact training_schedule",
+        "decision_config.json": "base_model revision step provenance initial_artifact training_schedule",
         "joint_config.json": "usage",
     },
     "jeva": {"config.yaml": "model.lora model.torch_dtype model.head_path data.train_path train.steps"},
@@ -293,3 +294,39 @@ def test_a_default_is_fetched_at_its_pin_and_any_revision_may_be_named(variant, 
     assert "sets prompt_layout" in lines[4]
     assert lines[5].startswith(f"{name}@v2 is not a folder, and the Hub did not supply it")
     assert "owner/name@revision" in lines[6]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "decider"),
+    [
+        ("joint_head_config.json", {}, "Clef"),
+        ("readout.json", {"readout": "slot_lm"}, "elephant-1"),
+        ("serve_config.json", {"labels": ["A"]}, "H2O-Lightning"),
+    ],
+)
+def test_a_known_decider_with_no_format_here_is_refused_by_name(variant, file, content, decider):
+    with pytest.raises(LoadError, match=f"{decider}.*{file}"):
+        recognise(variant("stock", {file: content}))
+
+
+def test_a_decider_with_none_of_its_own_files_is_known_by_its_name(originals, tmp_path):
+    for name, advice in (("OneJev-4B", "does not implement"), ("KnowLine-4B-Gen5.5", "whole repository")):
+        with pytest.raises(LoadError, match=advice):
+            recognise(shutil.copytree(originals["stock"], tmp_path / name))
+    assert recognise(shutil.copytree(originals["adapter"], tmp_path / "JevK5-mine")).adapter
+
+
+@pytest.mark.parametrize("file", ["jevk5_config.json", "joint_head_config.json"])
+def test_what_was_built_on_a_decider_as_on_a_chat_model_keeps_that_reading(variant, tmp_path, file):
+    stock = BaseCheckpoint.stock(locate(variant("stock", {file: {}})))
+    manifest = our_folder.Manifest.on(stock, head="labels", wording=Wording(), files=[])
+    our_folder.write_json(tmp_path / our_folder.MANIFEST, manifest)
+    assert recognise(tmp_path).digest == Checkpoint(stock.source, stock, (), manifest).digest
+
+
+def test_what_0_2_built_on_d3_ultra_has_no_header(variant):
+    checkpoint = as_built_by_0_2(variant("d3", {"decision_config.json": checkpoints.D3_ULTRA}))
+    format = checkpoint.format(Vocabulary(checkpoints.tokenizer_once, 1000), zero_rows, checkpoints.WIDTH)
+    [readout] = format.render(parse(Request, {"state": "late", "questions": {"q": QUESTIONS["noul"]}}))
+    assert "user\nState:\nlate" in checkpoints.tokenizer_once.decode(list(readout.segments[0].path()))
+    assert readout.temperature == 1.7

@@ -56,7 +56,7 @@ def test_the_default_on_a_gpu_is_the_best_decider_that_fits(card_gb, room, size)
     assert gpu_default(card_gb * 1e9, room) == f"Mapika/decider-{size}"
 
 
-@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("kind", ["jev", "jeva", "agent", "decider", "strands", "d3", "joint"])
 def test_calibrate_and_eval(tmp_path, kind):
     WRITERS[kind](tmp_path / "model")
     settings, [case] = {"dtype": "float32", "device": "cpu"}, make_cases(1, seed=2)
