@@ -6,6 +6,7 @@ threshold that was fitted on one list says nothing about a part of that list.
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from typing import cast
 
 from pydantic import Field
 
@@ -13,6 +14,7 @@ from turnout.heads.calibration.keys import Keys, digest, list_key, listed_texts,
 from turnout.heads.questions import Choice, Question, Schema
 
 REMEMBERED_LISTS, MAX_REMEMBERED_CHARACTERS = 128, 1 << 16
+PLAIN_DESCRIPTIONS = frozenset({str, type(None)})
 
 
 class OptionList:
@@ -26,11 +28,11 @@ class OptionList:
     def of(cls, question: Question) -> "OptionList":
         """Most callers send the same list every time, so the digests of recent lists are remembered."""
         if isinstance(question, Choice):
-            names = tuple(question.criteria)
-            descriptions = tuple(each for each in question.criteria.values() if each is None or isinstance(each, str))
+            names, descriptions = tuple(question.criteria), tuple(question.criteria.values())
+            is_plain_text = PLAIN_DESCRIPTIONS.issuperset(map(type, descriptions))
             characters = sum(map(len, names)) + sum(map(len, filter(None, descriptions)))
-            if len(descriptions) == len(names) and characters <= MAX_REMEMBERED_CHARACTERS:
-                return _remembered_list(names, descriptions)
+            if is_plain_text and characters <= MAX_REMEMBERED_CHARACTERS:
+                return _remembered_list(names, cast("tuple[str | None, ...]", descriptions))
         return cls(listed_texts(question))
 
     def __len__(self) -> int:

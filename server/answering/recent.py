@@ -3,9 +3,10 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
+from typing import Self
 from uuid import uuid4
 from weakref import WeakKeyDictionary
 
@@ -19,13 +20,20 @@ from turnout.heads.answers import Decision
 from turnout.heads.questions import Request
 
 DEFAULT_BYTES = 32 << 20
-ENTRY_OVERHEAD_BYTES = 512  # The key, the objects around the JSON, and the cache's own links.
+ENTRY_OVERHEAD_BYTES = 640  # The key, the objects around the JSON, and the cache's own links.
 
 
 @dataclass(frozen=True, slots=True)
 class _Remembered:
-    answers_json: bytes  # As JSON, its size is known, and no reader can change it for the next.
-    input_tokens: int
+    answers_json: bytes  # As JSON, their size is known, and no reader can change them for the next.
+    without_answers: Decision
+
+    @classmethod
+    def of(cls, decision: Decision) -> Self:
+        return cls(to_json(decision.answers), replace(decision, answers={}))
+
+    def decision(self) -> Decision:
+        return replace(self.without_answers, answers=from_json(self.answers_json))
 
     def size_bytes(self) -> int:
         return len(self.answers_json) + ENTRY_OVERHEAD_BYTES
@@ -62,7 +70,7 @@ class RecentDecisions:
                 self._on_repeat(len(request.questions))
         if remembered:
             known: Future[Decision] = Future()
-            known.set_result(Decision(served.name, from_json(remembered.answers_json), remembered.input_tokens))
+            known.set_result(remembered.decision())
             return known
         pending = self._decider.submit(request, model)
         pending.add_done_callback(partial(self._remember, key))
@@ -85,8 +93,7 @@ class RecentDecisions:
     def _remember(self, key: bytes, done: Future[Decision]) -> None:
         if done.cancelled() or done.exception():
             return
-        decision = done.result()
-        remembered = _Remembered(to_json(decision.answers), decision.input_tokens)
+        remembered = _Remembered.of(done.result())
         with self._lock:
             if remembered.size_bytes() <= self._decisions.maxsize:
                 self._decisions[key] = remembered

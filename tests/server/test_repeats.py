@@ -74,7 +74,7 @@ def test_a_repeat_is_refused_as_a_new_request_is_and_a_reload_forgets_it(dense, 
 
 
 def test_the_oldest_decisions_make_room_and_one_that_is_too_large_is_not_kept(decider, monkeypatch):
-    monkeypatch.setattr(recent, "DEFAULT_BYTES", 3000)  # Room for three.
+    monkeypatch.setattr(recent, "DEFAULT_BYTES", 3400)  # Room for three.
     repeats = []
     memory = RecentDecisions(decider, repeats.append)
 
