@@ -1,6 +1,5 @@
 """Text to token ids, keeping a prompt's markup apart from users' text."""
 
-import json
 import re
 from array import array
 from collections.abc import Callable, Sequence
@@ -9,6 +8,7 @@ from datetime import datetime
 from functools import lru_cache
 
 from jinja2 import TemplateError
+from pydantic_core import from_json, to_json
 from tokenizers import Encoding, Tokenizer
 from transformers import PreTrainedTokenizerBase
 
@@ -60,14 +60,14 @@ class Vocabulary:
         self.max_tokens = max_tokens
         self.tokenizer = tokenizer
         # A tokenizer file may switch on truncation or padding, and neither may touch a request.
-        spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
-        self._markup = Tokenizer.from_str(json.dumps(spec))
+        spec = from_json(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        self._markup = Tokenizer.from_buffer(to_json(spec))
         # `split_special_tokens` is not enough: markers such as <think> are added but not "special".
         blanks = [added for added in spec["added_tokens"] if added["content"].isspace() and not added["special"]]
         self._controls = {added["id"] for added in spec["added_tokens"]} - {added["id"] for added in blanks}
         # Blanks outside the model's own table would be renumbered once the other added tokens are gone.
         blanks = [added for added in blanks if self._markup.model.token_to_id(added["content"]) is not None]
-        self._text = Tokenizer.from_str(json.dumps(spec | {"added_tokens": blanks}))
+        self._text = Tokenizer.from_buffer(to_json(spec | {"added_tokens": blanks}))
         self._remembered = lru_cache(PHRASES)(lambda text: array("I", self.text(text)))
         self.images = images
         for marker in images.control_tokens if isinstance(images, ImageLayout) else ():
