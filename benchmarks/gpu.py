@@ -20,13 +20,31 @@ from typing import Any
 import numpy as np
 import torch
 from peft import get_peft_model
-from shapes import CONFIGS, LONG, SHORT, SHORT_SINGLE, SINGLE, THREE_LONG, Workload, build, request
+from PIL import Image
+from shapes import (
+    CONFIGS,
+    IMAGE_TOKEN,
+    LONG,
+    QWEN_LAYOUT,
+    SHORT,
+    SHORT_SINGLE,
+    SINGLE,
+    THREE_LONG,
+    TOWER_OF_4B,
+    Workload,
+    build,
+    build_with_tower,
+    image_segment,
+    request,
+)
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import Qwen2VLImageProcessorPil
 
 from turnout.engine.batching.plan import whole_pass
 from turnout.engine.interface import Variant
 from turnout.engine.models import weights
+from turnout.engine.models.towers import QwenTower, Tower
 from turnout.engine.settings import Settings
 from turnout.engine.tree import fp8
 from turnout.engine.tree.backbone import Backbone
@@ -60,6 +78,8 @@ REHEARSAL_SIZES = {
     "shared_expert_intermediate_size": 8,
     "num_experts": 16,
 }
+REHEARSAL_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+ON_AN_IMAGE = Workload(30, 5, 40)
 
 
 class Card:
@@ -124,6 +144,7 @@ class Bench:
         self.repeats = 2 if rehearsal else 30
         self.load_s = 0.2 if rehearsal else 8.0
         self.longest_tokens = 2000 if rehearsal else 32_000
+        self.image_size = (256, 256) if rehearsal else (1280, 720)
         self.rng = random.Random(0)
         self.results_file = None if rehearsal else RESULTS
         self.results: dict[str, Any] = {"device": card.name(), "torch": torch.__version__, "weights": "random"}
@@ -193,8 +214,10 @@ class Bench:
         with without_kernel(model):
             return self.stock(model, segments).cpu()
 
-    def start(self, model: Any, cache_gib: float, batch_tokens: int, quantise: bool = False) -> TorchEngine:
-        backbone, settings = Backbone(model), Settings(cache_gib=cache_gib)
+    def start(
+        self, model: Any, cache_gib: float, batch_tokens: int, quantise: bool = False, tower: Tower | None = None
+    ) -> TorchEngine:
+        backbone, settings = Backbone(model, tower=tower), Settings(cache_gib=cache_gib)
         if quantise:
             fp8.quantise(backbone)
         engine = assemble(backbone, [Variant()], self.longest_tokens + 768, batch_tokens, settings)
@@ -277,6 +300,46 @@ class Bench:
                 fp8_long_5q_ms=self.request_ms(partial(ask, engine), LONG, self.repeats),
             )
 
+    def new_image(self) -> Image.Image:
+        width, height = self.image_size
+        return Image.frombytes("RGB", self.image_size, self.rng.randbytes(3 * width * height))
+
+    def stock_on_image(self, whole: Any, pixels: Image.Image, segments: list[Segment]) -> Tensor:
+        """Stock transformers and its processor: one row for each question, each with the image."""
+        layout = QWEN_LAYOUT
+        bounds = {"shortest_edge": layout.min_pixels, "longest_edge": layout.max_pixels}
+        processor = Qwen2VLImageProcessorPil(
+            size=bounds, patch_size=layout.patch_side, image_mean=list(layout.mean), image_std=list(layout.std)
+        )
+        once = processor([pixels], return_tensors="pt").to(self.device)
+        inputs = {name: values.repeat(len(segments), 1) for name, values in once.items()}
+        rows = torch.tensor([list(segment.path()) for segment in segments], device=self.device)
+        output = whole(rows, mm_token_type_ids=(rows == IMAGE_TOKEN).long(), use_cache=False, **inputs)
+        return output.last_hidden_state[:, -1].float()
+
+    def images(self) -> None:
+        """The times start from decoded pixels, so they include resizing."""
+        model, pixels = self.model("4B"), self.new_image()
+        whole = build_with_tower(model, REHEARSAL_TOWER if self.rehearsal else TOWER_OF_4B)
+        image = image_segment(pixels)
+        segments = request(self.rng, ON_AN_IMAGE, image)
+        with torch.inference_mode():
+            with without_kernel(model):
+                plain = self.stock_on_image(whole, pixels, segments).cpu()
+            with self.stock_kernels(model):
+                self.note(image_5q_stock_ms=self.median_ms(partial(self.stock_on_image, whole, pixels, segments), 3))
+        tower = QwenTower(whole.visual, QWEN_LAYOUT)
+        with closing(self.start(model, cache_gib=4, batch_tokens=2560, tower=tower)) as engine:
+            for part in (slice(0, 1), slice(None)):  # The second finds the image in the cache.
+                check_close(ask(engine, segments[part]), plain[part], torch.bfloat16, "stock transformers'")
+            on_cached = [request(self.rng, SHORT_SINGLE, image) for _ in range(1 + self.repeats)]
+            on_new = [request(self.rng, ON_AN_IMAGE, image_segment(self.new_image())) for _ in on_cached]
+            self.note(
+                image_parity="passed",
+                cached_image_1q_ms=self.median_ms(lambda: ask(engine, on_cached.pop()), self.repeats),
+                image_5q_ms=self.median_ms(lambda: ask(engine, on_new.pop()), self.repeats),
+            )
+
     def training(self) -> None:
         """Forward and backward over four cases of five questions. Both sides recompute their activations."""
         ours, stock = CausalModel(self.model("4B")), self.model("4B")
@@ -315,7 +378,8 @@ class Bench:
         started = time.monotonic()
         self.headline()
         # What no longer fits in 8 minutes is named, and left out.
-        for measure, latest_start_s in ((self.experts, 330), (self.quantised, 380), (self.training, 400)):
+        later = (self.experts, 330), (self.images, 360), (self.quantised, 380), (self.training, 400)
+        for measure, latest_start_s in later:
             if time.monotonic() - started < latest_start_s:
                 measure()
             else:

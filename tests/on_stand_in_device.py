@@ -8,6 +8,7 @@ import pytest
 import stand_in_device
 import tiny
 import tiny_encoders
+import tiny_vision
 import torch
 from stand_in_device import DEVICE, NAME, DeviceTensor
 
@@ -15,7 +16,7 @@ from turnout.engine import Decider
 from turnout.engine.batching.passes import Pass
 from turnout.engine.encoder.setup import start_encoder
 from turnout.engine.interface import Variant
-from turnout.engine.models import weights
+from turnout.engine.models import towers, weights
 from turnout.engine.settings import Settings
 from turnout.engine.tree import tiles
 from turnout.engine.tree.backbone import Backbone
@@ -26,7 +27,7 @@ from turnout.engine.tree.runner import PortableRunner
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.bases.files import locate
 from turnout.heads.cases import Case
-from turnout.heads.questions import parse
+from turnout.heads.questions import Request, parse
 from turnout.training.fitting import recipe
 from turnout.training.train import train
 
@@ -84,6 +85,25 @@ def serve(kind):
 @pytest.mark.parametrize("kind", ["part_sliding", "hybrid_moe"])
 def test_the_portable_path_serves_cached_and_uncached(kind):
     serve(kind)
+
+
+@pytest.mark.parametrize("kind", ["qwen", "smolvlm"])
+def test_images_are_answered_as_on_the_cpu(vision_folder_of, kind, monkeypatch):
+    load = towers.load_stock_modules
+    monkeypatch.setattr(
+        towers,
+        "load_stock_modules",
+        lambda files, device, dtype: {
+            name: module.to(device) for name, module in load(files, torch.device("cpu"), dtype).items()
+        },
+    )
+    request = parse(Request, {"state": "the order", "questions": QUESTIONS, "images": [tiny_vision.picture(0)]})
+    answers = []
+    for device in ("auto", "cpu"):
+        with Decider(vision_folder_of(kind), device=device, dtype="float32", max_tokens=1000) as decider:
+            assert isinstance(decider.engine.backbone.images.tower.scale, DeviceTensor) == (device == "auto")
+            answers.append(decider.submit(request).result(60).answers["team"]["probabilities"])
+    assert answers[0] == pytest.approx(answers[1], abs=1e-3)
 
 
 def test_a_pass_that_is_left_on_the_host_is_caught(monkeypatch):

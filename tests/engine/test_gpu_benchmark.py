@@ -42,7 +42,8 @@ def test_it_writes_every_figure(card, monkeypatch, tmp_path):
     results = json.loads(bench.results_file.read_text())
     assert all(results[key] > 0 for key in (*TARGETS, "train_step_peft_ms", "fp8_long_5q_ms", "weights_and_cache_gb"))
     assert (results["device"], results["longest_state_peak_gb"]) == ("NVIDIA H100", 20)
-    assert results["4B_parity"] == results["35B-A3B_parity"] == "passed"
+    assert results["4B_parity"] == results["35B-A3B_parity"] == results["image_parity"] == "passed"
+    assert all(results[key] > 0 for key in ("image_5q_ms", "image_5q_stock_ms", "cached_image_1q_ms"))
 
 
 def test_it_stops_before_any_timing_of_ours_if_graphs_are_off(card):

@@ -5,24 +5,27 @@ import os
 import random
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 import tiny
+import tiny_vision
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from turnout.engine.batching.plan import whole_pass
 from turnout.engine.interface import Variant
 from turnout.engine.models.adapters import attach_adapters
+from turnout.engine.models.towers import load_tower
+from turnout.engine.models.weights import load_base
 from turnout.engine.tree import fp8
 from turnout.engine.tree.backbone import Backbone
 from turnout.engine.tree.budget import Budget
 from turnout.engine.tree.cuda import layout, setup
 from turnout.engine.tree.engine import TorchEngine
 from turnout.engine.tree.pools import Pools
-from turnout.heads.segments import Segment
+from turnout.heads.segments import Segment, join
 
 ON_GPU = torch.cuda.is_available()
 # The interpreter has no bfloat16.
@@ -96,6 +99,21 @@ def test_graphs_and_single_kernels_match_the_plain_path_cached_and_uncached(kind
     finally:
         engine.close()
     assert engine.statistics().cached_tokens > 0
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("kind", ["qwen", "smolvlm"])
+def test_an_image_runs_on_the_kernels_and_text_after_it_on_a_graph(vision_folder_of, kind):
+    album, device, replays = tiny_vision.Album(vision_folder_of(kind)), torch.device(DEVICE), []
+    backbone = Backbone(load_base(album.base, device, DTYPE), tower=load_tower(album.base, device, DTYPE))
+    runner = fast_runner(backbone, 8, 5)
+    runner.capture([Variant()], SHAPES[:1], lambda step: lambda: replays.append(step()))
+    image = Segment(join([5, 6, 7], album.passage(tiny_vision.picture(0, *{"qwen": (256, 160)}.get(kind, (70, 30))))))
+    with closing(TorchEngine(runner, Budget(0, 0, 8, 5 * backbone.recurrent), 2000, 100)) as engine:
+        for tokens, graphs_so_far in (([8, 9, 10], 0), ([11, 12], 1)):
+            question = read_at_end(tokens, image)
+            assert_near(engine.submit(Variant(), [question], torch.cat).result(600), album.plain_vectors(question))
+            assert len(replays) == graphs_so_far
 
 
 @pytest.mark.triton
