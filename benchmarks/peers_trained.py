@@ -15,15 +15,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 from sentence_transformers import SentenceTransformer
 from sklearn.linear_model import LogisticRegression
+from tokenizers import Tokenizer
 
 from turnout.heads.cases import Case
+from turnout.heads.onnx_graph import import_runtime
 from turnout.heads.questions import Floats, Question, as_text, option_text
 from turnout.training.cases.truth import read_labelled, truths
 from turnout.training.judging.predictions import Answers, predict
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MINILM_ON_ONNX = "Xenova/all-MiniLM-L6-v2"
 INVERSE_REGULARISATION = 100  # scikit-learn's default of 1 is far too strong for unit vectors.
 # Pairs of each kind for each example. Its paper has 20, which takes four times as long, and its default is all pairs.
 SETFIT_ITERATIONS = 5
@@ -73,13 +77,36 @@ def sentence_transformers_peer(cases: Sequence[Case], model: str = MINILM) -> Pe
     def embed(texts: list[str]) -> Floats:
         return np.asarray(encoder.encode(texts, normalize_embeddings=True, show_progress_bar=False))
 
+    return _regression_peer("sentence-transformers and a logistic regression", embed, cases)
+
+
+def onnx_peer(cases: Sequence[Case], model: str = MINILM_ON_ONNX, threads: int = 0) -> Peer:
+    """The same on ONNX Runtime, from an export with int8 weights. 0 threads leaves their number to the runtime."""
+    serialised = Path(hf_hub_download(model, "onnx/model_quantized.onnx")).read_bytes()
+    runtime = import_runtime()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = runtime.InferenceSession(serialised, options)
+    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    tokenizer.no_padding()
+
+    def embed_one(text: str) -> Floats:
+        ids = np.array([tokenizer.encode(text).ids])
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        mean = session.run(None, inputs)[0][0].mean(0)
+        return np.asarray(mean / np.linalg.norm(mean))
+
+    name = "ONNX Runtime in int8 and a logistic regression"
+    return _regression_peer(name, lambda texts: np.array([embed_one(text) for text in texts]), cases)
+
+
+def _regression_peer(name: str, embed: Callable[[list[str]], Floats], cases: Sequence[Case]) -> Peer:
     def fit(examples: Examples) -> Classifier:
         regression = LogisticRegression(C=INVERSE_REGULARISATION, max_iter=1000)
         regression.fit(embed(examples.texts), examples.outcomes)
         return Classifier(list(regression.classes_), lambda texts: regression.predict_proba(embed(texts)))
 
-    classifiers = {name: fit(examples) for name, examples in examples_by_question(cases).items()}
-    return Peer("sentence-transformers and a logistic regression", classifiers)
+    return Peer(name, {question: fit(examples) for question, examples in examples_by_question(cases).items()})
 
 
 def setfit_peer(cases: Sequence[Case], model: str = MINILM) -> Peer:
@@ -129,19 +156,23 @@ def _option_texts(question: Question) -> dict[str, str]:
 
 
 def main() -> None:
-    peers = {"script": sentence_transformers_peer, "setfit": setfit_peer}
+    peers: dict[str, Callable[..., Peer]] = {
+        "script": sentence_transformers_peer,
+        "onnx": onnx_peer,
+        "setfit": setfit_peer,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peer", choices=peers)
     parser.add_argument("--train", type=Path, required=True, help="a file of cases")
     parser.add_argument("--test", type=Path, required=True, help="a file of cases")
     parser.add_argument("--labels", type=int, help="train on only this many cases for each label")
-    parser.add_argument("--model", default=MINILM)
+    parser.add_argument("--model", help="the default is all-MiniLM-L6-v2")
     args = parser.parse_args()
     cases = read_labelled([args.train])
     if args.labels:
         cases = few_for_each_label(cases, args.labels)
     started = time.perf_counter()
-    peer = peers[args.peer](cases, args.model)
+    peer = peers[args.peer](cases, args.model) if args.model else peers[args.peer](cases)
     print(f"Fitted to {len(cases):,} cases in {time.perf_counter() - started:,.0f} s")
     predictions, _ = predict(peer, read_labelled([args.test]))
     right = sum(prediction.top == prediction.truth.label for prediction in predictions)

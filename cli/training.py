@@ -59,6 +59,9 @@ def train(
     overwrite: Overwrite = False,
     device: Device = "auto",
     dtype: Dtype = "auto",
+    quantize: Annotated[
+        str, Option(help="auto has a CPU serve the decider in int8, if its held-out answers stay alike. none does not.")
+    ] = "auto",
 ) -> None:
     """Train, calibrate and test a decider. After an interruption, run it again and it goes on."""
     from turnout.training.calibrating.asked_limits import AskedLimits
@@ -87,6 +90,7 @@ def train(
         seed=seed,
         device=device,
         dtype=dtype,
+        quantize=quantize,
     )
     if result := trainer.train(labelled, output, recipe, held_out, overwrite, cases or ()):
         print("", *as_lines([result]), *summary(result["thresholds"], result), "", sep="\n")

@@ -55,11 +55,16 @@ class Graph:
         return helper.make_model(graph, opset_imports=operator_sets, ir_version=IR_VERSION).SerializeToString()
 
 
-def start_session(serialised: bytes, threads: int) -> Any:
-    # Otherwise the runtime reports its use to its makers over the network, from the moment that it is imported.
+def import_runtime() -> Any:
+    """By default, the runtime reports its use to its makers over the network, from the moment that it is imported."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
+    return onnxruntime
+
+
+def start_session(serialised: bytes, threads: int) -> Any:
+    onnxruntime = import_runtime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = ERRORS_ONLY
     options.intra_op_num_threads = threads

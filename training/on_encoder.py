@@ -1,15 +1,18 @@
 """Training a `match` head: choosing an encoder, fitting the head on every case, and perhaps tuning the encoder."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from shutil import copyfile
 
 import numpy as np
+import torch
 from peft import PeftModel
 
 from turnout.engine.models.room import check_fits
+from turnout.heads.answers import Outcome
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
@@ -22,10 +25,11 @@ from turnout.training.fitting.stages import TrainingRun, tune_encoder
 from turnout.training.matching.baseline import NGramBaseline
 from turnout.training.matching.bases import encoders_to_try
 from turnout.training.matching.encoding import Encoder, load_encoder
+from turnout.training.matching.in_int8 import outcomes_in_int8
 from turnout.training.matching.question_fit import QuestionFit, WordsFit, fit_question, fit_words, is_gain
 from turnout.training.matching.rows import deal_folds, rows_by_key, rows_of
 from turnout.training.matching.tuning_format import TuningFormat
-from turnout.training.run import Fitted, Run, free_memory, whole_model, write_adapter
+from turnout.training.run import CrossFitted, Fitted, Run, free_memory, whole_model, write_adapter
 
 log = logging.getLogger(__name__)
 
@@ -92,12 +96,7 @@ def train_on_encoder(run: Run) -> Fitted:
         raise TurnoutError("Every case has a weight of 0, so there is nothing to learn from.")
     trial = _fit_encoder(words, cases, made, run)
     write_head([fit.head for fit in trial.fits.values()], run.work.staged / folder.HEAD)
-    cross_fitted = {
-        (id(row.case), row.name): fit.outcomes[number]
-        for fit in trial.fits.values()
-        for number, row in enumerate(fit.words.lessons.rows)
-        if number in fit.outcomes
-    }
+    cross_fitted = _by_case(trial, lambda fit: fit.outcomes)
     judged_ids = {case_id for case_id, _ in cross_fitted}
     judged = [case for case in cases if id(case) in judged_ids]
     files = [folder.HEAD, *ADAPTER_FILES] if trial.tuned_on else [folder.HEAD]
@@ -108,9 +107,37 @@ def train_on_encoder(run: Run) -> Fitted:
         calibration=judged + [case for case in shorter if id(case) in judged_ids],
         test=judged if run.test is None else run.test,
         cross_fitted=cross_fitted,
+        cross_fit_in_int8=partial(_cross_fit_in_int8, trial, run),
         baseline=NGramBaseline(words),
         tuned_on=trial.tuned_on,
     )
+
+
+def _by_case(trial: _Trial, outcomes_of: Callable[[QuestionFit], Mapping[int, Outcome]]) -> CrossFitted:
+    """`outcomes_of` gives a question's by the numbers of its rows."""
+    cross_fitted = {}
+    for fit in trial.fits.values():
+        for number, outcome in outcomes_of(fit).items():
+            row = fit.words.lessons.rows[number]
+            cross_fitted[id(row.case), row.name] = outcome
+    return cross_fitted
+
+
+def _cross_fit_in_int8(trial: _Trial, run: Run) -> Callable[[Sequence[Case]], CrossFitted]:
+    adapter = run.work.staged if trial.tuned_on else None
+    encoder = load_encoder(trial.base, run.device, torch.float32, adapter, int8=True)
+
+    def cross_fit(cases: Sequence[Case]) -> CrossFitted:
+        wanted = set(map(id, cases))
+
+        def outcomes_of(fit: QuestionFit) -> dict[int, Outcome]:
+            rows = fit.words.lessons.rows
+            numbers = [number for number in fit.outcomes if id(rows[number].case) in wanted]
+            return outcomes_in_int8(fit, encoder, numbers)
+
+        return _by_case(trial, outcomes_of)
+
+    return cross_fit
 
 
 def _fit_encoder(words: Mapping[str, WordsFit], cases: Sequence[Case], made: Sequence[Case], run: Run) -> _Trial:

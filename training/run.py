@@ -1,7 +1,7 @@
 """What `turnout train` gives to the trainer of each kind of base, and what it gets back."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,6 +21,8 @@ from turnout.training.fitting.recipe import Recipe
 from turnout.training.going_on import Earlier
 from turnout.training.judging.metrics import Baseline
 from turnout.training.output.workspace import Workspace
+
+CrossFitted = dict[tuple[int, str], Outcome]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +68,9 @@ class Fitted:
     test: Sequence[Case]
     # By a case's `id()` and a question's name: the answer of a head that lacked its fold. Without these, the
     # calibration and test cases were held out, and the saved decider is asked.
-    cross_fitted: dict[tuple[int, str], Outcome] = field(default_factory=dict)
+    cross_fitted: CrossFitted = field(default_factory=dict)
+    # It loads the base in int8, and returns a function that gives some cases' `cross_fitted` with those numbers.
+    cross_fit_in_int8: Callable[[], Callable[[Sequence[Case]], CrossFitted]] | None = None
     baseline: Baseline
     tuned_on: frozenset[str] = frozenset()
 

@@ -40,6 +40,7 @@ from turnout.training.on_encoder import train_on_encoder
 from turnout.training.on_language_model import default_language_model, train_on_language_model
 from turnout.training.output.card import write_card
 from turnout.training.output.workspace import Workspace, building, check_output
+from turnout.training.quantising import answers_in_int8
 from turnout.training.run import Fitted, Run, free_memory, whole_model
 
 log = logging.getLogger(__name__)
@@ -182,6 +183,14 @@ def _calibrate_and_test(
         free_memory()
     digest = recognise(directory).digest
     _, findings = write_calibration(digest, "none", predictions, refusals, guards, limits, directory)
+    in_int8, lines = answers_in_int8(fitted, run, titles, predictions)
+    if in_int8:
+        predictions = in_int8
+        (directory / folder.CALIBRATION).rename(directory / folder.UNQUANTISED_CALIBRATION)
+        _, findings = write_calibration(digest, "int8", predictions, refusals, guards, limits, directory)
+        manifest = folder.read_json(directory / folder.MANIFEST, folder.Manifest)
+        folder.write_json(directory / folder.MANIFEST, manifest.model_copy(update={"quantisation": "int8"}))
+    findings += [Finding("", line) for line in lines]
     with Decider(directory, **settings) as decider:
         answers = None
         if fitted.cross_fitted and run.test is None:

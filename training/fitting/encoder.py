@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import Tensor, nn
 
-from turnout.engine.encoder.backbone import EncoderBackbone
+from turnout.engine.encoder.backbone import AnyStack, EncoderBackbone
 from turnout.engine.encoder.products import FrozenProducts, through_modules
 from turnout.engine.encoder.stock import Stack, StockStack, path_of_layers
 from turnout.engine.machine.memory import tune_memory
@@ -35,7 +35,7 @@ class EncoderModel:
         self.layer_count = backbone.layer_count
         self.max_positions = window
         self._depth = self.layer_count
-        self._adapted_stack: Stack | None = None
+        self._chosen_stack: AnyStack | None = None  # The adapted layers, or those in int8.
 
     def parameter_count(self, depth: int) -> int:
         layers = self._model.get_submodule(path_of_layers(self._model))
@@ -43,6 +43,10 @@ class EncoderModel:
 
     def use_layers(self, depth: int) -> None:
         self._depth = depth
+
+    def use_int8(self) -> None:
+        """From now on, give the vectors of a server in int8. The model must be in float32 on the CPU."""
+        self._chosen_stack = self._backbone.checked_int8_stack(self._model)
 
     def vectors(self, segments: Sequence[Segment]) -> list[Tensor]:
         return [by_depth[0] for by_depth in self._backbone.vectors(self._stack, segments, [self._depth])]
@@ -61,12 +65,12 @@ class EncoderModel:
         fused = self._backbone.checked_fused_stack(self._model, through_modules, stock, self.layer_count)
         if fused:
             fused.saves_memory = self._depth * self.width * max_pass_tokens > MAX_KEPT_ACTIVATIONS
-        self._adapted_stack = fused or stock
+        self._chosen_stack = fused or stock
         return adapted
 
     @property
-    def _stack(self) -> Stack:
-        return self._adapted_stack or self._frozen_stack
+    def _stack(self) -> AnyStack:
+        return self._chosen_stack or self._frozen_stack
 
     @cached_property
     def _frozen_stack(self) -> Stack:

@@ -41,6 +41,7 @@ class Recipe:
     seed: int = 0
     device: str = "auto"
     dtype: str = "auto"
+    quantize: str = "auto"
 
     def asked_limits(self) -> AskedLimits:
         return AskedLimits(self.max_error, self.max_error_by_question, self.max_miss)
@@ -49,6 +50,11 @@ class Recipe:
         self.asked_limits()  # It checks the rates.
         if self.head not in (None, "match", "labels", "set"):
             raise TurnoutError(f"--head is {self.head!r}; it must be match, labels or set.")
+        if self.quantize not in ("auto", "none"):
+            raise TurnoutError(
+                f"--quantize is {self.quantize!r}; for training it must be auto or none. "
+                "To insist on a quantisation, give it to `turnout calibrate` afterwards."
+            )
         if self.start_from and (self.base or self.head):
             raise TurnoutError("--from keeps the earlier decider's base and head. Leave out --base and --head.")
         if self.frozen and self.head == "labels":

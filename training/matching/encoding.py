@@ -1,6 +1,6 @@
 """Running an encoder over one question's lessons, by the same steps as a server's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -36,7 +36,7 @@ TOKENS_AT_ONCE = 32_768  # The model sorts so many by length, which leaves it li
 @dataclass(frozen=True)
 class Encoded:
     vectors: Tensor  # [lessons, encoded fields, width]
-    matches: list[Vector]  # For each row, [outcomes, kinds of match].
+    matches: dict[int, Vector]  # By the number of each row, [outcomes, kinds of match].
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,15 @@ class Encoder:
         self._reader = MatchReader(texts)
         self._cache = ResultCache(CACHE_BYTES)
 
-    def encode(self, lessons: Lessons, layout: Layout) -> Encoded:
+    def encode(self, lessons: Lessons, layout: Layout, only: Collection[int] | None = None) -> Encoded:
+        """With `only`, the vectors of all but those lessons are left at zero."""
+        numbers = range(len(lessons.texts)) if only is None else only
         vectors = torch.zeros(len(lessons.texts), len(layout.encoded_fields), self.model.width)
-        matches = []
+        matches = {}
         words_of = lru_cache(REMEMBERED_TEXTS)(Words)
         title = f"Reading the cases of {lessons.rows[0].name[:40]!r}"
-        with tqdm(desc=title, total=len(lessons.texts), unit="case", delay=2) as progress:
-            for batch in self._batches(lessons, layout):
+        with tqdm(desc=title, total=len(numbers), unit="case", delay=2) as progress:
+            for batch in self._batches(lessons, layout, numbers):
                 lists = {each.options.key: each.options for each in batch if each.options}
                 segments = [segment for each in batch for windows in each.fields for segment in windows]
                 reads = self.read(segments + [segment for each in lists.values() for segment in each.segments])
@@ -76,19 +78,20 @@ class Encoder:
                     if each.options:
                         words = [words_of(text) for text in lessons.texts[each.lesson][:-1]]
                         encoding = encodings[each.options.key]
-                        matches.append(each.options.index.matches(encoding, encoded, words, layout.by_token))
+                        matches[each.lesson] = each.options.index.matches(encoding, encoded, words, layout.by_token)
                     elif each.lesson < len(lessons.rows):
-                        matches.append(np.zeros((len(lessons.columns[each.lesson]), 0), np.float32))
+                        matches[each.lesson] = np.zeros((len(lessons.columns[each.lesson]), 0), np.float32)
                 progress.update(len(batch))
         if not vectors.isfinite().all():
             raise TurnoutError("The encoder produced NaN or infinity. Run it again with --dtype float32.")
         return Encoded(vectors, matches)
 
-    def _batches(self, lessons: Lessons, layout: Layout) -> Iterator[list[_Reading]]:
+    def _batches(self, lessons: Lessons, layout: Layout, numbers: Collection[int]) -> Iterator[list[_Reading]]:
         segments_of = lru_cache(REMEMBERED_TEXTS)(self._reader.field_segments)
         batch: list[_Reading] = []
         tokens, lists = 0, set()
-        for lesson, texts in enumerate(lessons.texts):
+        for lesson in numbers:
+            texts = lessons.texts[lesson]
             row = lessons.rows[lesson] if lesson < len(lessons.rows) else None
             try:
                 self.texts.vocabulary.refuse_if_huge(as_text(row.case.state) if row else "")
@@ -122,9 +125,11 @@ class Encoder:
 
 
 def load_encoder(
-    base: BaseCheckpoint, device: torch.device, dtype: torch.dtype, adapter: Path | None = None
+    base: BaseCheckpoint, device: torch.device, dtype: torch.dtype, adapter: Path | None = None, int8: bool = False
 ) -> Encoder:
     assert base.encoder is not None
     model = load_encoder_model(base, device, dtype, adapter)
+    if int8:
+        model.use_int8()
     vocabulary = Vocabulary(weights.load_tokenizer(base), token_limit(base, model.max_positions))
     return Encoder(model, EncoderTexts(vocabulary, base.encoder))

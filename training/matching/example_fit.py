@@ -28,6 +28,7 @@ class ExampleFit:
     space: Space
     scorer: ExampleScorer
     held_out: Vector  # [rows, columns]: each row's scores from the head of its own fold.
+    votes_by_fold: Vector  # [folds + 1, examples, columns]
 
 
 def tune_examples(lessons: Lessons, vectors: Tensor, sample: Indices) -> ExampleSettings:
@@ -58,7 +59,7 @@ def fit_examples(lessons: Lessons, vectors: Tensor, settings: ExampleSettings, s
         for some in np.split(rows, range(ROWS_AT_ONCE, len(rows), ROWS_AT_ONCE)):
             held_out[some] = (near(some, used) @ torch.from_numpy(votes[fold])).numpy()
     scorer = ExampleScorer(points[used].numpy(), half_squares[used].numpy(), votes[-1].copy())
-    return ExampleFit(space, scorer, held_out)
+    return ExampleFit(space, scorer, held_out, votes)
 
 
 def _spreads(vectors: Tensor) -> Tensor:

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnout.heads.answers import Outcome
-from turnout.heads.matching.blend import Evidence
+from turnout.heads.matching.blend import Blend, Evidence
 from turnout.heads.matching.comparing import usual_weights
 from turnout.heads.matching.head import Layout, QuestionHead, Scorers
 from turnout.heads.matching.scorers import Vector
 from turnout.training.matching import ridge
 from turnout.training.matching.blend_fit import BLEND_FOLDS, Answered, fit_blends
 from turnout.training.matching.encoding import Encoder
-from turnout.training.matching.example_fit import fit_examples, tune_examples
+from turnout.training.matching.example_fit import ExampleFit, fit_examples, tune_examples
 from turnout.training.matching.lessons import PROSE_CHARACTERS, Lessons, lessons_of
 from turnout.training.matching.mention_fit import MentionFit, fit_mentions
 from turnout.training.matching.ngram_fit import NGramFit, fit_ngrams, held_out_tops
@@ -59,6 +59,8 @@ class QuestionFit:
     head: QuestionHead
     outcomes: dict[int, Outcome]  # By the number of each row that can be judged: its held-out answer.
     ngrams_only: bool
+    examples: ExampleFit
+    blends: Sequence[Blend]  # One without each of the blend's folds, and then the head's own.
 
     @cached_property
     def losses(self) -> dict[int, float]:
@@ -127,10 +129,8 @@ def fit_question(words: WordsFit, encoder: Encoder, seed: int, tuned_on: frozens
     answered = {}
     for number, row in enumerate(lessons.rows):
         if row.is_real and row.group not in tuned_on:
-            estimates = np.stack([words.ngrams.held_out[number], examples.held_out[number]]) + shares[row.fold]
-            columns = lessons.known_columns(number)
-            matches = words.with_mentions(number, encoded.matches[number])
-            evidence = Evidence.of(row.question, matches, estimates, shares[row.fold], columns)
+            scores, matches = examples.held_out[number], encoded.matches[number]
+            evidence = held_out_evidence(words, number, shares[row.fold], scores, matches)
             was_taught = bool(taught[row.fold] @ lessons.targets[number] > 0)
             answered[number] = Answered(evidence, row.shares, float(lessons.weights[number]), row.fold, was_taught)
     scorers = Scorers(shares[-1], words.ngrams.scorer, examples.space, examples.scorer)
@@ -149,13 +149,22 @@ def fit_question(words: WordsFit, encoder: Encoder, seed: int, tuned_on: frozens
             for number, row in answered.items()
         }
         head = QuestionHead(layout, blends[-1], scorers, words.mentions.scorer if words.mentions else None)
-        return QuestionFit(words, head, outcomes, ngrams_only)
+        return QuestionFit(words, head, outcomes, ngrams_only, examples, blends)
 
     fit = blended(ngrams_only=False)
     rows = lessons.rows
     gains = {n: (words.tops[n] == rows[n].truth.label) - float(right) for n, right in fit.rights.items()}
     ngrams_win = is_gain(list(gains.values()), [rows[number].group for number in gains])
     return blended(ngrams_only=True) if ngrams_win else fit
+
+
+def held_out_evidence(
+    words: WordsFit, number: int, shares: Vector, example_scores: Vector, matches: Vector
+) -> Evidence:
+    """For the row of this number. `shares` and `example_scores` are those without its fold."""
+    question, columns = words.lessons.rows[number].question, words.lessons.known_columns(number)
+    estimates = np.stack([words.ngrams.held_out[number], example_scores]) + shares
+    return Evidence.of(question, words.with_mentions(number, matches), estimates, shares, columns)
 
 
 def is_gain(gains: Sequence[float], groups: Sequence[str]) -> bool:
