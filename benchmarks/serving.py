@@ -36,13 +36,16 @@ class Timing:
         return 1000 * statistics.median(self.latencies_s)
 
 
-async def drive(url: str, make_body: Callable[[], Any], clients: int, seconds: float, timing: Timing) -> None:
-    """Each client sends one request after another, and at least one."""
-    headers = {
+def headers() -> dict[str, str]:
+    return {
         "authorization": f"Bearer {os.environ.get('TURNOUT_API_KEY', 'none')}",
         "content-type": "application/json",
     }
-    async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=900)) as session:
+
+
+async def drive(url: str, make_body: Callable[[], Any], clients: int, seconds: float, timing: Timing) -> None:
+    """Each client sends one request after another, and at least one."""
+    async with aiohttp.ClientSession(headers=headers(), timeout=aiohttp.ClientTimeout(total=900)) as session:
 
         async def client() -> None:
             while True:
@@ -97,6 +100,16 @@ def compare(servers: dict[str, tuple[str, str]], workload: str, clients: int, se
     return cells
 
 
+def parse_servers(specs: list[str]) -> dict[str, tuple[str, str]]:
+    """Each URL and model, by name."""
+    servers = {}
+    for spec in specs:
+        name, _, address = spec.partition("=")
+        url, _, model = address.partition(",")
+        servers[name] = (url.rstrip("/"), model or "jev-latest")
+    return servers
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("servers", nargs="+", metavar="NAME=URL[,MODEL]")
@@ -105,11 +118,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--only", default="", help="run the workloads whose name contains this")
     args = parser.parse_args()
-    servers = {}
-    for spec in args.servers:
-        name, _, address = spec.partition("=")
-        url, _, model = address.partition(",")
-        servers[name] = (url.rstrip("/"), model or "jev-latest")
+    servers = parse_servers(args.servers)
     print(f"| Workload | Clients | {' | '.join(servers)} |\n|{'---|' * (len(servers) + 2)}")
     for clients in args.clients:
         for workload in (name for name in WORKLOADS if args.only in name):

@@ -143,7 +143,7 @@ def step_request(
     """The `state` and `questions` that `decide_step` asks. The arguments may hold an SDK's own objects."""
     given = {"messages": list(messages), "tools": tools, "call": call, "system": system}
     step = read_step(StepBody.parse(as_json(given)))
-    requests = StepRequests(decider.served.get(model or "", decider.default))
+    requests = StepRequests(decider.find(model))
     requests.check_can_answer(step)
     return requests.request(step)
 

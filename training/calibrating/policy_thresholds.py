@@ -28,6 +28,7 @@ from turnout.training.judging.policy import (
     DEFER,
     Policy,
     PolicyCase,
+    about_cases_left_out,
     certain_answer,
     policy_cases,
     sample_of_cases,
@@ -84,14 +85,14 @@ def with_policy_thresholds(
         for name, stake in stakes.items()
     ]
     if any(level is not None for level in levels.values()):
-        gate = f"So it must return None unless x_accept is true for {', '.join(names)}."
+        gate = f"The policy must return None unless x_accept is true for {', '.join(names)}."
         findings.append(Finding("", f"{promise.in_words()} {gate}"))
     if False not in by_kind:
         findings.append(
             Finding("", "These cases have no true outcomes, so a wrong action is one unlike the upstream's.")
         )
     if left_out:
-        findings.append(Finding("", f"{left_out:,} cases lack a label that the policy needs, and are left out."))
+        findings.append(Finding("", about_cases_left_out(left_out)))
     return calibration.with_joint(JointThresholds(promise=promise, questions=thresholds)), findings
 
 

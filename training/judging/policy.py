@@ -93,6 +93,13 @@ def policy_cases(policy: Policy, predictions: Sequence[Prediction]) -> tuple[lis
     return settled, len(by_case) - len(settled)
 
 
+def about_cases_left_out(count: int) -> str:
+    return (
+        f"{count:,} cases are left out, since they lack a label that the policy needs. If they are unlike the others, "
+        "as an agent's failed calls are, none of this holds for them."
+    )
+
+
 def given_answer(p: Prediction) -> Answer:
     """As the decider gave it."""
     answer = p.outcome.answer(p.question) | ({"choice": p.top} if p.question.has_options else {})

@@ -16,6 +16,7 @@ from turnout.training.judging.policy import (
     NEEDS_A_LABEL,
     Policy,
     PolicyCase,
+    about_cases_left_out,
     given_answer,
     policy_cases,
     sample_of_cases,
@@ -126,7 +127,7 @@ def policy_verdict(figures: Mapping[str, Any]) -> Verdict:
             f"In {unsettled:,} cases the decider's answers led it to a question with no label. They count as wrong."
         )
     if figures["left_out"]:
-        paragraphs.append(f"{figures['left_out']:,} cases are left out, since they lack a label that it needs.")
+        paragraphs.append(about_cases_left_out(figures["left_out"]))
     is_sound = limit is not None and overall["acted"] and not (is_over_limit or figures["acted_on_unaccepted"])
     return Verdict("bad" if figures["promise_broken"] else "good" if is_sound else "unproven", headline, paragraphs)
 
