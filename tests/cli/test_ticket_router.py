@@ -4,34 +4,13 @@ import json
 import re
 import shlex
 import shutil
-import socket
 import subprocess
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack
 
 import httpx
 import pytest
 from running import BIN, ENV, until
-
-ROOT = Path(__file__).parents[2]
-
-
-def commands_on_free_ports():
-    text = (ROOT / "docs/ticket-router.md").read_text()
-    with socket.create_server(("127.0.0.1", 0)) as ours, socket.create_server(("127.0.0.1", 0)) as hosted:
-        ports = {"8000": ours.getsockname()[1], "8001": hosted.getsockname()[1]}
-    text = re.sub(r"\b800[01]\b", lambda found: str(ports[found[0]]), text)
-    return [line for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL) for line in block.splitlines()]
-
-
-@contextmanager
-def listening(words, folder):
-    with subprocess.Popen(words, cwd=folder, env=ENV, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert any("Listening on" in line for line in process.stdout)
-            yield
-        finally:
-            process.terminate()
+from tutorials import ROOT, commands_on_free_ports, listening
 
 
 def wait_until_the_console_says_ready(url):
@@ -45,7 +24,7 @@ def test_the_tutorial_ends_with_most_tickets_answered_locally(tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     sent = []
     with ExitStack() as hosted, ExitStack() as turnout:
-        for command in commands_on_free_ports():
+        for command in commands_on_free_ports("ticket-router.md"):
             program, *arguments = shlex.split(command)
             words = [BIN / program, *arguments]
             if "hosted" in arguments:
