@@ -9,6 +9,7 @@ import pytest
 import tiny_vision
 import torch
 from faults import paused
+from PIL import Image
 from running import until
 from safetensors.torch import load_file, save_file
 from tiny_vision import picture
@@ -251,6 +252,31 @@ def test_a_vision_chat_model_and_its_adapter_answer_as_stock_does(album_of, tmp_
             assert found[-1] == pytest.approx(float(no_and_yes.softmax(0)[1]), abs=1e-4)
         assert abs(found[0] - found[1]) > 1e-3
         assert len(encoded) == 1
+
+
+@pytest.mark.pretrained
+def test_smolvlm_answers_as_stock_transformers_does_on_its_own_prompt():
+    image = Image.new("RGB", (320, 280), "red")
+    question = {"type": "noul", "instructions": "Is the image red?"}
+    request = parse(Request, {"state": "Look.", "questions": {"q": question}, "images": [image]})
+    with Decider("HuggingFaceTB/SmolVLM-256M-Instruct", device="cpu", dtype="float32") as decider:
+        found, served = decider.submit(request).result().answers["q"]["noul"], decider.default
+        [segment] = render(served.format, request, 9999)[0][0].segments
+        [vectors] = submit(decider.engine, segment).result()
+
+    folder, tokenizer = served.checkpoint.base.weights.path, served.format.vocabulary.tokenizer
+    content = [{"type": "image"}, {"type": "text", "text": "Look.\n\nQuestion: Is the image red?"}]
+    chat = [{"role": "system", "content": served.format.wording.images.system}, {"role": "user", "content": content}]
+    markers = f"<fake_token_around_image><global-img>{64 * '<image>'}<fake_token_around_image>"
+    prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    assert tokenizer.decode(segment.path()) == prompt.replace("<image>", markers)
+
+    stock, inputs = tiny_vision.stock(folder), tiny_vision.stock_inputs(folder, [image], longest_edge=512)
+    hidden = tiny_vision.stock_hidden(stock, segment.path(), inputs)[-1]
+    torch.testing.assert_close(vectors[0], hidden, atol=1e-4, rtol=0)
+    no, yes = stock.lm_head(hidden).softmax(0)[tokenizer.encode(" No Yes")].tolist()
+    assert no + yes > 0.5  # These are the tokens that it would write.
+    assert found == pytest.approx(yes / (no + yes), abs=1e-4)
 
 
 @pytest.fixture(scope="module")
