@@ -8,10 +8,13 @@ import shlex
 import signal
 import socket
 import threading
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from turnout.engine import Decider
 from turnout.heads.errors import TurnoutError
+from turnout.heads.questions import Request
 from turnout.server.app import create_app
 from turnout.server.console.example import example_request
 from turnout.server.listening.capacity import allow_more_open_files
@@ -21,6 +24,7 @@ from turnout.server.options import ServerOptions
 log = logging.getLogger(__name__)
 
 CLOSING_S = 10  # After the drain, for the recording to be flushed and the engine to stop.
+MAX_REHEARSED_QUESTIONS = 20
 ROLE_OF_UPSTREAM = {
     "shadow": "it answers every request, and this model's answers are only compared with its own",
     "fallback": "it answers the questions that this model is not sure of",
@@ -31,6 +35,7 @@ def run(listener: socket.socket, settings: dict[str, Any], options: ServerOption
     """`settings` are `Decider`'s keywords."""
     allow_more_open_files()
     with Decider(**settings) as decider:
+        rehearse(decider)
         server = http_server(create_app(decider, options))
         # A pass of the model cannot be interrupted, and an ordinary exit would wait for one that hangs.
         # This timer prints where each thread is, and exits with 1.
@@ -48,6 +53,14 @@ def run(listener: socket.socket, settings: dict[str, Any], options: ServerOption
         print(f"\n{decider.summary()}\n{invitation(local_url(listener), options, example)}", flush=True)
         server.run([listener])
         gc.unfreeze()  # Or Triton reports what stayed frozen as leaked, in dozens of lines.
+
+
+def rehearse(decider: Decider) -> None:
+    """Ask each trained head its own questions, so that no caller waits for their options to be encoded."""
+    for name, served in decider.served.items():
+        for question in islice(served.known_questions().values(), MAX_REHEARSED_QUESTIONS):
+            with suppress(TurnoutError):  # Such as for --max-tokens. The caller who asks it hears why.
+                decider.submit(Request(state="Hi", questions={"rehearsed": question}), name).result()
 
 
 def invitation(url: str, options: ServerOptions, example: dict[str, Any]) -> str:
@@ -84,6 +97,7 @@ def _reload(decider: Decider) -> None:
             exc_info=not isinstance(error, TurnoutError),
         )
         return
+    rehearse(decider)
     gc.unfreeze()  # The old weights are among what was frozen.
     gc.collect()
     gc.freeze()

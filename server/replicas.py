@@ -30,11 +30,13 @@ from turnout.server import ray_internals
 class Replica:
     def __init__(self, settings: dict[str, Any], options: ServerOptions) -> None:
         from turnout.engine import Decider
+        from turnout.server.process import rehearse
 
         ray_internals.keep_replica_on_loopback()
         logging.basicConfig(format="%(message)s")
         logging.getLogger("turnout").setLevel(logging.INFO)
         self.decider, self.options = Decider(**settings), options
+        rehearse(self.decider)
 
     def __serve_build_asgi_app__(self) -> Any:
         from turnout.server.app import create_app

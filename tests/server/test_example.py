@@ -16,7 +16,7 @@ from turnout.server.console.example import example_request
 from turnout.server.console.readiness import REASONS
 from turnout.server.dialects.typesafe import EXAMPLE
 from turnout.server.options import ServerOptions
-from turnout.server.process import invitation
+from turnout.server.process import invitation, rehearse
 from turnout.training.fitting.recipe import Recipe
 from turnout.training.train import train
 
@@ -50,6 +50,19 @@ def reply_to_the_startup_curl(decider):
 def test_the_startup_curl_is_answered(decider, trained):
     assert list(reply_to_the_startup_curl(decider)["answers"]) == list(EXAMPLE["questions"])
     assert list(reply_to_the_startup_curl(trained)["answers"]) == ["it's late"]
+
+
+def test_after_a_rehearsal_no_caller_waits_for_the_options_to_be_encoded(trained):
+    def tokens_computed_for(state, decider):
+        before = decider.statistics().tokens
+        decider.decide(state, {"team": QUESTIONS["team"]})
+        return decider.statistics().tokens - before
+
+    folder = trained.default.checkpoint.source.path
+    with Decider(folder, device="cpu") as rehearsed, Decider(folder, device="cpu") as unrehearsed:
+        rehearse(rehearsed)
+        first, later = (tokens_computed_for(state, rehearsed) for state in ("billing", "shipping"))
+        assert first == later < tokens_computed_for("billing", unrehearsed)
 
 
 def test_an_earlier_releases_decider_is_not_offered_questions_that_it_would_refuse(stored):
