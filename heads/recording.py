@@ -3,8 +3,10 @@
 import sqlite3
 from enum import StrEnum
 from pathlib import Path
+from typing import NamedTuple
 
 from turnout.heads.errors import TurnoutError
+from turnout.heads.questions import Schema
 
 APPLICATION_ID = int.from_bytes(b"Tout")
 
@@ -15,6 +17,18 @@ class LabelSource(StrEnum):
     FEEDBACK = "feedback"  # From a caller, who is asked to send a fair sample.
     SAMPLE = "sample"  # From the console, which drew the request at random.
     PICKED = "picked"  # From the console's other views. These are not like the traffic, so no threshold may use them.
+
+
+class ImageDigests(Schema):
+    """A request's `assets` and `images`, each as its key in the `images` table."""
+
+    assets: dict[str, str]
+    images: list[str]
+
+
+class ImageFile(NamedTuple):
+    media_type: str
+    data: bytes
 
 
 # A `position` is a request's rowid. Each change to a request gives it a new place in this queue.
@@ -95,6 +109,12 @@ MIGRATIONS = {
     4: (
         # The settings with which the server built the state, if the request was an agent's step.
         "ALTER TABLE requests ADD COLUMN agent_state TEXT",
+        "CREATE TABLE images (digest TEXT PRIMARY KEY, media_type TEXT NOT NULL, data BLOB NOT NULL)",
+        "ALTER TABLE requests ADD COLUMN images TEXT",  # Its `ImageDigests`, if it has any.
+        # Two boxes count as the same answer if they overlap enough, although they are not equal.
+        "ALTER TABLE verdicts ADD COLUMN ours_near_theirs INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE verdicts ADD COLUMN ours_near_truth INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE verdicts ADD COLUMN theirs_near_truth INTEGER NOT NULL DEFAULT 0",
     ),
 }
 FORMAT_VERSION = max(MIGRATIONS)
@@ -110,6 +130,13 @@ def open_to_read(path: Path) -> sqlite3.Connection:
     database = sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)
     database.execute("BEGIN")
     return database
+
+
+def read_image(database: sqlite3.Connection, digest: str) -> ImageFile:
+    found = database.execute("SELECT media_type, data FROM images WHERE digest = ?", (digest,)).fetchone()
+    if not found:
+        raise TurnoutError(f"The recording lacks the image {digest[:64]}, which one of its requests has.")
+    return ImageFile(*found)
 
 
 def read_version(database: sqlite3.Connection, path: Path) -> int:

@@ -19,6 +19,11 @@ class Verdict:
     reason: str
     ours: str | None  # The top outcome. None if there is no answer.
     theirs: str | None
+    are_near: bool = False  # Whether the two count as the same answer. Boxes need not be equal for that.
+
+    @property
+    def agree(self) -> bool:
+        return self.are_near or self.ours == self.theirs
 
     @property
     def cleared(self) -> bool:
@@ -31,11 +36,9 @@ def verdicts_of(
     verdicts = {}
     for name, question in questions.items():
         ours, theirs = answers.get(name), opinions.get(name)
-        verdicts[name] = Verdict(
-            reason=reason_of(ours),
-            ours=question.top_in(ours) if ours else None,
-            theirs=question.top_in(theirs) if theirs else None,
-        )
+        our_top, their_top = (question.top_in(answer) if answer else None for answer in (ours, theirs))
+        are_near = their_top is not None and question.agree(our_top, their_top)
+        verdicts[name] = Verdict(reason_of(ours), our_top, their_top, are_near)
     return verdicts
 
 

@@ -41,6 +41,18 @@ def vision_folder_of(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def box_decider(tmp_path_factory):
+    """A loaded decider that answers every type of question about images."""
+    import checkpoints  # It loads peft, which few of the tests need.
+
+    folder = tmp_path_factory.mktemp("models") / "tiny-d3"
+    checkpoints.readout(folder, **checkpoints.D3_TURBO)
+    tiny_vision.save_processor(folder)
+    with Decider(folder, dtype="float32") as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
 def encoder_of(tmp_path_factory):
     """By model type, such as "mpnet": a sentence-transformers folder that pools by the mean."""
     return functools.cache(lambda kind: tiny_encoders.save(tmp_path_factory.mktemp("models") / f"tiny-{kind}", kind))

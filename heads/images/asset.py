@@ -22,9 +22,12 @@ class Asset:
     # A server decodes ahead, off its event loop. Otherwise pixels are never kept, so that many cases fit in memory.
     decoded: DecodedImage | None = field(default=None, compare=False)
 
-    def read_bytes(self) -> bytes:
+    def __post_init__(self) -> None:
         if isinstance(self.source, bytes):
             limits.check_bytes(self.place, len(self.source))
+
+    def read_bytes(self) -> bytes:
+        if isinstance(self.source, bytes):
             return self.source
         try:
             if not self.source.is_file():

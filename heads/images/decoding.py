@@ -39,12 +39,24 @@ def is_rotated(data: bytes, place: str) -> bool:
 
 
 def upright_file(data: bytes, place: str) -> bytes:
-    """The same image in a file that needs no turning. A photo stays a JPEG, since a PNG would be far larger."""
+    """The same image in a file that needs no turning."""
     image = decode(data, place)
-    if image.media_type != "image/jpeg":
-        return as_png(image.pixels)
+    return _in_like_format(image, image.pixels)
+
+
+def small_copy(image: DecodedImage, max_side: int) -> bytes:
+    is_small = max(image.pixels.size) <= max_side
+    scale = max_side / max(image.pixels.size)
+    width, height = (max(1, round(side * scale)) for side in image.pixels.size)
+    return _in_like_format(image, image.pixels if is_small else image.pixels.resize((width, height), reducing_gap=2))
+
+
+def _in_like_format(original: DecodedImage, pixels: Image.Image) -> bytes:
+    """A photo stays a JPEG, since a PNG would be far larger."""
+    if original.media_type != "image/jpeg":
+        return as_png(pixels)
     file = BytesIO()
-    image.pixels.save(file, "JPEG", quality=95)
+    pixels.save(file, "JPEG", quality=95)
     return file.getvalue()
 
 
@@ -100,7 +112,7 @@ def _as_rgb(image: Image.Image, place: str) -> Image.Image:
         # Pillow's own conversion clips at 255, which turns nearly all of such an image white.
         return image.convert("I").point(lambda value: value / 257 + 0.5).convert("RGB")
     if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
+        return image.convert("RGB")  # Even from RGB: the copy holds neither the file's decoder nor its notes.
     # Dropping the alpha channel would show whatever colour the hidden pixels have, which is usually black.
     with_alpha = image if image.mode == "RGBA" else image.convert("RGBA")
     page = Image.new("RGB", image.size, "white")

@@ -71,6 +71,8 @@ class Request(Schema):
 
     def with_numbered_references(self) -> Self:
         """With `<image 1>` and so on for the references in its questions, whose wording then stays the same."""
+        if not self.assets:
+            return self
         used = dict.fromkeys(name for question in self.questions.values() for name in self.references_of(question))
         numbered = {name: f"<image {number}>" for number, name in enumerate(used, 1)}
         if not numbered:

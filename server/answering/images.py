@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from turnout.engine.futures import fail, settle
 from turnout.heads.answers import Decision
-from turnout.heads.errors import Overloaded
+from turnout.heads.errors import Overloaded, TurnoutError
 from turnout.heads.images import Asset, DecodedImage
 from turnout.heads.images.limits import MAX_REQUEST_PIXELS, check_request_pixels
 from turnout.heads.questions import Request
@@ -42,16 +42,20 @@ class ImageDecoder:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        self._budget.close()
 
     def _decode_and_ask(
         self, request: Request, ask: Callable[[Request], Future[Decision]], decision: Future[Decision]
     ) -> None:
         self._places_in_queue.release()
+        if decision.cancelled():
+            return
         try:
             pixels = sum(asset.header().pixel_count for asset in request.all_assets)
             check_request_pixels(pixels)
             self._budget.take(pixels)
             try:
+                # The caller may have left during the wait.
                 asked = decision if decision.cancelled() else ask(self._with_decoded_images(request))
             except BaseException:
                 self._budget.give_back(pixels)
@@ -80,17 +84,26 @@ class ImageDecoder:
 class PixelBudget:
     def __init__(self, pixels: int) -> None:
         self._free = pixels
+        self._is_closed = False
         self._freed = threading.Condition()
         self._turn = threading.Lock()  # Its holder is served next, so small requests cannot starve a large one.
 
     def take(self, pixels: int) -> None:
         with self._turn, self._freed:
-            self._freed.wait_for(lambda: self._free >= pixels)
+            self._freed.wait_for(lambda: self._free >= pixels or self._is_closed)
+            if self._is_closed:
+                raise TurnoutError("The server is stopping. Retry.")
             self._free -= pixels
 
     def give_back(self, pixels: int) -> None:
         with self._freed:
             self._free += pixels
+            self._freed.notify()
+
+    def close(self) -> None:
+        """A thread that went on waiting, as for an engine that is stuck, would keep the process from ending."""
+        with self._freed:
+            self._is_closed = True
             self._freed.notify()
 
 

@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 from pydantic_core import from_json
 
-from turnout.heads.questions import Answer, Content, Question, as_text
+from turnout.heads.questions import Answer, Content, Question, Request, as_text
+from turnout.server.console.pictures import files_seen_by, pictures_seen_by, with_recorded_images
 from turnout.server.console.readiness import REASONS
 from turnout.server.errors import NotFound
-from turnout.server.recording.counting import QUESTIONS, sound_opinions
+from turnout.server.recording.counting import sound_opinions
 from turnout.server.verdicts import ACCEPTED, reason_of
 
 PAGE_SIZE = 20
@@ -21,7 +22,7 @@ ViewName = Literal["sample", "disagreed", "deferred", "after_error", "labelled",
 
 @dataclass(frozen=True)
 class View:
-    """`condition` is that of the view's own index, word for word, so that a page reads only its own rows."""
+    """`condition` starts with that of the view's own index, word for word, so that a page reads few other rows."""
 
     condition: str
     order: str = "position"
@@ -30,7 +31,7 @@ class View:
 VIEWS: dict[ViewName, View] = {
     # A picked label is asked for again when the sample reaches it. Otherwise the sample would lack the hard cases.
     "sample": View("coalesce(label_source, 'picked') = 'picked'", order="draw"),
-    "disagreed": View("ours != theirs"),
+    "disagreed": View("ours != theirs AND NOT ours_near_theirs"),
     "deferred": View("reason != 'accepted'"),
     "after_error": View("after_error"),
     "labelled": View("label_source IS NOT NULL"),
@@ -42,15 +43,20 @@ def page(database: sqlite3.Connection, decider: str, question: str, view_name: V
     """The newest first, or for the fair sample, in a random order that never changes. `next` is the next `before`."""
     view = VIEWS[view_name]
     rows = database.execute(
-        f"""SELECT {view.order}, id, name, time, ours, theirs, reason, truth, label_source,
-                   substr(json_extract(request, '$.state'), 1, {PREVIEW_CHARACTERS})
+        f"""SELECT {view.order}, requests.id, name, time, ours, theirs, reason, truth, label_source,
+                   substr(json_extract(request, '$.state'), 1, {PREVIEW_CHARACTERS}), images IS NOT NULL,
+                   (SELECT json_extract(value, '$.type') FROM json_each(request, '$.questions') WHERE key = name),
+                   ours_near_theirs
             FROM verdicts INDEXED BY verdicts_{view_name} CROSS JOIN requests ON requests.rowid = position
             WHERE topic = (SELECT id FROM topics WHERE decider = ? AND question = ?) AND {view.condition}
                   AND {view.order} < ?
             ORDER BY {view.order} DESC LIMIT {PAGE_SIZE}""",
         (decider, question, before),
     ).fetchall()
-    columns = ("id", "name", "time", "ours", "theirs", "reason", "truth", "label_source", "preview")
+    columns = (
+        *("id", "name", "time", "ours", "theirs", "reason", "truth", "label_source"),
+        *("preview", "has_images", "type", "agree"),
+    )
     return {
         "items": [dict(zip(columns, row[1:], strict=True)) for row in rows],
         "next": rows[-1][0] if len(rows) == PAGE_SIZE else None,
@@ -58,25 +64,42 @@ def page(database: sqlite3.Connection, decider: str, question: str, view_name: V
 
 
 def detail(database: sqlite3.Connection, request_id: str, name: str) -> dict[str, Any]:
-    """One question of one request, with its whole state."""
-    found = database.execute(
-        "SELECT request, model, answers, upstream_model, upstream_answers FROM requests WHERE id = ?", (request_id,)
+    """One question of one request, with its whole state and its images."""
+    request = _recorded_request(database, request_id, name)
+    model, answers, upstream_model, upstream_answers = database.execute(
+        "SELECT model, answers, upstream_model, upstream_answers FROM requests WHERE id = ?", (request_id,)
     ).fetchone()
-    request = from_json(found[0]) if found else None
-    if not request or name not in request["questions"]:
-        raise NotFound("That request and question are not in the recording.")
-    _, model, answers, upstream_model, upstream_answers = found
-    questions = QUESTIONS.validate_python(request["questions"])
+    question = request.questions[name]
     ours = from_json(answers or "{}").get(name)
-    theirs = sound_opinions(questions, from_json(upstream_answers or "{}")).get(name)
+    theirs = sound_opinions(request.questions, from_json(upstream_answers or "{}")).get(name)
     return {
-        "state": shown_text(request["state"]),
-        "question": question_form(name, questions[name]),
-        "outcomes": outcome_rows(questions[name], ours, theirs),
+        "state": shown_text(request.state),
+        "pictures": pictures_seen_by(request, question),
+        "question": question_form(name, question),
+        "outcomes": outcome_rows(question, ours, theirs),
+        "boxes": {"ours": ours, "theirs": theirs} if question.type == "box" else None,
         "model": model,
         "upstream_model": upstream_model,
         "why_not_accepted": why_not_accepted(ours),
     }
+
+
+def image_files(database: sqlite3.Connection, request_id: str, name: str) -> list[dict[str, Any]]:
+    request = _recorded_request(database, request_id, name)
+    return files_seen_by(request, request.questions[name])
+
+
+def _recorded_request(database: sqlite3.Connection, request_id: str, name: str) -> Request:
+    found = database.execute("SELECT request, images FROM requests WHERE id = ?", (request_id,)).fetchone()
+    request = Request.model_validate_json(found[0]) if found else None
+    if not request or name not in request.questions:
+        raise NotFound("That request and question are not in the recording.")
+    return with_recorded_images(database, request, found[1])
+
+
+def _listed_outcomes(question: Question) -> dict[str, Content | None]:
+    """A box has none that a person could choose from."""
+    return question.described_outcomes() if question.labels_are_outcomes else {}
 
 
 def outcome_rows(question: Question, ours: Answer | None, theirs: Answer | None = None) -> list[dict[str, Any]]:
@@ -89,7 +112,7 @@ def outcome_rows(question: Question, ours: Answer | None, theirs: Answer | None 
             "ours": our_shares.get(outcome),
             "theirs": their_shares.get(outcome),
         }
-        for outcome, description in question.described_outcomes().items()
+        for outcome, description in _listed_outcomes(question).items()
     ]
 
 
@@ -106,7 +129,7 @@ def question_form(name: str, question: Question) -> dict[str, Any]:
         "instructions": _as_json(question.instructions),
         "outcomes": [
             {"name": outcome, "description": _as_json(description)}
-            for outcome, description in question.described_outcomes().items()
+            for outcome, description in _listed_outcomes(question).items()
         ],
     }
 

@@ -37,6 +37,7 @@ def playground_start(served: Served) -> dict[str, Any]:
     questions = usual.questions if takes_the_usual else own
     return {
         "state": usual.state if takes_the_usual else "",
+        "reads_images": served.format.reads_images,
         "fields": columns if len(columns) > 1 else [],
         "questions": [question_form(*named) for named in questions.items()][:MAX_PLAYGROUND_QUESTIONS],
     }

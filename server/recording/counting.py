@@ -71,6 +71,10 @@ class VerdictRow(NamedTuple):
     chance: float  # Of going upstream.
     truth: str | None  # Also None if no option is right, but then there is a `label_source`.
     label_source: str | None
+    # Whether the two count as the same answer. Equal ones always do, and rows from before format 4 do not say so.
+    ours_near_theirs: bool
+    ours_near_truth: bool
+    theirs_near_truth: bool
 
 
 def count_backlog(database: sqlite3.Connection) -> float:
@@ -94,7 +98,7 @@ def count_batch(database: sqlite3.Connection) -> bool:
         opinions = sound_opinions(questions, from_json(row["upstream_answers"] or "{}"))
         verdicts = verdicts_of(questions, from_json(row["answers"] or "{}"), opinions)
         summaries.append(_summary(row, verdicts))
-        verdict_rows += _verdict_rows(database, row, verdicts, topics)
+        verdict_rows += _verdict_rows(database, row, questions, verdicts, topics)
 
     database.executescript(STAGING_TABLES)
     with transaction(database, "DEFERRED"):  # It writes only to temporary tables, so it does not lock the file.
@@ -176,7 +180,11 @@ def _summary(row: sqlite3.Row, verdicts: dict[str, Verdict]) -> SummaryRow:
 
 
 def _verdict_rows(
-    database: sqlite3.Connection, row: sqlite3.Row, verdicts: dict[str, Verdict], topics: Topics
+    database: sqlite3.Connection,
+    row: sqlite3.Row,
+    questions: dict[str, Question],
+    verdicts: dict[str, Verdict],
+    topics: Topics,
 ) -> Iterator[VerdictRow]:
     outcomes = {name: (label, source) for name, label, source in database.execute(OUTCOMES, (row["id"],))}
     chances, calibrated_as = from_json(row["chances"] or "{}"), from_json(row["calibrated_as"] or "{}")
@@ -199,6 +207,9 @@ def _verdict_rows(
             chance=chances.get(name, 1.0),
             truth=truth,
             label_source=label_source,
+            ours_near_theirs=verdict.are_near,
+            ours_near_truth=truth is not None and questions[name].agree(verdict.ours, truth),
+            theirs_near_truth=truth is not None and questions[name].agree(verdict.theirs, truth),
         )
 
 

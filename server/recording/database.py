@@ -13,7 +13,8 @@ from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import Request
 from turnout.server.errors import NotFound
 from turnout.server.recording.feedback import Feedback, recorded_outcomes
-from turnout.server.recording.pending import PendingWrite
+from turnout.server.recording.images import ImagesToStore, add_images
+from turnout.server.recording.pending import Columns, PendingWrite
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +23,10 @@ REQUESTS_SHARE = 0.95  # Of the size cap. The rest is kept for the outcomes of w
 
 ADD_REQUEST = """
     INSERT INTO requests (id, upstream_id, time, dialect, session, request, model, answers, upstream_model,
-                          upstream_answers, chances, masked, decider, calibrated_as, upstream_tokens, agent_state)
+                          upstream_answers, chances, masked, decider, calibrated_as, upstream_tokens, agent_state,
+                          images)
     VALUES (:id, :upstream_id, :time, :dialect, :session, :request, :model, :answers, :upstream_model,
-            :upstream_answers, :chances, 1, :decider, :calibrated_as, :upstream_tokens, :agent_state)"""
+            :upstream_answers, :chances, 1, :decider, :calibrated_as, :upstream_tokens, :agent_state, :images)"""
 ADD_LATE_ANSWERS = """
     UPDATE requests SET model = :model, answers = :answers, upstream_id = :upstream_id,
                         upstream_model = :upstream_model, upstream_answers = :upstream_answers,
@@ -53,22 +55,28 @@ class RecordingFile:
             raise TurnoutError(f"Cannot record to {path}: {error}. Choose another file for --record.") from None
 
     def write(self, writes: Sequence[PendingWrite], lost_by_reason: Mapping[str, int]) -> list[str]:
-        """In one transaction. The result for each write is "written" or "file_full"."""
+        """In one transaction. The result for each write is "written", "unreadable" or "file_full"."""
         rows = [write.masked_columns() for write in writes]  # Ahead of the transaction, which other replicas wait for.
+        images = [ImagesToStore.of(write) for write in writes]
         profiles = {write.profile.key: write.profile for write in writes if write.profile}
-        results = []
         with transaction(self._database):
-            for write, row in zip(writes, rows, strict=True):
-                if self._used_bytes() + write.size_bytes > REQUESTS_SHARE * self._max_bytes:
-                    results.append("file_full")
-                else:
-                    self._database.execute(ADD_REQUEST if write.is_new else ADD_LATE_ANSWERS, row)
-                    results.append("written")
+            results = [self._write_one(*each) for each in zip(writes, rows, images, strict=True)]
             self._database.executemany(ADD_LOST, lost_by_reason.items())
             for key in profiles.keys() - self._deciders_written:
                 self._database.execute(ADD_DECIDER, (key, profiles[key].model_dump_json()))
         self._deciders_written |= profiles.keys()
         return results
+
+    def _write_one(self, write: PendingWrite, row: Columns, images: ImagesToStore | None) -> str:
+        if images is None:
+            return "unreadable"
+        new_files = images.missing_from(self._database)
+        size_bytes = write.size_bytes + sum(len(file.data) for file in new_files.values())
+        if self._used_bytes() + size_bytes > REQUESTS_SHARE * self._max_bytes:
+            return "file_full"
+        add_images(self._database, new_files)
+        self._database.execute(ADD_REQUEST if write.is_new else ADD_LATE_ANSWERS, row | {"images": images.column})
+        return "written"
 
     def write_feedback(self, feedback: Feedback, source: recording.LabelSource) -> None:
         try:

@@ -30,6 +30,7 @@ def recorded_outcomes(request: Request, labels: Mapping[str, Label]) -> dict[str
             outcome = find_masked_name(label, question.outcomes)
         says_none_is_right = label is None and question.has_options
         if outcome is None and not says_none_is_right:
-            raise BadRequest(f"labels: {str(label)[:80]!r} is not one of the outcomes of {name[:80]!r}.")
+            what = "one of the outcomes of" if question.labels_are_outcomes else f"{question.describe_labels()}, for"
+            raise BadRequest(f"labels: {str(label)[:80]!r} is not {what} {name[:80]!r}.")
         outcomes[recorded_name] = outcome
     return outcomes

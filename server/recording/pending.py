@@ -1,13 +1,14 @@
 """One write that waits its turn for the recording, and the masking of its secrets on the way to the disk."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any, Self
 
 from pydantic_core import from_json, to_json
 
+from turnout.heads.images import Asset
 from turnout.heads.masking.requests import MaskedRequest, mask_request
 from turnout.heads.masking.text import mask_text
 from turnout.heads.questions import Request
@@ -25,6 +26,8 @@ class PendingWrite:
     is_new: bool
     unmasked: Columns
     profile: Profile | None
+    assets: Mapping[str, Asset]
+    images: Sequence[Asset]
 
     @classmethod
     def of_request(cls, exchange: Exchange, call: ApiCall, chances: Mapping[str, float]) -> Self:
@@ -49,15 +52,24 @@ class PendingWrite:
     @classmethod
     def _with_answers(cls, exchange: Exchange, call: ApiCall, columns: Columns, is_new: bool) -> Self:
         profile = exchange.decider.profile if exchange.decider else None
-        return cls(is_new, columns | _answer_columns(exchange, call), profile)
+        assets, images = call.request.assets, call.request.images
+        if not is_new and call.request.has_images:  # Masking needs the references, and the files are stored already.
+            assets, images = dict.fromkeys(assets, Asset(b"")), []
+        return cls(is_new, columns | _answer_columns(exchange, call), profile, assets, images)
 
     @property
     def size_bytes(self) -> int:
+        """Of the row alone."""
         return sum(len(value.encode()) for value in self.unmasked.values() if isinstance(value, str))
+
+    @property
+    def held_bytes(self) -> int:
+        return self.size_bytes + sum(len(asset.read_bytes()) for asset in (*self.assets.values(), *self.images))
 
     def masked_columns(self) -> Columns:
         """The columns as they may go to the disk."""
-        request = mask_request(Request.model_validate_json(self.unmasked["request"]))
+        unmasked = Request.model_validate_json(self.unmasked["request"])
+        request = mask_request(unmasked.model_copy(update={"assets": self.assets}) if self.assets else unmasked)
         columns = dict(self.unmasked)
         if request.request is not request.original:
             columns |= _masked_json_columns(request, columns)
@@ -68,7 +80,7 @@ class PendingWrite:
 
 def _answer_columns(exchange: Exchange, call: ApiCall) -> Columns:
     decider, ours, theirs = exchange.decider, exchange.decision, exchange.opinions
-    calibrated_as = decider.calibrated_names(call.request.questions) if decider else {}
+    calibrated_as = decider.calibrated_names(call.request.with_numbered_references().questions) if decider else {}
     return {
         "id": exchange.id,
         "decider": decider.profile.key if decider else None,

@@ -25,7 +25,7 @@ MAX_REPLY_WAIT_S = 1.0
 LATE_ANSWERS_LOST = "late_answers_lost"  # Only a metric: the file's own counts are of whole requests.
 # The keys are stored in the file, and are labels of a metric.
 WHY_LOST = {
-    "unreadable": "this server cannot read them, as with images",
+    "unreadable": "this server cannot read them, as with audio, or an image that is a link or is too large",
     "queue_full": "they arrive faster than the disk takes them",
     "file_full": "the file has reached the size that --record-gib allows",
     "write_failed": "writing to the file failed; check that the disk has room",
@@ -99,7 +99,7 @@ class Recorder:
             if not self._waiting:
                 self._next_flush = self._thread.submit(self._flush)
             self._waiting.append(write)
-            self._waiting_bytes += write.size_bytes
+            self._waiting_bytes += write.held_bytes
             return self._next_flush
 
     def _flush(self) -> None:

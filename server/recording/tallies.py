@@ -20,9 +20,9 @@ QUESTION_TALLIES = {
     "asked": "1",
     "blocked_alone": "blocks_alone",
     "compared": "ours IS NOT NULL AND theirs IS NOT NULL",
-    "disagreed": "coalesce(ours != theirs, 0)",
+    "disagreed": "coalesce(ours != theirs AND NOT ours_near_theirs, 0)",
     "fair_labels": "coalesce(label_source != 'picked', 0)",
-    "wrong": "coalesce(label_source != 'picked', 0) AND ours IS NOT NULL AND ours IS NOT truth",
+    "wrong": "coalesce(label_source != 'picked', 0) AND ours IS NOT NULL AND ours IS NOT truth AND NOT ours_near_truth",
     "picked_labels": "label_source IS 'picked'",
 }
 

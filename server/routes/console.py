@@ -18,6 +18,7 @@ from turnout.server.console.example import playground_start
 from turnout.server.console.operator_key import ConsoleAccess
 from turnout.server.console.overview import overview
 from turnout.server.console.page import FILES, HEADERS, PAGE
+from turnout.server.console.pictures import pictures_for_boxes
 from turnout.server.dialects import TypeSafeCall
 from turnout.server.errors import NotFound
 from turnout.server.exchange import Exchange
@@ -109,6 +110,11 @@ def add_routes(app: FastAPI, service: Service, intake: Intake) -> None:
         access.check_operator(request.headers)
         return _private(await from_recording(lambda database: browsing.detail(database, id, name)))
 
+    @router.get("/console/images")
+    async def images(request: Request, id: str, name: str) -> Response:
+        access.check_operator(request.headers)
+        return _private(await from_recording(lambda database: browsing.image_files(database, id, name)))
+
     @router.post("/console/label")
     async def label(request: Request) -> Response:
         access.check_operator(request.headers)
@@ -142,11 +148,14 @@ def add_routes(app: FastAPI, service: Service, intake: Intake) -> None:
             await intake.parse_if_large(exchange, upload)
             await service.local.decide(exchange)
         assert exchange.decision
-        questions = exchange.parse().request.questions
+        asked = exchange.parse().request
+        questions = asked.questions
+        pictures = await asyncio.wrap_future(service.console_thread.submit(pictures_for_boxes, asked))
         answers = [
             {
                 "name": name,
                 "answer": answer,
+                "pictures": pictures.get(name, []),
                 "outcomes": browsing.outcome_rows(questions[name], answer),
                 "why_not_accepted": browsing.why_not_accepted(answer),
             }

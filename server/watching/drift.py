@@ -72,7 +72,7 @@ class Windows(BaseModel):
         else:
             self.later = (self.later + mark)[-WINDOW_ANSWERS:]
         if verdict.cleared and verdict.theirs is not None:
-            self.audits = (self.audits + (AGREED if verdict.ours == verdict.theirs else DISAGREED))[-WINDOW_AUDITS:]
+            self.audits = (self.audits + (AGREED if verdict.agree else DISAGREED))[-WINDOW_AUDITS:]
 
     def drift(self, allowed_disagreement: float) -> Drift:
         has_moved_on = len(self.later) >= MIN_ANSWERS

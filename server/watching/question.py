@@ -43,7 +43,7 @@ class QuestionWatch:
         if verdict.cleared:
             allowed = self.upstream_errors.allowed_disagreement(promise)
             cause = f"{after_error}he upstream disagreed with more than {allowed:.1%} of the accepted answers."
-            self._observe(f"errors {promise.after_error}", verdict.ours != verdict.theirs, allowed, cause)
+            self._observe(f"errors {promise.after_error}", not verdict.agree, allowed, cause)
         for miss in promise.misses:
             if is_in_fair_sample and verdict.theirs == miss.outcome:
                 allowed = self.upstream_errors.allowed_misses(promise, miss)

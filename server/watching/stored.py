@@ -14,7 +14,8 @@ SAVE = """
         evidence = CASE WHEN excluded.restored_at >= restored_at THEN excluded.evidence ELSE evidence END,
         suspended_at = max(suspended_at, excluded.suspended_at), restored_at = max(restored_at, excluded.restored_at)"""
 RECENT_LABELS = f"""
-    SELECT reason, theirs, truth, chance, label_source FROM verdicts INDEXED BY verdicts_labelled
+    SELECT reason, theirs, theirs IS NOT truth AND NOT theirs_near_truth, chance, label_source
+    FROM verdicts INDEXED BY verdicts_labelled
     WHERE topic = (SELECT id FROM topics WHERE decider = ? AND question = ?) AND label_source IS NOT NULL
     ORDER BY position DESC LIMIT {RECENT_OUTCOMES}"""
 
@@ -41,8 +42,8 @@ def read_upstream_errors(database: sqlite3.Connection, decider: str, question: s
     """Picked labels are left out. They are mostly of disagreements, where the upstream is wrong far more often."""
     return UpstreamErrors.of(
         [
-            CheckedOpinion(reason in CLEARED, theirs, is_wrong=theirs != truth, weight=1 / chance)
-            for reason, theirs, truth, chance, source in database.execute(RECENT_LABELS, (decider, question))
+            CheckedOpinion(reason in CLEARED, theirs, is_wrong=bool(is_wrong), weight=1 / chance)
+            for reason, theirs, is_wrong, chance, source in database.execute(RECENT_LABELS, (decider, question))
             if theirs is not None and source != "picked"
         ]
     )

@@ -164,7 +164,7 @@ class Watch:
 
 
 def _promise_for(exchange: Exchange, decider: ProfiledDecider, name: str) -> tuple[str, Promise] | None:
-    request = exchange.parse().request
+    request = exchange.parse().request.with_numbered_references()
     said = after_error(request.state)
     covering = decider.promise_for(name, request.questions[name], said)
     if covering is None and exchange.decision and exchange.decision.answers[name].get("x_accept"):

@@ -163,6 +163,8 @@ def test_an_earlier_releases_recording_opens_whole(local, tmp_path, version):
     assert list(Import(paths=[path]).cases()) == cases
     if version > 1:  # Its release recorded it in shadow mode and then in fallback mode, and imported it.
         cases_then = (STORED / f"recording-v{version}/cases.jsonl").read_text()
+        for case in cases:  # Those releases left out the questions that had no label.
+            case["questions"] = {name: case["questions"][name] for name in case.get("labels") or case["soft_labels"]}
         assert cases == [json.loads(line) for line in cases_then.splitlines()]
 
 

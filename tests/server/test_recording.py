@@ -21,7 +21,7 @@ from turnout.engine import Decider
 from turnout.heads.errors import TurnoutError
 from turnout.heads.recording import FORMAT_VERSION
 from turnout.training.calibrate import calibrate
-from turnout.training.cases.truth import OPINION, read_labelled
+from turnout.training.cases.truth import OPINION, labelled_part, read_labelled
 from turnout.training.importing.job import Import
 from turnout.training.importing.readers.audit_rates import infer_chances
 from turnout.training.judging.evaluate import evaluate_each
@@ -64,7 +64,8 @@ def test_outcomes_and_opinions_are_imported_apart(decider, folder_of, tmp_path):
     assert [case.labels for case in cases[::2]] == [{"team": t, "sure": False} for t in ["shipping"] * 4 + [None]]
     assert all(case.opinions.keys() == {"team", "sure"} and not case.chances for case in cases[::2])
     for case in cases[1::2]:
-        assert (case.labels, case.tags, list(case.questions)) == ({}, [OPINION], ["rush"])
+        assert (case.labels, case.tags, list(case.soft_labels)) == ({}, [OPINION], ["rush"])
+        assert list(case.questions) == list(QUESTIONS)
         assert case.soft_labels["rush"] == pytest.approx(cases[1].soft_labels["rush"])
         assert case.questions["rush"].model_dump() == QUESTIONS["rush"]
     assert {case.state for case in cases} == {"password: [secret]"}
@@ -202,7 +203,7 @@ def test_each_label_has_the_chance_that_it_had_in_its_own_run(local, tmp_path):
     for run, share in runs.items():
         opinions = [case for case in cases if case["state"] == run and "soft_labels" in case]
         outcomes = [case for case in cases if case["state"] == run and "labels" in case]
-        audited = [case for case in opinions if "sure" in case["questions"]]
+        audited = [case for case in opinions if "sure" in case["soft_labels"]]
         assert sum("team" in case["questions"] for case in opinions) == 20
         assert {len(case["questions"]) for case in audited} == (set() if share == 0 else {1, 2})
         chances = {"sure": share} if share else None
@@ -222,9 +223,9 @@ def test_a_version_1_recording_imports_whole_and_is_not_changed(tmp_path):
     assert outcome.labels == {"sure": False, "rush": 1, "team": None}
     assert outcome.opinions == {"sure": True, "rush": 1, "team": "billing"}
     sound = [case for case in then if case.state != "percentages"]
-    assert [case.model_copy(update={"chances": {}, "imported_with": None}) for case in now] == sound
+    assert [labelled_part(case).model_copy(update={"chances": {}, "imported_with": None}) for case in now] == sound
     assert summary.count("Skipped malformed answers") == 1 and "estimated" in summary
-    audited = [case for case in now if case.state.startswith("fallback") and "sure" in case.questions]
+    audited = [case for case in now if case.state.startswith("fallback") and "sure" in case.soft_labels]
     assert all(case.chances == ({"sure": len(audited) / 50} if case in audited else {}) for case in now)
     assert next(Import(paths=[path], state=StateOptions(mask_secrets=False)).cases())["state"]["password"] == 12345678
 

@@ -50,6 +50,7 @@ class Import:
         self._summary = Summary()
         self._tables = TableImport(self.tables, self.group_by, self.state.mask_secrets, self._summary)
         self._recordings: list[Path] = []
+        self._recorded_images: Path | None = None  # The folder for them, once the output is known.
         self._harness_logs: list[Path] = []
         self._reviews: list[Path] = []
         self._traces = TraceImport(
@@ -79,6 +80,7 @@ class Import:
                 raise TurnoutError(f"{output} is one of the files to import. Choose another output.")
             if output.exists() and not overwrite:
                 raise TurnoutError(f"{output} exists. Choose another output, or pass --overwrite.")
+            self._recorded_images = output.with_name(f"{output.name.partition('.')[0]}.images")
             self._write_cases(output)
             self._tables.write_inferred_questions(output)
         return self._summary.lines()
@@ -185,7 +187,11 @@ class Import:
     def _cases_as_read(self) -> Iterator[dict[str, Any]]:
         for path in self._recordings:
             yield from recording.RecordingReader(
-                path=path, group_by=self.group_by, keep_opinions=self.opinions, summary=self._summary
+                path=path,
+                group_by=self.group_by,
+                keep_opinions=self.opinions,
+                summary=self._summary,
+                image_folder=self._recorded_images,
             ).cases()
         if self._harness_logs:
             yield from jev_harness.HarnessLogReader(

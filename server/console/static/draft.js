@@ -2,9 +2,19 @@
 //
 // A draft has a `state`, or else `fields` as pairs of a name and a text, and a list of `questions`. Instructions and
 // descriptions are kept as JSON text and sent as they are, since parsing would round large numbers and reorder keys.
+// Its `images` are too large for the tab's storage, so they last only until the page is loaded again.
 
-export const saveDraft = (draft) => sessionStorage.setItem("draft", JSON.stringify(draft));
-export const savedDraft = () => JSON.parse(sessionStorage.getItem("draft"));
+let savedImages = [];
+
+export function saveDraft({ images = [], ...rest }) {
+  savedImages = images;
+  sessionStorage.setItem("draft", JSON.stringify(rest));
+}
+
+export function savedDraft() {
+  const saved = JSON.parse(sessionStorage.getItem("draft"));
+  return saved && { ...saved, images: savedImages };
+}
 
 export function textOf(json) {
   const value = JSON.parse(json);
@@ -19,11 +29,17 @@ export function jsonOf(text) {
   return JSON.stringify(text);
 }
 
-// It throws if a name is missing or repeated, since JSON would lose one of the two unremarked.
-export function requestBody({ state, fields, questions }) {
+// It throws if a name is missing or repeated, since JSON would lose one of the two unremarked. `urlOf` writes an image.
+export function requestBody({ state, fields, questions, images }, urlOf = ({ url }) => url) {
   const stateJson = fields.length > 0 ? object("field", fields.map(([name, text]) => [name, JSON.stringify(text)])) : jsonOf(state);
   const asked = object("question", questions.map((question) => [question.name, questionJson(question)]));
-  return `{"model": "jev-latest", "state": ${stateJson}, "questions": ${asked}}`;
+  const listed = images.filter(({ reference }) => reference === null).map((image) => JSON.stringify(urlOf(image)));
+  const assets = images.filter(({ reference }) => reference !== null).map((image) => [image.reference, JSON.stringify(urlOf(image))]);
+  const imageFields = [
+    listed.length > 0 ? `, "images": [${listed.join(", ")}]` : "",
+    assets.length > 0 ? `, "assets": ${object("image", assets)}` : "",
+  ];
+  return `{"model": "jev-latest", "state": ${stateJson}, "questions": ${asked}${imageFields.join("")}}`;
 }
 
 function questionJson({ type, instructions, outcomes }) {

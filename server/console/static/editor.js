@@ -3,11 +3,12 @@
 import { box, button, element, fill, labelled, select } from "./dom.js";
 import { jsonOf, textOf } from "./draft.js";
 
-const TYPES = [["noul", "Yes or no"], ["choice", "Choice"], ["score", "Score"]];
+const TYPES = [["noul", "Yes or no"], ["choice", "Choice"], ["score", "Score"], ["box", "Box in an image"]];
+const FIRST_OUTCOMES = { noul: ["false", "true"], choice: ["", ""], score: ["", ""], box: [] };
 const outcome = (name) => ({ name, description: "null" });
 
 export function newQuestion(name, type = "noul") {
-  return { name, type, instructions: "null", outcomes: (type === "noul" ? ["false", "true"] : ["", ""]).map(outcome) };
+  return { name, type, instructions: "null", outcomes: FIRST_OUTCOMES[type].map(outcome) };
 }
 
 // `onEdit` is called after each change that is not typing, which the form's own input event tells of.
@@ -38,8 +39,8 @@ export function questionEditor(question, onEdit, onRemove) {
       box("row",
         labelled("Name", nameField(question), "grow"),
         labelled("Type", select("Type", TYPES, type, setType))),
-      labelled("Instructions", contentField(question, "instructions")),
-      element("details", { open: isOpen },
+      labelled(type === "box" ? "What to find" : "Instructions", contentField(question, "instructions")),
+      type !== "box" && element("details", { open: isOpen },
         element("summary", {}, type === "noul" ? "What yes and no mean" : `${outcomes.length} ${noun}s`),
         outcomes.map(outcomeRow),
         type !== "noul" && button(`Add ${type === "choice" ? "an" : "a"} ${noun}`, () => change(() => outcomes.push(outcome(""))))),

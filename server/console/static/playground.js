@@ -1,15 +1,17 @@
 // Trying a request on the local decider.
 
+import { acceptPastedAndDropped, attachments } from "./attachments.js";
 import { box, button, element, fill, labelled, paragraph, span } from "./dom.js";
 import { requestBody, saveDraft, savedDraft } from "./draft.js";
 import { newQuestion, questionEditor } from "./editor.js";
 import { percent } from "./format.js";
 import { describeOutcome, outcomesTable, outcomesToShow } from "./outcomes.js";
+import { describeEdges, picturesWithBoxes } from "./pictures.js";
 import { get, post } from "./server.js";
 
-export async function showPlayground(view) {
+export async function showPlayground(view, _address, signal) {
   const start = await get("playground");
-  const freshDraft = () => structuredClone({ ...start, fields: start.fields.map((name) => [name, ""]) });
+  const freshDraft = () => structuredClone({ ...start, images: [], fields: start.fields.map((name) => [name, ""]) });
   let draft = savedDraft() ?? freshDraft();
 
   const form = element("form", { oninput: onEdit, onsubmit: decide });
@@ -28,10 +30,15 @@ export async function showPlayground(view) {
     onEdit();
   }
 
+  function addImages(added) {
+    change(() => draft.images.push(...added));
+  }
+
   function drawForm() {
-    const { questions } = draft;
+    const { questions, images } = draft;
     fill(form,
       stateFields(draft),
+      attachments(images, start.reads_images, addImages, (index) => change(() => images.splice(index, 1))),
       box("row", decideButton, span("muted", "Only this decider sees a try. It never goes upstream or into the recording.")),
       element("h2", {}, "Questions"),
       questions.length === 0 && paragraph("muted", "Add one, or open a recorded request here from Requests."),
@@ -44,7 +51,7 @@ export async function showPlayground(view) {
   function showCurl() {
     const key = start.needs_key ? ' -H "Authorization: Bearer $TURNOUT_API_KEY"' : "";
     try {
-      const quoted = requestBody(draft).replaceAll("'", "'\\''");
+      const quoted = requestBody(draft, () => "THE IMAGE IN BASE64").replaceAll("'", "'\\''");
       curl.textContent = `curl ${new URL("v1/systemone", location.href)}${key} --json '${quoted}'`;
     } catch (error) {
       curl.textContent = `# ${error.message}`;
@@ -67,6 +74,7 @@ export async function showPlayground(view) {
     if (answers.getBoundingClientRect().top > innerHeight) answers.scrollIntoView(); // On a phone they are far below.
   }
 
+  acceptPastedAndDropped(addImages, signal);
   drawForm();
   showCurl();
   fill(view, box("grid", form, element("section", {},
@@ -81,7 +89,22 @@ function stateFields(draft) {
   return field("State: a text, or a JSON object or array", draft.state, 4, (text) => (draft.state = text));
 }
 
-function answerCard({ name, answer, outcomes, why_not_accepted }) {
+function answerCard({ name, answer, outcomes, pictures, why_not_accepted }) {
+  return element("article", { className: "card", ariaLabel: name },
+    box("row spread",
+      element("h3", {}, name),
+      why_not_accepted ? span("warn", `Not accepted: ${why_not_accepted}`) : span("good", "Accepted")),
+    answer.type === "box" ? drawnBox(answer, pictures) : listedOutcomes(answer, outcomes));
+}
+
+function drawnBox({ box: edges, confidence }, pictures) {
+  return [
+    picturesWithBoxes(pictures, [{ edges, colour: "good" }]),
+    box("muted", `Confidence ${percent(confidence)}; ${describeEdges(edges)}.`),
+  ];
+}
+
+function listedOutcomes(answer, outcomes) {
   let shown = outcomesToShow(outcomes, answer.type);
   if (answer.type === "choice") shown = shown.toSorted((a, b) => b.ours - a.ours);
   const notes = [
@@ -89,10 +112,8 @@ function answerCard({ name, answer, outcomes, why_not_accepted }) {
     answer.x_none !== undefined && `None of these: ${percent(answer.x_none)}.`,
     shown.length < outcomes.length && `${outcomes.length - shown.length} less likely options are not shown.`,
   ];
-  return element("article", { className: "card", ariaLabel: name },
-    box("row spread",
-      element("h3", {}, name),
-      why_not_accepted ? span("warn", `Not accepted: ${why_not_accepted}`) : span("good", "Accepted")),
+  return [
     outcomesTable(shown, "Outcome", (row) => describeOutcome(row, answer.type), [{ title: "Probability", field: "ours", colour: "good" }]),
-    box("muted", notes.filter(Boolean).join(" ")));
+    box("muted", notes.filter(Boolean).join(" ")),
+  ];
 }

@@ -100,13 +100,19 @@ class RequestBrowser {
 
   #drawList() {
     const rows = this.items.map((item, index) => {
-      const truth = item.label_source && span("good", `✓ ${item.truth ?? "none of these"} · `);
-      const answers = `ours: ${item.ours ?? "–"} · upstream: ${item.theirs ?? "–"}`;
-      const row = button([span("", item.preview || "(empty)"), span("muted", truth, answers)], () => this.open(index));
+      const truth = item.label_source && span("good", `✓ ${item.type === "box" ? "a box" : (item.truth ?? "none of these")} · `);
+      const preview = [item.has_images && span("badge muted", "image"), " ", item.preview || (!item.has_images && "(empty)")];
+      const row = button([span("", preview), span("muted", truth, bothAnswers(item))], () => this.open(index));
       row.ariaCurrent = index === this.#index ? "true" : null;
       return row;
     });
     fill(this.list, rows, this.#before !== null && button("More", () => this.open(this.items.length)));
     this.list.scrollTop = rows[this.#index].offsetTop - this.list.clientHeight / 2;
   }
+}
+
+function bothAnswers({ type, ours, theirs, agree }) {
+  if (type === "box" && ours && theirs) return agree ? "the two boxes agree" : "the two boxes differ";
+  const shown = (outcome) => (outcome !== null && type === "box" ? "a box" : (outcome ?? "–"));
+  return `ours: ${shown(ours)} · upstream: ${shown(theirs)}`;
 }

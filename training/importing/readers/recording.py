@@ -10,6 +10,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,10 @@ from pydantic_core import from_json
 
 from turnout.heads.cases import AgentStateSettings, ImportSettings, Label
 from turnout.heads.errors import TurnoutError
+from turnout.heads.images import Asset
+from turnout.heads.outputs import whole_or_not_at_all
 from turnout.heads.questions import MalformedAnswer, Question
-from turnout.heads.recording import LabelSource, open_to_read, read_version
+from turnout.heads.recording import ImageDigests, LabelSource, open_to_read, read_image, read_version
 from turnout.training.cases.truth import OPINION, PICKED
 from turnout.training.importing.groups import task_group
 from turnout.training.importing.summary import Summary
@@ -28,13 +31,14 @@ NAME = "recording"
 QUESTIONS: TypeAdapter[dict[str, Question]] = TypeAdapter(dict[str, Question])
 # Importing never writes to a recording, so an older one is read as it would be after its migration.
 REQUESTS = "(SELECT rowid AS position, * FROM requests)"
+COLUMNS_OF_VERSION_4 = "NULL AS agent_state, NULL AS images"
 OLDER_REQUESTS = {
-    1: "(SELECT rowid AS position, *, NULL AS chances, 0 AS masked, NULL AS agent_state FROM requests)",
-    **dict.fromkeys([2, 3], "(SELECT rowid AS position, *, NULL AS agent_state FROM requests)"),
+    1: f"(SELECT rowid AS position, *, NULL AS chances, 0 AS masked, {COLUMNS_OF_VERSION_4} FROM requests)",
+    **dict.fromkeys([2, 3], f"(SELECT rowid AS position, *, {COLUMNS_OF_VERSION_4} FROM requests)"),
 }
 OUTCOMES_BEFORE_VERSION_3 = "(SELECT *, 'feedback' AS source FROM outcomes)"
 ROWS = """
-    SELECT id, session, request, upstream_answers, chances, masked, agent_state,
+    SELECT id, session, request, upstream_answers, chances, masked, agent_state, images,
            (SELECT json_group_array(json_array(question, label, source)) FROM {outcomes} WHERE request_id = id)
     FROM {requests} ORDER BY position"""
 ROWS_WITHOUT_CHANCES = """
@@ -68,6 +72,7 @@ class RecordingReader:
     group_by: str | None
     keep_opinions: bool
     summary: Summary
+    image_folder: Path | None = None  # Beside the file of cases. With none, the cases hold their images as base64.
 
     def cases(self) -> Iterator[Json]:
         has_opinions, never_audited = False, 0
@@ -96,12 +101,13 @@ class RecordingReader:
                     )
                 inferred = self._infer_chances(database.execute(ROWS_WITHOUT_CHANCES.format(**tables)))
                 rows = database.execute(ROWS.format(**tables))
-                for id_, session, request, theirs, chances, masked, agent_state, outcomes in rows:
+                for id_, session, request, theirs, chances, masked, agent_state, images, outcomes in rows:
                     labels = json.loads(outcomes)
+                    image_fields = self._image_fields(database, images) if images and (theirs or labels) else {}
                     yield RecordedRequest(
                         id=id_,
                         session=session,
-                        request=from_json(request),
+                        request=from_json(request) | image_fields,
                         upstream_answers=from_json(theirs or "{}"),
                         chances=from_json(chances) if chances else inferred.get(id_, {}),
                         masked=bool(masked),
@@ -111,6 +117,29 @@ class RecordingReader:
                     )
         except sqlite3.Error as error:
             raise TurnoutError(f"Cannot read the recording {self.path}: {error}.") from None
+
+    def _image_fields(self, database: sqlite3.Connection, digests_json: str) -> Json:
+        """A case's `assets` and `images`."""
+        digests = ImageDigests.model_validate_json(digests_json)
+        fields = {
+            "assets": {reference: self._image(database, digest) for reference, digest in digests.assets.items()},
+            "images": [self._image(database, digest) for digest in digests.images],
+        }
+        return {name: images for name, images in fields.items() if images}
+
+    def _image(self, database: sqlite3.Connection, digest: str) -> Json:
+        image = Asset(read_image(database, digest).data, f"{self.path}: image {digest[:64]}")
+        if self.image_folder is None:
+            return image.as_inline_json()
+        # The name is made from the bytes, so a file that is there already is the same one.
+        suffix = image.header().media_type.removeprefix("image/")
+        file = self.image_folder / f"{sha256(image.read_bytes()).hexdigest()[:32]}.{suffix}"
+        if not file.exists():
+            self.image_folder.mkdir(exist_ok=True)
+            with whole_or_not_at_all(file) as unfinished:
+                unfinished.write_bytes(image.read_bytes())
+        self.summary.note(f"The recorded images are in {self.image_folder}. Keep that folder beside the cases.")
+        return {"path": str(file.absolute())}
 
     def _infer_chances(self, rows: Iterable[tuple[str, str, str | None]]) -> dict[str, dict[str, float]]:
         """For the rows that version 1 wrote: the chances that are under 1, by request and question."""
@@ -174,12 +203,12 @@ class RecordingReader:
         self, row: RecordedRequest, questions: dict[str, Question], opinions: dict[str, Json]
     ) -> Json:
         """Feedback is stored whether or not its question went upstream, so only the opinions have chances."""
-        case = _case(row.id, row, row.outcomes)
+        case = _case(row.id, row)
         case["labels"] = {name: _as_label(questions[name], outcome) for name, outcome in row.outcomes.items()}
         theirs = {name: questions[name].top_in(opinions[name]) for name in row.outcomes if name in opinions}
         for name, outcome in theirs.items():
             self.summary.outcomes_compared += 1
-            if outcome == row.outcomes[name]:
+            if questions[name].agree(outcome, row.outcomes[name]):
                 self.summary.outcomes_upstream_got_right += 1
         if theirs and self.keep_opinions:
             case["opinions"] = {name: _as_label(questions[name], outcome) for name, outcome in theirs.items()}
@@ -190,23 +219,27 @@ class RecordingReader:
 
 def _case_of_picks(row: RecordedRequest, questions: dict[str, Question]) -> Json:
     labels = {name: _as_label(questions[name], outcome) for name, outcome in row.picked.items()}
-    return _case(f"{row.id}.picked", row, labels) | {"labels": labels, "tags": [PICKED]}
+    return _case(f"{row.id}.picked", row) | {"labels": labels, "tags": [PICKED]}
 
 
 def _case_of_opinions(row: RecordedRequest, questions: dict[str, Question], opinions: dict[str, Json]) -> Json:
-    soft_labels = {
-        name: {outcome: share for outcome, share in questions[name].shares_in(opinion).items() if share}
-        for name, opinion in opinions.items()
-    }
-    case = _case(f"{row.id}.upstream", row, opinions) | {"soft_labels": soft_labels, "tags": [OPINION]}
+    labels, soft_labels = {}, {}
+    for name, opinion in opinions.items():
+        question = questions[name]
+        if question.labels_are_outcomes:
+            soft_labels[name] = {outcome: share for outcome, share in question.shares_in(opinion).items() if share}
+        else:
+            labels[name] = question.label_of(question.top_in(opinion))
+    given = {field: values for field, values in (("labels", labels), ("soft_labels", soft_labels)) if values}
+    case = _case(f"{row.id}.upstream", row) | given | {"tags": [OPINION]}
     if chances := row.chances_under_one(opinions):
         case["chances"] = chances
     return case
 
 
-def _case(id_: str, row: RecordedRequest, names: Iterable[str]) -> Json:
-    questions = {name: row.request["questions"][name] for name in names}
-    return {"id": id_, "state": row.request["state"], "questions": questions}
+def _case(id_: str, row: RecordedRequest) -> Json:
+    """With all of the request's questions, labelled or not, since some models answer each in the others' company."""
+    return {"id": id_} | row.request
 
 
 def _as_label(question: Question, outcome: str | None) -> Label:
