@@ -233,7 +233,7 @@ def kev(folder, weights="lora", **settings):
         text_model().model.save_pretrained(folder)
     head = {"q.weight": randn(8, WIDTH), "q.bias": randn(8), "k.weight": randn(WIDTH, 8).T, "k.bias": -randn(8)}
     usual = {"base": str(base), "base_revision": None, "weights": weights, "head_dim": 8, "temperature": 2.4}
-    torch.save(usual | {"head": head, "holdout": [], "args": {"seed": 1}} | settings, folder / "head.pt")
+    torch.save(usual | {"head": head, "holdout": [], "args": {"folds": {0: 1}}} | settings, folder / "head.pt")
     return folder
 
 

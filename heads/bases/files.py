@@ -79,9 +79,8 @@ def locate(model: str | Path, revision: str | None = None) -> Source:
     if not (named := HUB_MODEL.fullmatch(str(model))) or ".." in str(model):
         raise LoadError(f"{model} is neither a folder nor a Hub id of the form owner/name or owner/name@revision.")
     name = named["name"]
-    path = _download(
-        name, named["revision"] or revision or pinned_revision(name), "", [*SMALL_FILES, *HEAD_FILES, *SCRIPT_FILES]
-    )
+    patterns = [*SMALL_FILES, *HEAD_FILES, *SCRIPT_FILES]
+    path = _download(name, named["revision"] or revision or pinned_revision(name), "", patterns)
     return Source(name, path.name, path)
 
 

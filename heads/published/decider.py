@@ -1,5 +1,6 @@
 """Mapika's decider: an ordinary language model that is read at a letter after `Answer: (`."""
 
+import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,8 @@ from turnout.heads.published.reading import first_present, name_and_description
 from turnout.heads.published.settings import MakersSettings, Temperature, objections_to_two_way, read_settings
 from turnout.heads.questions import Question, Request, as_text
 from turnout.heads.segments import Segment, join, last
+
+log = logging.getLogger(__name__)
 
 NARROW = 10  # Up to here a list is tokenised as one text. Past it, each label is put in as its own token.
 LONG_ARRAY = 8
@@ -104,8 +107,17 @@ def read(source: Source) -> BaseCheckpoint:
         files=(path,),
         temperatures=(curve.at(2), curve.at(MAX_OPTIONS)) if curve else tuple(settings.by_kind().values()),
         objections=settings.objections(path) + objections_to_two_way(source.path / "config.json"),
-        tower_source=source.inner("vision") if settings.images else None,
+        tower_source=_vision_folder(source) if settings.images else None,
     )
+
+
+def _vision_folder(source: Source) -> Source | None:
+    """With no network, a cache that has only the text model must still start."""
+    try:
+        return source.inner("vision")
+    except LoadError:
+        log.warning("%s will refuse images, since its vision/ folder is not cached and cannot be fetched.", source.name)
+        return None
 
 
 class DeciderFormat(RowsFormat):

@@ -43,10 +43,8 @@ def why_unsupported(source: Source) -> str | None:
             return f"{source.name} is {mark.decider}, to judge by its {mark.file}. {refusal}"
     if first_present(source, "adapter_config.json"):  # An adapter may well be named after its base.
         return None
-    name, otherwise = (
-        source.short_name.rpartition("/")[2],
-        "If it is an ordinary model, serve a copy with another name.",
-    )
+    name = source.short_name.rpartition("/")[2]
+    otherwise = "If it is an ordinary model, serve a copy with another name."
     if found := UNSUPPORTED_NAME.match(name):
         return f"{source.name} is {found[0]}, to judge by its name. {refusal} {otherwise}"
     if found := SUPPORTED_NAME.match(name):
