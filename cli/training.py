@@ -33,13 +33,14 @@ def train(
         str | None, Option("--from", metavar="DIR", help="Go on from this decider and its cases, with any new ones.")
     ] = None,
     base: Annotated[
-        str | None, Option(help="An encoder, a chat model or a published decider. The default suits the data.")
+        str | None,
+        Option(help="An encoder, a chat or vision model, or a published decider. The default suits the data."),
     ] = None,
     head: Annotated[
         str | None,
         Option(
             help="match learns fixed questions on an encoder. On a chat model, labels reads any question, "
-            "and set learns fixed ones. The default suits the data."
+            "and set learns fixed ones. patches learns from images. The default suits the data."
         ),
     ] = None,
     frozen: Annotated[
@@ -51,6 +52,10 @@ def train(
     epochs: Annotated[
         float | None,
         Option(help="Passes over the cases when tuning the base. The default suits the data and hardware."),
+    ] = None,
+    image_size: Annotated[
+        int | None,
+        Option(metavar="PIXELS", help="The side of the square that each image is stretched to.  [default: 512]"),
     ] = None,
     made_errors: Annotated[
         bool, Option(help="Make up steps that follow a failed tool call, if the cases have few.")
@@ -83,6 +88,7 @@ def train(
         start_from=start_from,
         frozen=frozen,
         epochs=epochs,
+        image_size=image_size,
         made_errors=made_errors,
         max_error=limits.max_error,
         max_error_by_question=limits.max_error_by_question,

@@ -24,6 +24,8 @@ from turnout.engine.settings import Settings
 from turnout.heads.answers import Decision
 from turnout.heads.calibration.calibrator import Calibrator
 from turnout.heads.errors import BadRequest, Overloaded, TurnoutError
+from turnout.heads.formats.patches import PatchesFormat
+from turnout.heads.images import Asset
 from turnout.heads.questions import Request, parse
 from turnout.heads.segments import Segment
 
@@ -34,6 +36,7 @@ HOSTED_NAME = re.compile(
 REQUESTS_IN_FLIGHT = 128
 POLL_S = 1  # How often a wait on an engine makes sure that it is still healthy.
 WARM_UP = parse(Request, {"state": "Hi", "questions": {"q": {"type": "noul", "instructions": "Polite?"}}})
+ONE_PIXEL = Asset(b"GIF89a\1\0\1\0\x80\0\0\0\0\0\xff\xff\xff,\0\0\0\0\1\0\1\0\0\2\2D\1\0;")
 
 
 class Decider:
@@ -245,5 +248,7 @@ def _warm_up(served: Served, is_new: bool) -> None:
 def _submit_warm_up(served: Served) -> Future[Any]:
     if served.checkpoint.head == "match":  # It answers only its own questions, so the engine is asked directly.
         return served.engine.submit(served.variant, [Segment([0], reads=[(0, 1)], two_way=True)], len)
+    if isinstance(served.format, PatchesFormat):  # The same goes for this one.
+        return served.engine.submit(served.variant, served.format.squares.segments(ONE_PIXEL), len)
     # A calibrator may refuse a question that it never saw.
     return answering.submit(replace(served, calibrator=Calibrator()), WARM_UP)

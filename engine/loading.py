@@ -14,6 +14,7 @@ from turnout.engine.list_encoder import ListEncoder
 from turnout.engine.models import weights
 from turnout.engine.models.room import check_fits, default_model, token_limit
 from turnout.engine.option_encodings import OptionEncodings
+from turnout.engine.patches.engine import start_patches
 from turnout.engine.quantising import choose_quantisation
 from turnout.engine.results import ResultCache
 from turnout.engine.settings import Settings
@@ -177,6 +178,8 @@ def load(
 
 
 def _start(base: BaseCheckpoint, checkpoints: dict[Variant, Checkpoint], settings: Settings) -> Engine:
+    if any(checkpoint.head == "patches" for checkpoint in checkpoints.values()):
+        return start_patches(list(checkpoints.values()), settings)
     if base.encoder:
         check_encoder_settings(base, settings)
     elif _needs_vllm(base, settings):
@@ -199,7 +202,7 @@ def _why_no_tower_is_loaded(checkpoints: list[Checkpoint], settings: Settings) -
         return base.tower
     if settings.vision == "off":
         return NoImages("it is served with --vision off.")
-    if _needs_vllm(base, settings):
+    if checkpoints[0].head != "patches" and _needs_vllm(base, settings):
         return NoImages("it is served on the vLLM engine, and images need --engine torch.")
     if all(each.head == "set" or (each.wording and not each.wording.images) for each in checkpoints):
         return MADE_FOR_TEXT

@@ -12,6 +12,7 @@ from typing import Literal
 from pydantic import Field
 
 from turnout.engine import Decider
+from turnout.heads.calibration.keys import listed_texts
 from turnout.heads.calibration.limits import Limits
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
@@ -90,7 +91,7 @@ def with_earlier_cases(
         changes += new_changes
         lines += [line] if line else []
     cases = [_changed(case, changes) for case in cases]
-    relabelled = {(state_key(case), name) for case in cases for name in truths(case)}
+    relabelled = {_label_key(case, name) for case in cases for name in truths(case)}
     old = [kept for case in old if (kept := _without(_changed(case, changes), relabelled, manifest.questions or {}))]
     sources = earlier.sources.model_copy(update={"files": [*found, *files], "changes": changes})
     return [*old, *cases], sources, lines
@@ -99,7 +100,7 @@ def with_earlier_cases(
 def _check_for_lost_cases(earlier: Earlier, cases: Sequence[Case], lost_files: Sequence[str]) -> list[str]:
     if read_seen(earlier.checkpoint) <= seen_keys(cases):
         return []
-    if earlier.checkpoint.head == "match" and (lost_files or not earlier.sources.files):
+    if earlier.checkpoint.head in ("match", "patches") and (lost_files or not earlier.sources.files):
         where = f"{lost_files[0]} is gone" if lost_files else "it does not know where they are"
         raise TurnoutError(
             f"{earlier.checkpoint.source.name} is fitted again from its earlier cases and the new ones, and {where}. "
@@ -116,6 +117,8 @@ def _changes_to(
     if not asking or any(case.questions[name] != asking[0].questions[name] for case in asking):
         return [], ""
     asked = asking[0].questions[name]
+    if not asked.labels_are_outcomes:  # A box with other instructions has another target, and is learned beside it.
+        return [], ""
     if asked.type != before.type or (not asked.has_options and asked.outcomes != before.outcomes):
         return [], f"{name}: the new cases ask another kind of question, which is learned from them alone."
     is_reworded = asked.wording() != before.wording() or asked.sides != before.sides
@@ -140,7 +143,9 @@ def _changes_to(
 def _has_the_same_answers(name: str, before: Question, cases: Sequence[Case], earlier: Earlier, device: str) -> bool:
     labels = [(case, truths(case)[name].label) for case in cases]
     as_before = [
-        Case(id=case.id, state=case.state, questions={name: before}, labels={name: before.label_of(label)})
+        case.model_copy(
+            update={"questions": {name: before}, "labels": {name: before.label_of(label)}, "soft_labels": {}}
+        )
         for case, label in labels
         if label is not None and label in before.outcomes
     ][:MAX_CHECKED_CASES]
@@ -159,10 +164,15 @@ def _changed(case: Case, changes: Sequence[Change]) -> Case:
     return case
 
 
-def _without(case: Case, relabelled: set[tuple[str, str]], fixed_questions: dict[str, Question]) -> Case | None:
+def _label_key(case: Case, name: str) -> tuple[str, ...]:
+    """Equal for two labels of which only one can be right. Boxes around different things may both be."""
+    question = case.questions[name]
+    return state_key(case), name, *([] if question.labels_are_outcomes else listed_texts(question))
+
+
+def _without(case: Case, relabelled: set[tuple[str, ...]], fixed_questions: dict[str, Question]) -> Case | None:
     """An old case without the labels that a new case gives anew for the same state. None if it has no other."""
-    key = state_key(case)
-    stale = {name for name in case.questions if (key, name) in relabelled and name in fixed_questions}
+    stale = {name for name in case.questions if name in fixed_questions and _label_key(case, name) in relabelled}
     if not stale:
         return case
     labels = {

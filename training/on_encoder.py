@@ -18,7 +18,7 @@ from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
 from turnout.heads.errors import LoadError, TurnoutError
 from turnout.heads.matching.head import write_head
-from turnout.training.cases.truth import group_key, state_key
+from turnout.training.cases.truth import group_key
 from turnout.training.fitting.new_options import NewOptions
 from turnout.training.fitting.splits import check_groups, split
 from turnout.training.fitting.stages import TrainingRun, tune_encoder
@@ -29,7 +29,7 @@ from turnout.training.matching.in_int8 import outcomes_in_int8
 from turnout.training.matching.question_fit import QuestionFit, WordsFit, fit_question, fit_words, is_gain
 from turnout.training.matching.rows import deal_folds, rows_by_key, rows_of
 from turnout.training.matching.tuning_format import TuningFormat
-from turnout.training.run import CrossFitted, Fitted, Run, free_memory, whole_model, write_adapter
+from turnout.training.run import CrossFitted, Fitted, Run, describe_folds, free_memory, whole_model, write_adapter
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def train_on_encoder(run: Run) -> Fitted:
     # A made-up case must share a fold with the case that it was made from, which takes a group.
     made, made_lines = run.made_cases([case for case in cases if case.group is not None])
     folds = deal_folds(cases, run.recipe.seed)
-    lines = [*_describe_folds(cases, folds, run.test), *new_options.lines, *made_lines]
+    lines = [*describe_folds(cases, folds, run.test), *new_options.lines, *made_lines]
     log.info("\n".join(lines))
 
     log.info("Learning from the cases' words.")
@@ -226,20 +226,6 @@ def _fit(
 def _load(base: BaseCheckpoint, run: Run, adapter: Path | None = None) -> Encoder:
     check_fits(base, run.device, run.dtype)
     return load_encoder(base, run.device, run.dtype, adapter)
-
-
-def _describe_folds(cases: Sequence[Case], folds: Mapping[str, int], test: Sequence[Case] | None) -> list[str]:
-    lines = [
-        f"{len(cases):,} cases in {len(folds):,} groups: the decider learns from them all. Each is also answered by a "
-        f"head that learned from the other {max(folds.values())} of {max(folds.values()) + 1} folds, and those answers "
-        f"set its thresholds{' and measure it' if test is None else ''}."
-    ]
-    if test is not None:
-        lines.append(f"{len(test):,} cases from --test measure the result.")
-        trained = set(map(state_key, cases))
-        if copies := sum(state_key(case) in trained for case in test):
-            lines.append(f"{copies:,} test cases have a state that is also in the training cases")
-    return lines
 
 
 def _describe_trial(trial: _Trial, judged: Sequence[Case]) -> list[str]:

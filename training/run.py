@@ -1,7 +1,7 @@
 """What `turnout train` gives to the trainer of each kind of base, and what it gets back."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from turnout.heads.cases import Case
 from turnout.heads.checkpoint.folder import Manifest
 from turnout.heads.checkpoint.recognise import recognise
 from turnout.heads.errors import TurnoutError
+from turnout.training.cases.truth import image_keys, state_key
 from turnout.training.fitting.made_errors import made_errors
 from turnout.training.fitting.recipe import Recipe
 from turnout.training.going_on import Earlier
@@ -73,6 +74,23 @@ class Fitted:
     cross_fit_in_int8: Callable[[], Callable[[Sequence[Case]], CrossFitted]] | None = None
     baseline: Baseline
     tuned_on: frozenset[str] = frozenset()
+
+
+def describe_folds(cases: Sequence[Case], folds: Mapping[str, int], test: Sequence[Case] | None) -> list[str]:
+    lines = [
+        f"{len(cases):,} cases in {len(folds):,} groups: the decider learns from them all. Each is also answered by a "
+        f"head that learned from the other {max(folds.values())} of {max(folds.values()) + 1} folds, and those answers "
+        f"set its thresholds{' and measure it' if test is None else ''}."
+    ]
+    if test is not None:
+        lines.append(f"{len(test):,} cases from --test measure the result.")
+        trained = set(map(state_key, cases))
+        if copies := sum(state_key(case) in trained for case in test):
+            lines.append(f"{copies:,} test cases have a state that is also in the training cases")
+        shown = {key for case in cases for key in image_keys(case)}
+        if copies := sum(not shown.isdisjoint(image_keys(case)) for case in test):
+            lines.append(f"{copies:,} test cases have an image that is also in the training cases")
+    return lines
 
 
 def whole_model(name: str) -> BaseCheckpoint:

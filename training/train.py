@@ -24,26 +24,31 @@ from turnout.training.calibrating.findings import Finding
 from turnout.training.calibrating.guards import Guards
 from turnout.training.calibrating.reported import with_findings
 from turnout.training.cases.corrections import with_corrections
+from turnout.training.cases.images import have_images, with_copies_grouped
 from turnout.training.cases.masking import masked, were_masked
 from turnout.training.cases.seen import read_seen
 from turnout.training.cases.state_settings import commonest_settings, describe_mixture
 from turnout.training.cases.table_settings import with_table_settings
 from turnout.training.cases.titles import Titles
-from turnout.training.cases.truth import PICKED, seen_keys, stands_for_traffic
+from turnout.training.cases.truth import PICKED, image_keys, seen_keys, stands_for_traffic
 from turnout.training.fitting.learned import repertoire_of
-from turnout.training.fitting.recipe import Recipe, choose_head
+from turnout.training.fitting.recipe import Recipe, check_suits_images, choose_head
 from turnout.training.going_on import Earlier, Sources, with_earlier_cases
 from turnout.training.judging.evaluate import evaluate
 from turnout.training.judging.predictions import Local, predict
 from turnout.training.judging.report import as_html, as_lines
 from turnout.training.on_encoder import train_on_encoder
 from turnout.training.on_language_model import default_language_model, train_on_language_model
+from turnout.training.on_tower import train_on_tower
 from turnout.training.output.card import write_card
 from turnout.training.output.workspace import Workspace, building, check_output
 from turnout.training.quantising import answers_in_int8
 from turnout.training.run import Fitted, Run, free_memory, whole_model
 
 log = logging.getLogger(__name__)
+
+FIXED_QUESTION_HEADS = ("set", "match", "patches")  # They answer only the questions that they were trained on.
+TRAINERS = {"match": train_on_encoder, "patches": train_on_tower}  # Any other head is a language model's.
 
 
 def train(
@@ -60,6 +65,7 @@ def train(
     """
     check_output(output, overwrite)
     sources = Sources(files=[str(path.resolve()) for path in files if path.is_file()])
+    cases = [case.with_numbered_references() for case in cases]
     earlier = None
     lines: list[str] = []
     if recipe.start_from:
@@ -68,9 +74,9 @@ def train(
     masks_secrets = were_masked(cases)
     if masks_secrets:  # Live requests will be masked, so cases from other sources must be too.
         cases, test = list(map(masked, cases)), test and list(map(masked, test))
-    cases = with_corrections(cases)
+    cases, grouping_lines = with_copies_grouped(with_corrections(cases))
     limits, kept_limits = recipe.asked_limits().on(cases, earlier.limits() if earlier else None)
-    lines += describe_mixture(cases) + kept_limits
+    lines += describe_mixture(cases) + grouping_lines + kept_limits
     if picked := sum(PICKED in case.tags for case in cases):
         lines.append(f"{picked:,} cases were picked for being hard, so they set no threshold and no figure.")
     if lines:
@@ -78,7 +84,7 @@ def train(
 
     head, run = _plan(cases, test, recipe, earlier, output)
     with building(run.work, overwrite):
-        fitted = train_on_encoder(run) if head == "match" else train_on_language_model(head, run)
+        fitted = TRAINERS[head](run) if head in TRAINERS else train_on_language_model(head, run)
         free_memory()
         if fitted is None:
             return {}
@@ -113,11 +119,17 @@ def _plan(
     )
     if run.dtype != weights.choose_dtype(recipe.dtype, device):
         log.info("Training in float32, because float16 would round small gradients to zero.")
+    has_images = have_images(cases)
+    if not has_images and have_images(test or ()):
+        raise TurnoutError("The cases of --test have images, and those to learn from have none.")
+    check_suits_images(recipe, has_images, earlier.checkpoint.head if earlier else recipe.head, base)
     if earlier:
         head = earlier.checkpoint.head
-        if recipe.frozen and head not in ("set", "match"):
+        if recipe.frozen and head not in FIXED_QUESTION_HEADS:
             raise TurnoutError(f"--frozen cannot go with {recipe.start_from}, which learns by training an adapter.")
         return ("labels" if head == "published" else head), replace(run, base=earlier.checkpoint.base)
+    if has_images:
+        return "patches", run
     if base is None and accelerator.num_processes > 1 and recipe.head != "match":  # Only these share out the work.
         run = replace(run, base=default_language_model(run))
     return choose_head(recipe, cases, device.type, run.base), run
@@ -135,15 +147,15 @@ def _run_id(recipe: Recipe, earlier: Earlier | None, cases: Sequence[Case], proc
     """A digest of all but the base that decides the weights. Progress is taken up only by a run with the same one."""
     digest = blake2b(repr((recipe, earlier and earlier.checkpoint.digest, processes, has_test)).encode(), digest_size=8)
     for case in cases:
-        digest.update(case.model_dump_json().encode())
+        digest.update(case.model_dump_json().encode() + "".join(image_keys(case)).encode())
     return digest.hexdigest()
 
 
 def _write_manifest(fitted: Fitted, masks_secrets: bool, directory: Path) -> folder.Manifest:
-    """Complete it with what the cases decide. A set or match head answers only the questions that it was trained on."""
+    """Complete it with what the cases decide."""
     cases, head = fitted.learned_from, fitted.manifest.head
     settled = {
-        "repertoire": repertoire_of(cases, reads_new_options=head == "match") if head in ("set", "match") else None,
+        "repertoire": repertoire_of(cases, reads_new_options=head == "match") if head in FIXED_QUESTION_HEADS else None,
         "masks_secrets": masks_secrets,
         "agent_state": commonest_settings(cases),
     }

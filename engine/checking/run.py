@@ -70,6 +70,11 @@ def _check_engine(report: Report, model: str | None, settings: dict[str, Any]) -
         quantised = [f"quantised to {served.quantisation}"] if served.quantisation != "none" else []
         report.facts["Model"] = served.description + (f"; revision {revision[:7]}" if revision else "")
         report.facts["Engine"] = ", ".join([*facts.values(), *quantised])
+        if served.checkpoint.head == "patches":
+            raise TurnoutError(
+                "This decider loads and reads an image, but a patches head cannot be checked further. To check its "
+                f"tower on this machine, run: turnout check {served.checkpoint.base.source.name}"
+            )
         encoder = served.checkpoint.base.encoder
         if kernels := encoders.judge_layers(served) if encoder else _judge_kernels(served):
             report.findings.append(kernels)

@@ -40,7 +40,22 @@ class Tower(nn.Module):
     @torch.no_grad()
     def forward(self, pixels: Tensor) -> Tensor:
         """From [views, height, width, 3] of bytes on the device, to [views, tokens, the language model's width]."""
-        return self._encode(torch.addcmul(self.shift, pixels.float(), self.scale).to(self.dtype))
+        return self._encode(self._normalised(pixels))
+
+    @torch.no_grad()
+    def patches(self, pixels: Tensor) -> Tensor:
+        """As `forward`, but to [views, patches, the tower's own width], row by row and before any are merged."""
+        return self._patches(self._normalised(pixels))
+
+    @abstractmethod
+    def keep_only_patches(self, depth: int) -> None:
+        """Drop the layers after the first `depth`, and all that follows them. Only `patches` works from then on."""
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        return torch.addcmul(self.shift, pixels.float(), self.scale).to(self.dtype)
+
+    @abstractmethod
+    def _patches(self, values: Tensor) -> Tensor: ...
 
     @abstractmethod
     def _encode(self, values: Tensor) -> Tensor:
@@ -57,7 +72,20 @@ class QwenTower(Tower):
         stock.patch_embed = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
         stock.patch_embed.weight, stock.patch_embed.bias = nn.Parameter(weight), convolution.bias
 
+    def keep_only_patches(self, depth: int) -> None:
+        self.stock.blocks, self.stock.merger = self.stock.blocks[:depth], nn.Identity()
+        self.layers = self.layers[:depth]
+
     def _encode(self, values: Tensor) -> Tensor:
+        return self._run(values).pooler_output.unflatten(0, (len(values), -1))
+
+    def _patches(self, values: Tensor) -> Tensor:
+        views, height, width, _ = values.shape
+        merged, cell = self.layout.merged_side, self.layout.cell_side
+        by_cell = self._run(values).last_hidden_state.view(views, height // cell, width // cell, merged, merged, -1)
+        return by_cell.transpose(2, 3).flatten(1, 4)
+
+    def _run(self, values: Tensor) -> Any:
         views, height, width, colours = values.shape
         patch, merged, cell = self.layout.patch_side, self.layout.merged_side, self.layout.cell_side
         cells = values.view(views, height // cell, merged, patch, width // cell, merged, patch, colours)
@@ -65,7 +93,7 @@ class QwenTower(Tower):
         patches = cells.permute(0, 1, 4, 2, 5, 7, 3, 6).reshape(-1, colours, 1, patch * patch)
         patches = patches.expand(-1, -1, self.stock.config.temporal_patch_size, -1).flatten(1)
         grids = torch.tensor([[1, height // patch, width // patch]] * views).to(self.device)
-        return self.stock(patches, grid_thw=grids).pooler_output.unflatten(0, (views, -1))
+        return self.stock(patches, grid_thw=grids)
 
 
 class TiledTower(Tower):
@@ -74,8 +102,15 @@ class TiledTower(Tower):
         self.layers = tuple(stock.encoder.layers)
         self.connector = connector
 
+    def keep_only_patches(self, depth: int) -> None:
+        self.stock.encoder.layers, self.stock.post_layernorm = self.stock.encoder.layers[:depth], nn.Identity()
+        self.layers, self.connector = self.layers[:depth], nn.Identity()
+
     def _encode(self, values: Tensor) -> Tensor:
-        return self.connector(self.stock(values.permute(0, 3, 1, 2)).last_hidden_state)
+        return self.connector(self._patches(values))
+
+    def _patches(self, values: Tensor) -> Tensor:
+        return self.stock(values.permute(0, 3, 1, 2)).last_hidden_state
 
 
 def load_tower(base: BaseCheckpoint, device: torch.device, dtype: torch.dtype) -> Tower | None:

@@ -37,10 +37,10 @@ class Manifest(Schema):
     head: Head
     base: BaseName
     base_rules: BaseRules = 1  # (3) Among other things, which of the base's temperatures the folder was built on.
-    depth: int | None = None  # How many of the base's layers run. None is all.
+    depth: int | None = None  # How many layers run, of the base or, for a patches head, of its tower. None is all.
     wording: Wording | None = None  # For the labels head. It is stored, so that a new default leaves it alone.
     files: list[str]  # Which of HEAD, ADAPTER and ADAPTER_CONFIG it has. One that is lost must stop the load.
-    repertoire: Repertoire | None = None  # (3) For the set and match heads.
+    repertoire: Repertoire | None = None  # (3) For the set, match and patches heads.
     masks_secrets: bool = False  # (3) Its cases were masked, so live requests are too.
     agent_state: AgentStateSettings | None = None  # (4) How its cases' states were built, if they are an agent's.
     questions: dict[str, Question] | None = None  # (4) Those that its cases all asked alike, by name.

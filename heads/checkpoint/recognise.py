@@ -26,12 +26,14 @@ from turnout.heads.formats.encoder_texts import EncoderTexts
 from turnout.heads.formats.format import Format, OutputRows
 from turnout.heads.formats.labels import LabelsFormat
 from turnout.heads.formats.match import MatchFormat
+from turnout.heads.formats.patches import PatchesFormat
 from turnout.heads.formats.rows import RowsFormat
 from turnout.heads.formats.set import SetFormat, SetHead
 from turnout.heads.formats.untrained import UntrainedFormat
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.formats.wording import ImageWording, Untrained, Wording
 from turnout.heads.matching.head import in_int8, read_head, untrained_head
+from turnout.heads.patches.head import PatchesHead
 from turnout.heads.published import recognise_published, was_read_as_stock
 from turnout.heads.published.reading import AdapterConfig, base_of_adapter
 from turnout.heads.published.settings import read_settings
@@ -108,6 +110,8 @@ class Checkpoint:
             parts = read_head(self.source.path / folder.HEAD) if folder.HEAD in self.files else untrained_head()
             parts = list(map(in_int8, parts)) if quantisation == "int8" else parts
             return MatchFormat(EncoderTexts(vocabulary, self.base.encoder), parts)
+        if self.head == "patches":
+            return PatchesFormat(vocabulary, PatchesHead.read(self.source.path / folder.HEAD, width))
         if self.head == "set":
             return SetFormat(vocabulary, self._load_head(SetHead(width)))
         if self.wording and self.wording.untrained:
@@ -152,6 +156,9 @@ class Checkpoint:
         layout = [self.head, self.depth, self.wording and self.wording.for_digest()]
         if self.base.kind and self.base_rules >= 2:  # Stored calibrations name the digests of the first rules.
             layout.append(self.base_rules)
+        tower = self.base.tower_source
+        if self.head == "patches" and tower and tower.path != self.base.weights.path:  # The base's digest lacks it.
+            added += map(content_digest, tower.weight_files)
         return sha256(json.dumps([self.base.digest, configs, added, layout]).encode()).hexdigest()
 
     def _load_head(self, head: H) -> H:

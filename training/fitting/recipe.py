@@ -8,10 +8,12 @@ from turnout.heads.calibration.keys import question_key
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
 from turnout.heads.formats.rows import MAX_OPTIONS
+from turnout.heads.formats.vocabulary import NoImages
 from turnout.heads.questions import Question
 from turnout.training.calibrating.asked_limits import AskedLimits
 
 CPU_BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IMAGE_BASE = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TRAINING_ROOM = 2.0  # The memory that a default base must find, in multiples of its weights.
 # How much a default run may compute, in parameters times tokens. It counts work and not time, so that a seeded run is
 # the same on every machine.
@@ -34,6 +36,7 @@ class Recipe:
     start_from: str | None = None  # A decider's folder.
     frozen: bool = False
     epochs: float | None = None
+    image_size: int | None = None
     made_errors: bool = True
     max_error: float | None = None  # None is 0.05, or that of `start_from`.
     max_error_by_question: Mapping[str, float] = field(default_factory=dict)
@@ -48,8 +51,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         self.asked_limits()  # It checks the rates.
-        if self.head not in (None, "match", "labels", "set"):
-            raise TurnoutError(f"--head is {self.head!r}; it must be match, labels or set.")
+        if self.head not in (None, "match", "labels", "set", "patches"):
+            raise TurnoutError(f"--head is {self.head!r}; it must be match, labels, set or patches.")
         if self.quantize not in ("auto", "none"):
             raise TurnoutError(
                 f"--quantize is {self.quantize!r}; for training it must be auto or none. "
@@ -64,6 +67,22 @@ class Recipe:
             )
         if self.epochs is not None and not 0 < self.epochs <= 1000:
             raise TurnoutError(f"--epochs is {self.epochs}; it must be above 0, and at most 1,000.")
+
+
+def check_suits_images(recipe: Recipe, has_images: bool, head: str | None, base: BaseCheckpoint | None) -> None:
+    """Only a patches head learns from images, and it needs them. `head` is None if it is still to be chosen."""
+    if not has_images:
+        if head == "patches" or recipe.image_size is not None:
+            raise TurnoutError("A patches head and --image-size are for cases with images, and these have none.")
+        return
+    if head not in (None, "patches"):
+        advice = "Leave out --from." if recipe.start_from else "Leave out --head."
+        raise TurnoutError(f"These cases have images, which a {head} head would not see. {advice}")
+    if base and isinstance(base.tower, NoImages):
+        raise TurnoutError(
+            f"These cases have images, and {base.source.name} cannot read them: {base.tower.reason} "
+            f"Leave out --base, to use {IMAGE_BASE}."
+        )
 
 
 def choose_head(recipe: Recipe, cases: Sequence[Case], device: str, base: BaseCheckpoint | None = None) -> str:

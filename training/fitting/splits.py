@@ -98,7 +98,12 @@ def split(
 def by_rarest_label(groups: dict[str, list[Case]], rng: random.Random) -> list[list[str]]:
     """The groups' keys, shuffled, with those together whose rarest label is the same. The rarest come first."""
     labels = {
-        key: {(name, str(truth.label)) for case in cases for name, truth in truths(case).items()}
+        key: {
+            (name, str(truth.label))
+            for case in cases
+            for name, truth in truths(case).items()
+            if case.questions[name].labels_are_outcomes
+        }
         for key, cases in groups.items()
     }
     counts = Counter(label for own in labels.values() for label in own)

@@ -29,6 +29,8 @@ from turnout.training.judging.remote import Remote
 
 TIMED_CASES, REORDERED_CASES = 20, 200
 MAX_QUESTION_SLICES = 30
+# These see no order among options, and to reverse them would be to give them names that they never learned.
+ORDERLESS_HEADS = ("match", "patches")
 LENGTH_EDGES = (1_000, 4_000, 16_000, 64_000)  # Characters, since each model counts tokens its own way.
 
 
@@ -99,8 +101,7 @@ def _evaluation(
     latency_ms = _latency_ms(answerer, sample[: TIMED_CASES + 1])  # First, while no cache holds these cases.
     predictions, refusals = predict(answerer, cases) if cross_fitted is None else (cross_fitted, [])
     sample_ids = set(map(id, sample))
-    # A match head sees no order among options, and to reverse them would be to give it names that it never learned.
-    has_order = not (isinstance(answerer, Local) and answerer.decider.default.checkpoint.head == "match")
+    has_order = not (isinstance(answerer, Local) and answerer.decider.default.checkpoint.head in ORDERLESS_HEADS)
     sampled = [p for p in predictions if id(p.case) in sample_ids and has_order]
     kinds = grouped(predictions, lambda p: p.is_opinion)
     judged = kinds.get(False, predictions)  # Opinions stand in only where there is no true outcome at all.

@@ -17,7 +17,8 @@ TEMPLATE = """\
 
 A Turnout decider: a `{{ manifest.head }}` head
 {%- if has_adapter %} and a LoRA adapter{% endif %} on
-{%- if manifest.depth %} the first {{ manifest.depth }} layers of{% endif %} `{{ manifest.base.name }}`
+{%- if manifest.depth %} the first {{ manifest.depth }} layers of{% endif %}
+{%- if manifest.head == "patches" %} the vision tower of{% endif %} `{{ manifest.base.name }}`
 {%- if manifest.base.revision %} at revision `{{ manifest.base.revision }}`{% endif -%}
 . The base's licence applies to it.
 

@@ -2,20 +2,29 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from turnout.engine.models import weights
+from turnout.engine.patches.tower import PatchTower
+from turnout.heads.answers import Outcome
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
+from turnout.heads.formats.patches import SquareImages
 from turnout.training.calibrating.cross_fitted import cross_fitted_predictions
+from turnout.training.cases.images import have_images, with_copies_grouped
 from turnout.training.cases.titles import Titles
-from turnout.training.cases.truth import group_key
+from turnout.training.cases.truth import group_key, truths
+from turnout.training.fitting.recipe import IMAGE_BASE
 from turnout.training.fitting.splits import MIN_GROUPS
 from turnout.training.judging.predictions import Prediction
 from turnout.training.matching.bases import encoders_to_try
 from turnout.training.matching.encoding import load_encoder
 from turnout.training.matching.question_fit import fit_question, fit_words
 from turnout.training.matching.rows import deal_folds, rows_by_key, rows_of
+from turnout.training.output.workspace import Workspace
+from turnout.training.patches.head_fit import check_one_image_each, fit_head
 from turnout.training.run import whole_model
 
 log = logging.getLogger(__name__)
@@ -24,12 +33,12 @@ SEED = 0
 
 
 def out_of_fold(
-    cases: Sequence[Case], base: BaseCheckpoint | None, device_name: str, dtype_name: str
+    cases: Sequence[Case], base: BaseCheckpoint | None, device_name: str, dtype_name: str, image_size: int | None = None
 ) -> tuple[list[Prediction], str]:
     """Each case's answers from a match head that lacked its fold, and the name of the encoder under those heads.
 
     `base` is that encoder, or None for one that suits the texts. It runs without any adapter, which would have seen
-    these labels.
+    these labels. Cases with images get a patches head, on the tower of `base`, at `image_size`.
     """
     if (groups := len(set(map(group_key, cases)))) < MIN_GROUPS:
         raise TurnoutError(
@@ -38,6 +47,13 @@ def out_of_fold(
         )
     # Training neither judges a picked case nor learns from one of weight 0, but here every label is in question.
     plain = [case.model_copy(update={"tags": [], "weight": case.weight or 1.0}) for case in cases]
+    if have_images(cases):
+        plain, _ = with_copies_grouped(plain)
+        base = base or whole_model(IMAGE_BASE)
+        by_copy = _on_tower(plain, base, device_name, dtype_name, image_size)
+        pairs = zip(plain, cases, strict=True)
+        found = {(id(case), name): by_copy[id(copy), name] for copy, case in pairs for name in truths(case)}
+        return cross_fitted_predictions(cases, found, Titles(cases)), base.source.short_name
     by_key = rows_by_key(rows_of(plain, deal_folds(plain, SEED)))
     words = [fit_words(key, rows, SEED) for key, rows in by_key.items()]
     device = weights.choose_device(device_name)
@@ -55,3 +71,17 @@ def out_of_fold(
             row = fit.lessons.rows[number]
             outcomes[id(original[id(row.case)]), row.name] = outcome
     return cross_fitted_predictions(cases, outcomes, Titles(cases)), base.source.short_name
+
+
+def _on_tower(
+    cases: Sequence[Case], base: BaseCheckpoint, device_name: str, dtype_name: str, image_size: int | None
+) -> dict[tuple[int, str], Outcome]:
+    check_one_image_each(cases)
+    log.info("Judging each of %s cases by the others, on the tower of %s.", f"{len(cases):,}", base.source.name)
+    device = weights.choose_device(device_name)
+    tower = PatchTower(base, device, weights.choose_dtype(dtype_name, device), depth=None)
+    squares = SquareImages(tower.tower.layout, image_size)
+    with TemporaryDirectory() as scratch:
+        work = Workspace(Path(scratch) / "review", "review")
+        work.root.mkdir()
+        return fit_head(rows_of(cases, deal_folds(cases, SEED)), tower, squares, work, SEED, epochs=None).outcomes

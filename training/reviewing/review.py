@@ -9,8 +9,10 @@ from tqdm import tqdm
 
 from turnout.engine import Decider
 from turnout.heads.cases import Case
+from turnout.heads.checkpoint import folder
 from turnout.heads.checkpoint.recognise import Checkpoint, recognise
 from turnout.heads.errors import TurnoutError
+from turnout.heads.patches.head import read_layout
 from turnout.heads.questions import Floats, Question
 from turnout.training.cases.corrections import with_corrections
 from turnout.training.cases.masking import masked
@@ -80,9 +82,13 @@ def review(
 def _of_learned_cases(
     labelled: Sequence[Case], new: Sequence[Case], checkpoint: Checkpoint, encoder: str | None, settings: dict[str, Any]
 ) -> tuple[list[Prediction], str]:
-    own_encoder = checkpoint.base if checkpoint.base.encoder else None
+    on_images = checkpoint.head == "patches"
+    own_encoder = checkpoint.base if checkpoint.base.encoder or on_images else None
+    image_size = read_layout(checkpoint.source.path / folder.HEAD).image_size if on_images else None
     base = whole_model(encoder) if encoder else own_encoder
-    predictions, name = out_of_fold(labelled, base, settings.get("device", "auto"), settings.get("dtype", "auto"))
+    predictions, name = out_of_fold(
+        labelled, base, settings.get("device", "auto"), settings.get("dtype", "auto"), image_size
+    )
     new_ids = set(map(id, new))
     line = (
         f"The decider learned from {len(labelled) - len(new):,} of these cases. Each of those was answered in its "
