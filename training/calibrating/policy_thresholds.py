@@ -150,11 +150,8 @@ def _choose_level(tried: Sequence[_Tried], stakes: dict[str, float], max_error: 
 
     if (level := search.threshold_for(max_error)) is not None:
         thresholds = ", ".join(f"{name} {_threshold(level, stake):.3f}" for name, stake in stakes.items())
-        wrong = labels.above(level).rate
-        return (
-            level,
-            f"It acts on {share_at(level)}, and {wrong:.1%} of those actions were wrong. Thresholds: {thresholds}.",
-        )
+        outcome = f"It acts on {share_at(level)}, and {labels.above(level).rate:.1%} of those actions were wrong."
+        return level, f"{outcome} Thresholds: {thresholds}."
     text = (
         f"Nothing is accepted, since these {len(tried):,} cases cannot show that at most {max_error:.1%} of its "
         f"actions are wrong. That takes {labels_needed(max_error)} independent actions or more, with none wrong."
