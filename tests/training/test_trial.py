@@ -21,6 +21,7 @@ from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import Choice, Request, parse
 from turnout.training.cases.truth import read_labelled
 from turnout.training.live.episodes import top_labels
+from turnout.training.live.gates import Reading, candidates_for
 from turnout.training.live.loss_bound import PairedOutcomes, seeds_needed, split_seeds
 from turnout.training.live.options import PlayOptions
 from turnout.training.live.report import as_lines
@@ -157,6 +158,25 @@ def test_a_fixed_list_of_options_stays_fixed_and_one_that_varies_may_be_new():
     new, shorter = OptionList.of(asked("a", "z")), OptionList.of(asked("a", "b"))
     assert not fixed.has_options(new) and fixed.has_options(shorter) and not fixed.has_list(shorter)
     assert varying.has_options(new) and varying.has_list(new)
+
+
+def test_no_candidate_goes_under_what_was_seen_or_under_even_odds_unless_those_are_common():
+    def most_generous(certainties, max_loss=0.03):
+        readings = [Reading(objection=None, certainties={"q": each}) for each in certainties]
+        return candidates_for(readings, frozenset(), max_loss)[-1].threshold
+
+    assert 0.88 < most_generous(np.linspace(0.9, 1, 50)) < 0.9
+    rarely_doubtful = [0.2, *np.linspace(0.9, 1, 50)]
+    assert most_generous(rarely_doubtful) == 0.5 and 0.15 < most_generous(rarely_doubtful, max_loss=0.2) < 0.2
+    assert 0.15 < most_generous(np.linspace(0.2, 1, 50)) < 0.2
+
+
+def test_a_model_that_was_never_calibrated_gets_a_folder_of_its_own(home, dense):
+    found = run(range(2000, 2014), task="Walk", model=dense, max_loss=0.6, output="stock")
+    assert found.present is None and found.chosen.share_taken == 1
+    with Decider("stock", dtype="float32") as decider:
+        answers = decider.decide(**toy_tasks.Walk().reset(0)[0])["answers"]
+    assert all(answer["x_accept"] for answer in answers.values())
 
 
 def test_the_chance_of_confirming_a_loss_at_the_limit_is_at_most_5_percent():

@@ -123,9 +123,11 @@ class Arms:
             deferred_for = gate(step.reading)
             if self._playground.teacher_has_side_effects and bool(deferred_for) != bool(step.deferred_for):
                 return None
-            if step.right is None if deferred_for else step.reading.refusal:
-                return None
-            if _answers(step.reading, step.right if deferred_for else None, overruled) != step.played:
+            answer_is_known = step.right is not None if deferred_for else step.reading.refusal is None
+            if (
+                not answer_is_known
+                or _answers(step.reading, step.right if deferred_for else None, overruled) != step.played
+            ):
                 return None
             steps.append(replace(step, deferred_for=deferred_for))
         return replace(path, steps=steps)
@@ -141,10 +143,13 @@ def _answers(reading: Reading, right: RightLabels | None, overruled: str | None)
 def _check_step(
     turn: Turn, steps: Sequence[Step], harmless: Collection[str]
 ) -> tuple[Labels | None, FirstMistake | None]:
+    """A controller that plays `steps` again, and stops at the first mistake."""
     if turn.number >= len(steps) or (step := steps[turn.number]).key != turn.key:
         return None, None  # The task did not repeat itself.
     right = {name: labels for name, labels in turn.ask_teacher().items() if name not in harmless}
-    for name in [] if step.deferred_for else disagreements(turn.request, step.played, right):
+    if not step.deferred_for and (wrong := disagreements(turn.request, step.played, right)):
+        name = wrong[0]
         certainty = step.reading.certainties.get(name)
         return None, FirstMistake(turn.seed, turn.number + 1, name, step.played[name], right[name], certainty)
-    return step.played if turn.number + 1 < len(steps) else None, None
+    is_last = turn.number + 1 == len(steps)  # It is not played again, since it may be what made the task hang.
+    return (None if is_last else step.played), None

@@ -69,7 +69,9 @@ def checked_labels(returned: Mapping[str, Any], request: Request) -> RightLabels
                 f"teacher() returned a label for {name!r}, but the request asks {shown(list(request.questions))}."
             )
         question = request.questions[name]
-        for label in given if isinstance(given, list) else [] if given is None else [given]:
+        if given is None:
+            continue
+        for label in given if isinstance(given, list) else [given]:
             outcome = question.outcome_of(int(label) if isinstance(label, float) and label.is_integer() else label)
             if outcome is None:
                 raise TaskBroke(

@@ -20,12 +20,14 @@ from turnout.heads.errors import BadRequest, InvalidRequest, NotFinite, TooManyT
 from turnout.heads.questions import Answer, Floats, Question, Request
 from turnout.training.calibrating.guards import Guards
 from turnout.training.cases.titles import Titles
+from turnout.training.judging.thresholds import LEAST_CERTAINTY, STRICT_ERROR
 from turnout.training.live.episodes import Labels, group_of, top_labels
 
 REFUSED = "refused"  # Beside the values of `Reason`: the decider gave no answer at all.
 # The candidates' shares of the steps that nothing else holds back. They are closer where the last risky steps are.
 CANDIDATE_SHARES = (0.2, 0.4, 0.55, 0.65, 0.72, 0.78, 0.83, 0.87, 0.9, 0.93, 0.955, 0.975, 0.99)
-LAST_MARGIN = 0.1  # The last candidate allows this much more doubt than the least certain step had.
+LAST_MARGIN = 0.1  # The last candidate's odds are lower than the least certain step's by about this share.
+MAX_DOUBTFUL_SHARE = 0.15  # If more steps have less than even odds, as where many answers are right, that is normal.
 ROUNDING = 1e-7  # Certainties that are this close are taken to be equal.
 MIN_FAMILIAR_SHARE = 0.8  # A decider's guard that lets in fewer of the task's states is replaced.
 
@@ -80,22 +82,26 @@ class Candidate:
         return open_calibration.with_joint(JointThresholds(promise=promise, questions=questions))
 
 
-def candidates_for(readings: Sequence[Reading], ungated: frozenset[str]) -> list[Candidate]:
+def candidates_for(readings: Sequence[Reading], ungated: frozenset[str], max_loss: float) -> list[Candidate]:
     """From cautious to generous.
 
     Even the last defers an answer that is less certain than any of these. No trial speaks for such answers, and
-    they are the first sign that a task has changed.
+    they are the first sign that a task has changed. So is an answer with less than even odds, which a strict promise
+    therefore never accepts, unless the task has such answers all the time.
     """
     certainties = np.sort([each.least_certainty(ungated) for each in readings if each.objection is None])[::-1]
     certainties = certainties[np.isfinite(certainties)]
     if not len(certainties):
         return [Candidate(1.0, ungated)]
-    thresholds = [max(0.0, float(certainties[-1]) - LAST_MARGIN * (1 - float(certainties[-1])) - ROUNDING)]
+    least = float(certainties[-1])
+    thresholds = [max(0.0, least - LAST_MARGIN * least * (1 - least) - ROUNDING)]
     for share in CANDIDATE_SHARES:
         last_taken = certainties[int(share * (len(certainties) - 1))]
         # Halfway to the next value, so that rounding in another batch or on another machine seldom changes a verdict.
         if len(lower := certainties[certainties < last_taken - ROUNDING]):
             thresholds.append(float(last_taken + lower[0]) / 2)
+    if max_loss <= STRICT_ERROR and np.mean(certainties < LEAST_CERTAINTY) <= MAX_DOUBTFUL_SHARE:
+        thresholds = [max(threshold, LEAST_CERTAINTY) for threshold in thresholds]
     return [Candidate(threshold, ungated) for threshold in sorted(set(thresholds), reverse=True)]
 
 
@@ -155,7 +161,8 @@ class Reader:
         for (name, _), asked in sorted(steps_by_question.items()):
             tried = TriedForms.of([(seed, request.questions[name]) for seed, request in asked])
             if guard := self._guard_for(name, asked, calibration):
-                guards += [guard] * (guard not in guards)
+                if guard not in guards:
+                    guards.append(guard)
                 tried = tried.model_copy(update={"guard": guards.index(guard)})
             outcomes = list(kept.get(name, ()))
             thresholds.append(
@@ -207,8 +214,10 @@ class Reader:
             for seed, request in asked
         ]
         fitted = Guards(cases, Titles([])).of(name)
-        self.refitted_guards += [name] * bool(fitted)
-        return fitted.guard if fitted else None
+        if fitted is None:
+            return None
+        self.refitted_guards.append(name)
+        return fitted.guard
 
 
 def _first(reasons: Sequence[Reason | None]) -> str | None:

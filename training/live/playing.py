@@ -104,9 +104,10 @@ class Playground:
         path = self.options.teacher_store or file.with_suffix(".teacher.db")
         self._store = TeacherStore(path, self.task_name, attributes["teacher_version"] or code)
         if self._store.has_only_other_versions():
-            changed = "teacher_version" if attributes["teacher_version"] else "code"
-            advice = " To keep its answers across edits, give the class a teacher_version." * (changed == "code")
-            log.warning("The task's %s has changed, so the teacher is asked afresh.%s", changed, advice)
+            log.warning(
+                "The task's code or its teacher_version has changed, so the teacher is asked afresh. "
+                "While a class keeps the same teacher_version, its answers are kept across edits."
+            )
 
     def play(
         self, seeds: Sequence[int], controller_for: Callable[[int], Controller[StepRecord]], title: str

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 
+from turnout.training.judging.thresholds import LEAST_CERTAINTY
 from turnout.training.live.episodes import describe_broken, describe_seeds
 from turnout.training.live.loss_bound import confirming_seeds_needed, seeds_needed
 from turnout.training.live.results import ArmResult, Failures, TrialResult
@@ -126,6 +127,8 @@ def _what_holds_it_back(result: TrialResult) -> Iterator[str]:
         if not result.chosen:
             reasons = ", ".join(result.candidates[-1].deferred)
             yield f"{lead}: the decider takes no step at any threshold. The reasons were: {reasons}."
+        elif result.chosen.threshold == LEAST_CERTAINTY:
+            yield "No lower threshold was tried: an answer with less than even odds has usually met something new."
     else:
         lost = len(first_failed.lost_seeds)
         which = "the next" if result.chosen else "even the most cautious"
@@ -149,6 +152,10 @@ def _failures(failures: Failures) -> Iterator[str]:
         yield f"  {others:,} x other mistakes, which --json lists"
     if blameless := failures.examined - len(kinds):
         yield f"  {blameless:,} x nowhere: the teacher agreed with all that the decider played, or the episode broke"
+    # A first mistake may be harmless in itself, and the answer that ends an episode is often the fatal one.
+    if endings := Counter(map(shown, failures.last_answers.values())):
+        commonest_endings = "; ".join(f"{times:,} x {answers}" for answers, times in endings.most_common(3))
+        yield f"  {endings.total():,} of them ended on an answer of the decider's, most often: {commonest_endings}"
 
 
 def _unfinished(result: TrialResult) -> Iterator[str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from turnout.training.live.arms import Arm, FirstMistake
+from turnout.training.live.episodes import Labels
 from turnout.training.live.loss_bound import PairedOutcomes, share_interval
 
 ArmKind = Literal["teacher", "present", "candidate", "alone"]
@@ -70,6 +71,7 @@ class Failures:
     lost: int
     examined: int
     first_mistakes: list[FirstMistake]  # An episode has none if the teacher agreed with all of the decider's steps.
+    last_answers: dict[int, Labels]  # By seed, where the task ended the episode at one of the decider's steps.
 
 
 @dataclass(kw_only=True)

@@ -32,9 +32,9 @@ from turnout.training.state import StateOptions
 if TYPE_CHECKING:
     from turnout.engine import Decider
 
-# Every case has one of the first two tags. The last two are on all the steps that follow in the episode.
+# Every case has one of the first two tags.
 TEACHER_IN_CONTROL, DECIDER_IN_CONTROL, WITH_SLIPS = "teacher_in_control", "decider_in_control", "with_slips"
-AFTER_SLIP, AFTER_OWN_MISTAKE = "after_slip", "after_own_mistake"
+AFTER_SLIP, AFTER_OWN_MISTAKE = "after_slip", "after_own_mistake"  # On all the later steps of an episode.
 
 
 @dataclass
@@ -104,14 +104,16 @@ class _Labeller:
     def __init__(self, seed: int, decider: "Decider | None", slips: float) -> None:
         self._decider, self._slips = decider, slips
         self._random = random.Random(f"slips {seed}")  # Apart from any stream that the task makes from the seed.
-        self._tags = [DECIDER_IN_CONTROL if decider else TEACHER_IN_CONTROL] + [WITH_SLIPS] * (slips > 0)
+        self._tags = [DECIDER_IN_CONTROL if decider else TEACHER_IN_CONTROL]
+        if slips:
+            self._tags.append(WITH_SLIPS)
         self._last_answer_was_wrong = False
 
     def __call__(self, turn: Turn) -> tuple[Labels, dict[str, Any]]:
         # The decider goes first, so that a request that it refuses costs no call of the teacher.
         own_answers = self._ask_decider(turn.request)
         right = turn.ask_teacher()
-        tags = self._tags + [POST_ERROR] * (turn.is_error or self._last_answer_was_wrong)
+        tags = [*self._tags, POST_ERROR] if turn.is_error or self._last_answer_was_wrong else list(self._tags)
         played = own_answers or first_choices(right)
         slip = self._slip(turn.request, right) if self._random.random() < self._slips else {}
         played |= slip
@@ -188,12 +190,18 @@ def _cases_of(
             summary.cases += 1
             summary.post_error_cases += POST_ERROR in step["tags"]
             case = {"id": f"{id_prefix}/{episode.seed}/{number}", **step["request"], "labels": first_choices(right)}
-            several = {name: labels for name, labels in right.items() if len(labels) > 1}
-            if several := {name: labels for name, labels in several.items() if not isinstance(labels[0], dict)}:
-                case["soft_labels"] = {
-                    name: dict.fromkeys(map(label_text, labels), 1 / len(labels)) for name, labels in several.items()
-                }
+            if soft_labels := _soft_labels(right):
+                case["soft_labels"] = soft_labels
             yield case | {"group": group_of(episode.seed), "tags": step["tags"], "run_outcome": outcome} | shared_fields
+
+
+def _soft_labels(right: RightLabels) -> dict[str, dict[str, float]]:
+    """Equal shares, for the questions with several right answers. Boxes, which are dicts, have no soft labels."""
+    return {
+        name: dict.fromkeys(map(label_text, labels), 1 / len(labels))
+        for name, labels in right.items()
+        if len(labels) > 1 and not isinstance(labels[0], dict)
+    }
 
 
 def _write_cases(cases: Iterator[dict[str, Any]], output: Path) -> None:

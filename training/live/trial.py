@@ -152,7 +152,7 @@ class _Trial:
         harmless = frozenset(name for name in names if len(names) > 1 and self._is_harmless(name, teacher))
         if len(harmless) < len(names):  # Otherwise no question would be left to set a threshold on.
             self._harmless = harmless
-        return candidates_for(readings, self._harmless), kept
+        return candidates_for(readings, self._harmless, self.max_loss), kept
 
     def _is_harmless(self, question: str, teacher: Arm) -> bool:
         """Whether the decider often answers this question otherwise than the teacher, and that costs nothing.
@@ -187,8 +187,13 @@ class _Trial:
 
     def _failures(self, figures: ArmResult, arm: Arm) -> Failures:
         lost = [arm[seed] for seed in figures.lost_seeds[:MAX_EXAMINED_FAILURES]]
+        last_steps = {episode.seed: episode.steps[-1] for episode in lost if episode.ending == "terminated"}
         return Failures(
-            figures.kind, len(figures.lost_seeds), len(lost), self.arms.first_mistakes(lost, self._harmless)
+            arm=figures.kind,
+            lost=len(figures.lost_seeds),
+            examined=len(lost),
+            first_mistakes=self.arms.first_mistakes(lost, self._harmless),
+            last_answers={seed: step.played for seed, step in last_steps.items() if not step.deferred_for},
         )
 
 
