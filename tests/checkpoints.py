@@ -82,7 +82,8 @@ def text_model(kind="hybrid", **sizes):
 
 def multimodal(kind="hybrid", **sizes):
     """A text model under a vision tower, as Qwen3.5 is published. To read images it needs a processor's file too."""
-    return tiny_vision.qwen(kind, tokenizer_once, vocab_size=VOCAB, **sizes).eval()
+    usual_rope = {"rope_parameters": None} if "head_dim" in sizes else {}  # The tiny one suits only the tiny head.
+    return tiny_vision.qwen(kind, tokenizer_once, vocab_size=VOCAB, **usual_rope, **sizes).eval()
 
 
 def save(model, folder, **options):
