@@ -39,6 +39,8 @@ def describe_seeds_needed(max_loss: float) -> str:
 def name_of(arm: ArmResult) -> str:
     if arm.threshold is None:
         return ARM_NAMES[arm.kind]
+    if arm.threshold == 1:
+        return "Threshold 1"
     # Enough digits to tell apart thresholds that crowd under 1.
     digits = next((digits for digits in range(3, 12) if 1 - arm.threshold >= 10 ** (1 - digits)), 12)
     return f"Threshold {arm.threshold:.{digits}f}"
