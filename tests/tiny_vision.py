@@ -142,6 +142,10 @@ def save(folder, kind):
     model(kind).save_pretrained(folder)
     tokenizer(kind).save_pretrained(folder)
     save_processor(folder, kind)
+    if kind != "smolvlm":  # The published configs differ in these from what transformers writes.
+        config = json.loads((folder / "config.json").read_text())
+        config["vision_config"] |= {"model_type": config["model_type"], "deepstack_visual_indexes": []}
+        (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

@@ -33,7 +33,7 @@ class Tile:
     """
 
     rows: slice
-    keys: Tensor | slice  # Padded to KEY_ALIGNMENT. A slice if consecutive, which saves every layer a copy.
+    keys: Tensor | slice  # With padding, to KEY_ALIGNMENT. A slice if consecutive, which saves every layer a copy.
     open_keys: int  # How many of the first keys are open.
     mask_past_open: Tensor  # [rows, the other keys], to add to the scores: 0 where the row sees the key, else -inf.
     is_read: bool  # Whether any of its rows is read. If not, the last layer has no use for it.
@@ -73,24 +73,40 @@ def cut_tiles(host: Pass, on_device: Pass, window: int | None, dtype: torch.dtyp
     host_keys = _Keys(*(column.numpy() for column in _keys_of(host)))
     device_keys = _keys_of(on_device)
     read_rows = host.read_rows.numpy()
+    keeps_pairs = device.type == "cpu" and dtype == torch.bfloat16 and not torch.is_grad_enabled()
     tiles = []
     for start, stop in pairwise(_edges(host, TILE_ROWS[device.type])):
         rows = slice(start, stop)
         seen, open_keys = _keys_seen_by(rows, host, host_keys, window)
-        padding = -len(seen) % KEY_ALIGNMENT
-        padded = torch.from_numpy(np.pad(seen, (0, padding), "edge")).to(device)
+        places = _places_keeping_pairs(host_keys.positions[seen]) if keeps_pairs else np.arange(len(seen))
+        filled = int(places[-1]) + 1
+        # The places between and after the tile's keys are padding, which no row sees.
+        is_padding = np.ones(filled + -filled % KEY_ALIGNMENT, dtype=bool)
+        is_padding[places] = False
+        padded = torch.from_numpy(seen[np.cumsum(~is_padding) - 1]).to(device)
 
         masked_keys = _Keys(*(column[padded[open_keys:]] for column in device_keys))
         unseen = _unseen(rows, on_device, masked_keys, window)
-        unseen[:, len(seen) - open_keys :] = True  # The padding.
+        unseen |= torch.from_numpy(is_padding[open_keys:]).to(device)
         mask = torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, -torch.inf)
 
         first_key, last_key = int(seen[0]), int(seen[-1])
-        consecutive = last_key - first_key + 1 == len(seen)
+        consecutive = last_key - first_key + 1 == len(seen) == filled
         keys = slice(first_key, first_key + len(padded)) if consecutive else padded
         is_read = bool(((read_rows >= start) & (read_rows < stop)).any())
         tiles.append(Tile(rows, keys, open_keys, mask, is_read))
     return tiles
+
+
+def _places_keeping_pairs(positions: NDArray) -> NDArray:
+    """For a tile's keys, by their positions: places that leave a gap wherever an even position would get an odd place.
+
+    A CPU adds up bfloat16 products two at a time, so the sum's last bit depends on which keys make a pair. That rarely
+    changes a rounding, but the later layers magnify one change until every result differs. With these places, a
+    sequence has the same pairs whatever else is in the pass. Open keys are consecutive, so they have no gaps.
+    """
+    needs_gap = np.diff(positions) % 2 == 0
+    return np.concatenate([[0], np.cumsum(1 + needs_gap)])
 
 
 def _edges(batch: Pass, most_rows: int) -> list[int]:

@@ -35,6 +35,20 @@ def test_attention_by_products_matches_fp32_however_large_the_scores(offset, win
         assert took_sigmoids == (abs(offset) <= 25)
 
 
+@pytest.mark.parametrize("window", [None, 20])
+@torch.no_grad()
+def test_bfloat16_tiles_show_the_same_keys_and_keep_each_sequences_pairs(window):
+    batch = whole_pass(tiny.random_forest(random.Random(0), 30), recurrent=False)
+    narrow, wide = (Tree(batch, torch.device("cpu"), 0).tiles(window, kind) for kind in (torch.bfloat16, torch.float32))
+    numbers = torch.arange(len(batch.tokens) + 32)
+    for paired, plain in zip(narrow, wide, strict=True):
+        for paired_row, plain_row in zip(paired.mask == 0, plain.mask == 0, strict=True):
+            seen = numbers[paired.keys][paired_row]
+            assert seen.tolist() == numbers[plain.keys][plain_row].tolist()
+            shifts = (paired_row.nonzero()[:, 0] - batch.positions[seen]) % 2
+            assert len(shifts.unique()) == 1 and (window or shifts[0] == 0)
+
+
 @pytest.mark.parametrize("offset", [0, 2000])
 def test_the_bfloat16_training_path_has_the_gradients_of_fp32(offset):
     torch.manual_seed(0)

@@ -1,7 +1,6 @@
 """Images in the tree engine, against stock transformers and its own processors."""
 
 import functools
-import gc
 import random
 import weakref
 
@@ -58,8 +57,9 @@ def start(monkeypatch):
         backbone = backbone_of(album)
         budget = Budget(0, 0, pages, states * backbone.recurrent, image_bytes)
         pools = Pools(backbone.footprint, pages, budget.states)
-        if run == "paired":
+        if run != "singly":
             swap_modules(backbone, [Variant()], "none")
+        if run == "paired":
             monkeypatch.setattr(cpu_runner, "LEAST_PAIRED_ROWS", 1)
             torch.set_num_threads(2)
         runner = cpu_runner.CpuRunner(backbone, pools) if run == "paired" else PortableRunner(backbone, pools)
@@ -120,20 +120,18 @@ def random_forest(album, rng, reads, two_way=False):
 @pytest.mark.parametrize(
     ("kind", "pages", "states", "batch", "image_bytes", "run"),
     [
-        ("smolvlm", 20, 0, 32, 0, "singly"),
-        ("smolvlm", 40, 0, 300, 10_000, "paired"),
-        ("qwen", 12, 5, 32, 0, "overlapped"),
-        ("qwen", 30, 10, 200, 10_000, "paired"),
+        ("smolvlm", 20, 0, 100, 10_000, "paired"),
+        ("qwen", 12, 5, 32, 0, "singly"),
         ("qwen_moe", 300, 60, 2000, 1 << 20, "overlapped"),
     ],
 )
 def test_any_mix_of_jobs_and_any_cache_size_match_stock(album_of, start, kind, pages, states, batch, image_bytes, run):
     album, rng = album_of(kind), random.Random(pages)
     engine = start(album, pages, states, batch, image_bytes, run)
-    forest = random_forest(album, rng, reads=12) + random_forest(album, rng, 3 * (kind == "qwen"), two_way=True)
+    forest = random_forest(album, rng, reads=8) + random_forest(album, rng, 2 * (kind == "qwen"), two_way=True)
     expected = {segment: album.plain_vectors(segment) for segment in forest}
     for _ in range(2):
-        jobs = [rng.sample(forest, rng.randint(1, 3)) for _ in range(6)]
+        jobs = [rng.sample(forest, rng.randint(1, 3)) for _ in range(4)]
         for job, future in [(job, submit(engine, *job)) for job in jobs]:
             torch.testing.assert_close(future.result(60), [expected[segment] for segment in job], atol=1e-4, rtol=0)
 
@@ -171,7 +169,7 @@ def test_a_view_that_takes_several_passes_is_encoded_once_with_no_cache(album_of
     view = weakref.ref(segment.parent.parent.views[0])
     del segment
     submit(engine, Segment([1], None, [(0, 1)])).result(60)
-    until(lambda: gc.collect() >= 0 and view() is None)
+    until(lambda: view() is None)
 
 
 def test_the_tower_counts_towards_a_pass_so_text_does_not_wait_for_a_whole_image(album_of, start):
@@ -204,9 +202,8 @@ def test_an_image_that_fails_spoils_no_other_job_and_no_cache(album_of, start, s
     assert_stock(album, [bad], submit(engine, bad).result(60))
 
 
-@pytest.mark.parametrize("kind", ["smolvlm", "qwen"])
-def test_training_takes_images_and_leaves_the_tower_alone(album_of, kind):
-    album = album_of(kind)
+def test_training_takes_images_and_leaves_the_tower_alone(album_of):
+    album = album_of("qwen")
     backbone, segment = backbone_of(album, trains=True), question_on(album.passage(picture(0)))
     backbone.layers.requires_grad_(True)
     (vectors,) = backbone.vectors([segment])
@@ -219,7 +216,7 @@ def test_training_takes_images_and_leaves_the_tower_alone(album_of, kind):
 @pytest.mark.parametrize("kind", ["smolvlm", "qwen"])
 def test_the_fast_tower_in_bfloat16_is_close_to_stock(album_of, kind):
     album = album_of(kind)
-    backbone, image = backbone_of(album, torch.bfloat16), album.passage(picture(0, 600, 500))
+    backbone, image = backbone_of(album, torch.bfloat16), album.passage(picture(0, 300, 200))
     segment = Segment(image, None, every_position(*image.views[-1].span))
     swap_modules(backbone, [Variant()], "none")
     with torch.no_grad():

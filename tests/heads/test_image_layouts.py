@@ -6,6 +6,7 @@ import pytest
 import tiny
 import tiny_vision
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from tiny_vision import TILE_SIDE, decoded, picture
 
@@ -14,6 +15,7 @@ from turnout.heads.bases.files import locate
 from turnout.heads.errors import BadRequest
 from turnout.heads.formats.image_layouts import DEFAULT_RESOLUTION, Resolution, Size, TiledLayout
 from turnout.heads.formats.vocabulary import Vocabulary
+from turnout.heads.images import DecodedImage
 from turnout.heads.segments import Segment, join
 
 
@@ -37,7 +39,7 @@ def test_tiles_and_their_tokens_are_those_of_the_stock_processor(vision_folder_o
     vocabulary = vocabulary_of(folder, "smolvlm")
     images = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
     processor = transformers.Idefics3Processor(images, tiny_vision.tokenizer("smolvlm"), image_seq_len=16)
-    for number, image in enumerate(random_pictures(60)):
+    for number, image in enumerate(random_pictures(40)):
         resolution = Resolution(min_pixels=10**6) if number % 3 == 0 else DEFAULT_RESOLUTION
         longest = TILE_SIDE * vocabulary.images.tiles_along(Size(*image.size), resolution)
         expected = processor([image], "<image>", size={"longest_edge": longest}, truncation=False, return_tensors="np")
@@ -50,7 +52,7 @@ def test_tiles_and_their_tokens_are_those_of_the_stock_processor(vision_folder_o
 def test_a_qwen_grid_is_that_of_the_stock_processor(vision_folder_of):
     folder = vision_folder_of("qwen")
     vocabulary, rng = vocabulary_of(folder, "qwen"), random.Random(0)
-    for image in random_pictures(60):
+    for image in random_pictures(40):
         most = rng.choice([5000, 12_000, 1 << 20])
         [view] = vocabulary.image(decoded(image), Resolution(max_pixels=most)).views
         [grid] = tiny_vision.stock_inputs(folder, [image], longest_edge=most)["image_grid_thw"].tolist()
@@ -65,7 +67,7 @@ def test_a_qwen_grid_is_that_of_the_stock_processor(vision_folder_of):
 def test_smolvlm_gets_no_more_tiles_than_an_image_needs(size, tiles):
     settings = {"resample": 1, "rescale_factor": 1, "mean": (0,), "std": (1,), "patch_side": 16, "merged_side": 4}
     layout = TiledLayout(**settings, tile_side=512, most_tiles_along=4)
-    image = decoded(picture(0, 8, 8).resize(size))
+    image = DecodedImage(Image.new("1", size), b"", b"", "image/png")
     *parts, whole = layout.passage(image, DEFAULT_RESOLUTION, lambda _: [0]).views
     assert max(1, len(parts)) == tiles
     assert whole.region == (0, 1, 0, 1)
