@@ -19,7 +19,9 @@ from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import Question, parse
 from turnout.heads.textfiles import json_lines
 
-CASE_FORMAT = 2  # Stated by the lines that use `same_as`. Any other line is in format 1.
+# A line states the first format that has all that it uses, so that an older release refuses what it would misread.
+WITH_SAME_AS, WITH_IMAGES = 2, 3
+CASE_FORMAT = WITH_IMAGES
 MIN_SHARED_BYTES = 1000
 # A shared question is written in full again after this many times its own size. That adds a tenth to the file, and
 # lets any large part of it stand alone.
@@ -40,7 +42,10 @@ class CaseEncoder:
 
     def line(self, case: Mapping[str, Any]) -> bytes:
         """`case` holds JSON values. Its questions must not be changed afterwards."""
-        line = to_json(self._with_shared_questions(case) if self._share_questions else case) + b"\n"
+        fields = self._with_shared_questions(case) if self._share_questions else case
+        if case.get("images") or case.get("assets"):
+            fields = {**fields, "case_format": WITH_IMAGES}
+        line = to_json(fields) + b"\n"
         self._bytes_written += len(line)
         return line
 
@@ -59,7 +64,7 @@ class CaseEncoder:
         if keys:
             fields["question_keys"] = keys
         if references:
-            fields |= {"questions": case["questions"] | references, "case_format": CASE_FORMAT}
+            fields |= {"questions": case["questions"] | references, "case_format": WITH_SAME_AS}
         return fields
 
     def _key_and_size(self, question: Mapping[str, Any]) -> tuple[str, int]:
@@ -79,7 +84,7 @@ def read_cases(path: Path) -> Iterator[Case]:
     for number, (place, data) in enumerate(json_lines(path), 1):
         if not isinstance(data, dict):
             raise TurnoutError(f"{place}: each line must be one case, as a JSON object with a state and questions.")
-        if data.get("case_format") not in (None, 1, CASE_FORMAT):
+        if data.get("case_format") not in (None, *range(1, CASE_FORMAT + 1)):
             raise TurnoutError(
                 f"{place} has case format {data['case_format']!r}; this Turnout reads up to {CASE_FORMAT}. Upgrade it."
             )

@@ -33,6 +33,7 @@ from turnout.training.cases.titles import Titles
 from turnout.training.cases.truth import PICKED, image_keys, seen_keys, stands_for_traffic
 from turnout.training.fitting.learned import repertoire_of
 from turnout.training.fitting.recipe import Recipe, check_suits_images, choose_head
+from turnout.training.fitting.splits import check_groups
 from turnout.training.going_on import Earlier, Sources, with_earlier_cases
 from turnout.training.judging.evaluate import evaluate
 from turnout.training.judging.predictions import Local, predict
@@ -74,7 +75,10 @@ def train(
     masks_secrets = were_masked(cases)
     if masks_secrets:  # Live requests will be masked, so cases from other sources must be too.
         cases, test = list(map(masked, cases)), test and list(map(masked, test))
-    cases, grouping_lines = with_copies_grouped(with_corrections(cases))
+    as_given = with_corrections(cases)
+    cases, grouping_lines = with_copies_grouped(as_given)
+    if grouping_lines:
+        check_groups(as_given, test)
     limits, kept_limits = recipe.asked_limits().on(cases, earlier.limits() if earlier else None)
     lines += describe_mixture(cases) + grouping_lines + kept_limits
     if picked := sum(PICKED in case.tags for case in cases):
@@ -90,7 +94,9 @@ def train(
             return {}
         directory = run.work.staged
         manifest = _write_manifest(fitted, masks_secrets, directory)
-        seen = _write_history(fitted, sources, earlier, directory)
+        # Later cases will come with the groups' own names, and not with those that joining them made.
+        history = replace(fitted, learned_from=as_given) if grouping_lines else fitted
+        seen = _write_history(history, sources, earlier, directory)
         thresholds, evaluation = _calibrate_and_test(fitted, run, limits, seen)
         (directory / "report.html").write_text(as_html([evaluation]), encoding="utf-8")
         (directory / "report.json").write_text(json.dumps([evaluation], indent=1), encoding="utf-8")

@@ -63,7 +63,7 @@ def check(model: str | None = None, **settings: Any) -> Report:
     return report
 
 
-def _check_engine(report: Report, model: str | None, settings: dict[str, Any]) -> EngineResults:
+def _check_engine(report: Report, model: str | None, settings: dict[str, Any]) -> EngineResults | None:
     with Decider(model, **settings) as decider:
         served, facts = decider.default, decider.engine.facts
         revision = served.checkpoint.base.source.revision
@@ -71,10 +71,10 @@ def _check_engine(report: Report, model: str | None, settings: dict[str, Any]) -
         report.facts["Model"] = served.description + (f"; revision {revision[:7]}" if revision else "")
         report.facts["Engine"] = ", ".join([*facts.values(), *quantised])
         if served.checkpoint.head == "patches":
-            raise TurnoutError(
-                "This decider loads and reads an image, but a patches head cannot be checked further. To check its "
-                f"tower on this machine, run: turnout check {served.checkpoint.base.source.name}"
-            )
+            detail = "It loads and encodes an image. The other steps need the language model, which it does not run."
+            advice = f"To hold its tower to stock transformers, run: turnout check {served.checkpoint.base.source.name}"
+            report.findings += [answers.judge_calibration(served), Finding("Tower", Status.UNPROVEN, detail, advice)]
+            return None
         encoder = served.checkpoint.base.encoder
         if kernels := encoders.judge_layers(served) if encoder else _judge_kernels(served):
             report.findings.append(kernels)

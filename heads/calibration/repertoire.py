@@ -63,7 +63,8 @@ class Repertoire(Schema):
     def check(self, request: Request) -> None:
         for name in self.unknown_in(request)[:1]:
             same_wording = question_key(request.questions[name]) in self._by_key
-            what = "this question with these criteria" if same_wording else "this question"
+            varying_part = request.questions[name].varying_part
+            what = f"this question with these {varying_part}" if same_wording else "this question"
             known = list(dict.fromkeys(learned.describe() for learned in self.questions))
             if (more := len(known) - MAX_QUESTIONS_NAMED) > 0:
                 known[MAX_QUESTIONS_NAMED:] = [f"{more:,} more"]

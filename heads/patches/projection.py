@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-STORED_TYPE = torch.float16  # Training keeps patches in it, so serving rounds them alike.
-
 
 class ImageVectors(NamedTuple):
     """Of one image, or with one more axis in front, of several."""
@@ -33,7 +31,7 @@ class Projection(nn.Module):
     def forward(self, from_tower: Tensor) -> ImageVectors:
         """`from_tower` is [rows, columns, the tower's width]."""
         patches = normalised(from_tower)
-        shortened = ((patches - self.centre) @ self.directions).to(STORED_TYPE).float()
+        shortened = ((patches - self.centre) @ self.directions).half().float()  # Rounded as training keeps them.
         return ImageVectors(shortened, (patches.mean((0, 1)) - self.overall_centre) * self.overall_scale)
 
 

@@ -36,6 +36,7 @@ class QuestionType(Schema):
     # Whether a label names one of `outcomes`. If not, it has no soft form, and `agree` says if an answer is right.
     labels_are_outcomes: ClassVar[bool] = True
     needs_image: ClassVar[bool] = False
+    varying_part: ClassVar[str] = "criteria"  # What messages call `unlisted_criteria`.
     figure_names: ClassVar[tuple[str, ...]] = ()  # The keys of `figures`.
 
     # Outcomes

@@ -40,6 +40,7 @@ class Box(QuestionType):
     lists_outcomes: ClassVar[bool] = False
     labels_are_outcomes: ClassVar[bool] = False
     needs_image: ClassVar[bool] = True
+    varying_part: ClassVar[str] = "instructions"
 
     @property
     def outcomes(self) -> list[str]:

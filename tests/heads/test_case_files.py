@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 
@@ -81,7 +82,14 @@ def test_an_edit_must_reach_every_copy(read):
 
 def test_a_later_format_and_a_changed_reference_are_refused(read):
     first, second = lines_of(cases_of("a", 2))
-    with pytest.raises(TurnoutError, match=r":2 has case format 3.*Upgrade"):
-        read([first, second.replace(b'"case_format":2', b'"case_format":3')])
+    with pytest.raises(TurnoutError, match=r":2 has case format 4.*Upgrade"):
+        read([first, second.replace(b'"case_format":2', b'"case_format":4')])
     with pytest.raises(TurnoutError, match="no other field"):
         read([first, second.replace(b'{"same_as"', b'{"instructions":"Other?","same_as"')])
+
+
+def test_a_file_of_format_2_still_opens():
+    cases = list(read_cases(Path(__file__).parents[1] / "stored" / "cases-v2" / "cases.jsonl"))
+    assert [(case.labels["label"], case.questions["label"].outcome_count) for case in cases] == [
+        (f"option {number}", 30) for number in range(3)
+    ]

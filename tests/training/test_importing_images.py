@@ -70,6 +70,7 @@ def test_the_parts_of_a_data_set_are_not_taken_for_labels(load):
 
 def test_cases_open_from_anywhere_and_move_with_their_images(load, tmp_path, tmp_path_factory, monkeypatch):
     load(PETS)
+    assert b'"case_format":3' in (tmp_path / "cases.jsonl").read_bytes()  # So that no older release drops the images.
     moved = shutil.move(tmp_path, tmp_path_factory.mktemp("elsewhere") / "moved")
     monkeypatch.chdir(moved.parent)
     cases = read_labelled([moved.relative_to(moved.parent) / "cases.jsonl"])

@@ -97,6 +97,8 @@ def _question_and_outcome(subject: str, questions: Mapping[str, list[Question]])
         name = subject.partition(":")[0]
         raise TurnoutError(f"--max-miss: the cases have no question {name!r}. {_hint(name, questions)}")
     name, label = names[0], subject.removeprefix(f"{names[0]}:")
+    if not all(question.labels_are_outcomes for question in questions[name]):
+        raise TurnoutError(f"--max-miss: {name!r} is a box, which has no outcomes. Use --max-error {name}=RATE.")
     for question in questions[name]:
         if (outcome := question.outcome_of(label)) is not None:
             return name, outcome

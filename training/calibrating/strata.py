@@ -121,7 +121,7 @@ def _pools(band: list[Prediction], options: _OptionCounts) -> list[Stratum]:
     for kind, some in apart.items():
         stratum = _pool(some, options)
         scope = stratum.scope.model_copy(update={"excluded_lists": recurring - stratum.scope.lists})
-        subject = "criteria" if not some[0].question.has_options else _describe_lengths(some)
+        subject = _describe_lengths(some) if some[0].question.has_options else some[0].question.varying_part
         strata.append(replace(stratum, scope=scope, description=f"with {subject} {kind}"))
     return strata
 
@@ -163,7 +163,7 @@ def _count_groups(predictions: Iterable[Prediction]) -> int:
 def _describe_list(prediction: Prediction, all_lists: Iterable[list[Prediction]]) -> str:
     question, examples = prediction.question, [alike[0].question for alike in all_lists]
     if not question.has_options:
-        return "with criteria that recur"
+        return f"with {question.varying_part} that recur"
     own = sorted(set(question.outcomes) - set.intersection(*(set(other.outcomes) for other in examples)))
     description = f"with a list of {question.outcome_count} options"
     return f"{description} that has {_some_of(own)}" if own else description
@@ -171,7 +171,7 @@ def _describe_list(prediction: Prediction, all_lists: Iterable[list[Prediction]]
 
 def _describe_band(band: list[Prediction], lists: int) -> str:
     if not band[0].question.has_options:
-        return "with criteria that vary"
+        return f"with {band[0].question.varying_part} that vary"
     if lists == 1:
         return f"with the list {_some_of(band[0].question.outcomes)}"
     return f"with {lists:,} {_describe_lengths(band)}"

@@ -61,8 +61,11 @@ def _learned(uses: list[tuple[str, Question, str]], reads_new_options: bool) -> 
 
 
 def _without_own_criteria(question: Question, groups: set[str]) -> Question | None:
-    """Criteria that were written for one state may quote it, so they are not stored. A wording that recurs is."""
-    if len(groups) < RECURRING_GROUPS or question.instructions is None:
+    """Criteria that were written for one state may quote it, so they are not stored. A wording that recurs is.
+
+    A box's instructions are no part of its wording, so they count as such criteria.
+    """
+    if len(groups) < RECURRING_GROUPS or question.wording()[1] is None:
         return None
     stand_in = dict.fromkeys(["first option", "second option"]) if question.has_options else None
     return question.model_copy(update={"criteria": stand_in})

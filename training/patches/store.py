@@ -16,7 +16,7 @@ from turnout.heads.errors import NotFinite, TurnoutError
 from turnout.heads.formats.patches import SquareImages
 from turnout.heads.images import Asset
 from turnout.heads.patches.locator import closeness_to_middle
-from turnout.heads.patches.projection import STORED_TYPE, Projection, normalised
+from turnout.heads.patches.projection import Projection, normalised
 from turnout.heads.questions import Edges
 from turnout.training.output.workspace import Workspace
 
@@ -34,7 +34,7 @@ PROGRESS = "encoded"
 class Store:
     projection: Projection
     number_of: Mapping[bytes, int]  # By an image's digest.
-    patches: Tensor  # [images, rows, columns, width] as STORED_TYPE, mapped from the file.
+    patches: Tensor  # [images, rows, columns, width] in float16, mapped from the file.
     overall: Tensor  # [images, the tower's width]
     device: torch.device  # Where the head is fitted.
 
@@ -55,13 +55,14 @@ def encode_all(
     random.Random(seed).shuffle(distinct)  # So that the first ones are a fair sample.
     width = min(WIDTH, tower.width)
     saved = work.load(PROGRESS)
-    file = _patch_file(work, (len(distinct), squares.patches_along, squares.patches_along, width), is_new=not saved)
-    projection, patches, overall = Projection(tower.width, width), torch.from_numpy(file), []
+    grid_shape = (squares.patches_along, squares.patches_along, width)
+    record = np.dtype([("patches", np.float16, grid_shape), ("overall", np.float32, (tower.width,))])
+    file = _mapped_file(work, record, len(distinct), is_new=not saved)
+    projection, done = Projection(tower.width, width), saved["count"] if saved else 0
     if saved:
         projection.load_state_dict(saved["projection"])
-        overall = list(saved["overall"])
-        log.info("Going on from the %s images that were encoded already.", f"{len(overall):,}")
-    progress = tqdm(desc="Encoding the images", total=len(distinct), initial=len(overall), unit="image")
+        log.info("Going on from the %s images that were encoded already.", f"{done:,}")
+    progress = tqdm(desc="Encoding the images", total=len(distinct), initial=done, unit="image")
 
     def encoded(some: Sequence[Asset]) -> list[Tensor]:
         grids = []
@@ -76,31 +77,31 @@ def encode_all(
 
     sample_size = max(1, SAMPLED_PATCHES // squares.patches_along**2)
     with progress:
-        while (done := len(overall)) < len(distinct):
+        while done < len(distinct):
             some = distinct[done : done + (min(IMAGES_BETWEEN_SAVES, sample_size) if done else sample_size)]
             grids = encoded(some)
             if not done:
                 _fit_projection(projection, grids, [boxes.get(image.digest, ()) for image in some])
-            for number, grid in enumerate(grids, done):
+            for grid in grids:
                 vectors = projection(grid)
-                patches[number] = vectors.patches
-                overall.append(vectors.overall)
+                file[done] = vectors.patches.numpy(), vectors.overall.numpy()
+                done += 1
             file.flush()
-            work.save(PROGRESS, {"projection": projection.state_dict(), "overall": torch.stack(overall)})
+            work.save(PROGRESS, {"projection": projection.state_dict(), "count": done})
     number_of = {image.digest: number for number, image in enumerate(distinct)}
-    return Store(projection, number_of, patches, torch.stack(overall), tower.tower.device)
+    patches, overall = torch.from_numpy(file["patches"]), torch.from_numpy(file["overall"]).clone()
+    return Store(projection, number_of, patches, overall, tower.tower.device)
 
 
-def _patch_file(work: Workspace, shape: tuple[int, ...], is_new: bool) -> np.memmap:
-    path, dtype = work.root / f"patches-{work.run_id}.bin", torch.empty(0, dtype=STORED_TYPE).numpy().dtype
+def _mapped_file(work: Workspace, record: np.dtype, count: int, is_new: bool) -> np.memmap:
     # A mapped file that meets a full disk kills the process, so the room is checked first.
-    needed, free = int(np.prod(shape)) * dtype.itemsize, shutil.disk_usage(work.root).free
+    needed, free = count * record.itemsize, shutil.disk_usage(work.root).free
     if is_new and needed > free:
         raise TurnoutError(
-            f"The vectors of {shape[0]:,} images need {needed / 1e9:,.1f} GB in {work.root} while training runs, and "
+            f"The vectors of {count:,} images need {needed / 1e9:,.1f} GB in {work.root} while training runs, and "
             f"{free / 1e9:,.1f} GB is free. Choose an --output on a larger disk."
         )
-    return np.memmap(path, dtype, "w+" if is_new else "r+", shape=shape)
+    return np.memmap(work.root / f"patches-{work.run_id}.bin", record, "w+" if is_new else "r+", shape=count)
 
 
 def _fit_projection(projection: Projection, grids: Sequence[Tensor], boxes: Sequence[Sequence[Edges]]) -> None:
