@@ -138,6 +138,29 @@ def test_limits_hold_before_anything_is_decoded():
             request_with(*images).read_images()
 
 
+UNDER_A_CAP = """
+import resource, sys
+from pathlib import Path
+from turnout.heads.errors import TurnoutError
+from turnout.heads.images import Asset
+resource.setrlimit(resource.RLIMIT_DATA, (150 << 20, 150 << 20))
+for path in sys.argv[1:]:
+    try:
+        print(Asset(Path(path)).decode().pixels.width)
+    except TurnoutError as error:
+        print(type(error).__name__)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux holds mapped memory to this cap")
+def test_under_a_cap_on_memory_a_bomb_costs_nothing_and_running_out_is_a_refusal(tmp_path):
+    paths = [tmp_path / f"{side}.png" for side in (12_000, 7000, 2000)]
+    for path in paths:
+        path.write_bytes(blank_png(int(path.stem), int(path.stem)))
+    printed = subprocess.check_output([sys.executable, "-W", "ignore", "-c", UNDER_A_CAP, *paths], text=True)
+    assert printed.split() == ["ImageTooLarge", "OutOfMemory", "2000"]
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"])
 def test_a_damaged_file_is_decoded_or_refused(kind):
