@@ -11,6 +11,8 @@ from turnout.server.dialects.typesafe import EXAMPLE
 # A decider's folder holds no user's text, so there is no real state to offer.
 STATE_TO_REPLACE = "Replace this with a state like those that the decider was trained on."
 STATE_AND_QUESTIONS_TO_REPLACE = "Fill in the state and the questions of a case that the decider was trained on."
+# One white pixel.
+IMAGE_TO_REPLACE = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABAQAAAAA3bvkkAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg=="
 MAX_PLAYGROUND_QUESTIONS = 20
 
 
@@ -25,7 +27,9 @@ def example_request(served: Served, max_questions: int) -> dict[str, Any]:
     if not known:
         return EXAMPLE
     shortest = sorted(known, key=lambda name: len(json.dumps(known[name])))[:max_questions]
-    return EXAMPLE | {"state": STATE_TO_REPLACE, "questions": {name: known[name] for name in shortest}}
+    example = EXAMPLE | {"state": STATE_TO_REPLACE, "questions": {name: known[name] for name in shortest}}
+    needs_image = served.checkpoint.head == "patches" or any(known[name]["type"] == "box" for name in shortest)
+    return example | {"images": [IMAGE_TO_REPLACE]} if needs_image else example
 
 
 def playground_start(served: Served) -> dict[str, Any]:
