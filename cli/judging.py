@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, Exit, Option
 
 from turnout.cli.options import (
+    GATE_FAILED,
     SERVER_ONLY,
     Encoding,
     ImageColumn,
@@ -15,10 +16,9 @@ from turnout.cli.options import (
     QuestionsFile,
     Sheets,
     TextColumns,
+    check_report_path,
     engine_options,
 )
-
-GATE_FAILED = 3  # An error exits with 1, and a wrong option with 2.
 
 
 @engine_options(without=[*SERVER_ONLY, "cache_gib"])
@@ -86,6 +86,9 @@ def eval_(
         str | None,
         Option(metavar="FILE.py:function", help="Also judge this function, which turns the answers into an action."),
     ] = None,
+    ngrams: Annotated[
+        bool, Option(help="Fit a linear model on the words, as a baseline. It takes a while on many cases.")
+    ] = True,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the table of --changes if it exists.")] = False,
     key: Annotated[
         list[str] | None, Option(metavar="URL=VARIABLE", help="Send this URL the API key in that variable. Repeatable.")
@@ -103,8 +106,9 @@ def eval_(
             "Give one of the URLs as written, then the name of a variable that is set.", param_hint="--key"
         )
     for path in filter(None, (json_file, html)):
-        if not path.parent.is_dir() or path.resolve() == cases.resolve():
-            raise BadParameter(f"{path} is the file of cases, or its folder does not exist.")
+        check_report_path(path)
+        if path.resolve() == cases.resolve():
+            raise BadParameter(f"{path} is the file of cases.")
     if len(models) != 2 and (changes or max_loss is not None):
         raise BadParameter("--max-loss and --changes take two deciders: the one in use, and then the new one.")
     if changes:
@@ -119,7 +123,8 @@ def eval_(
     from turnout.training.reviewing.changes import changed_entries
 
     users_policy = Policy.load(policy) if policy else None
-    first, *others = evaluate_each(models, labelled, keys, NGramBaseline.on(labelled), users_policy, **engine_settings)
+    baseline = NGramBaseline.on(labelled) if ngrams else None
+    first, *others = evaluate_each(models, labelled, keys, baseline, users_policy, **engine_settings)
     results, quoting = [first.result], [first.with_quotes()]
     for other in others:
         comparison = Comparison(first, other)

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option
 
-from turnout.cli.judging import GATE_FAILED
-from turnout.cli.options import SERVER_ONLY, Overwrite, engine_options
+from turnout.cli.options import GATE_FAILED, SERVER_ONLY, Overwrite, check_report_path, engine_options
 from turnout.training.live.options import DEFAULT_MAX_LOSS, PlayOptions
+
+MAX_SEEDS = 1_000_000  # A slip of the finger must not fill the memory.
 
 Task = Annotated[str, Argument(metavar="FILE.py:Task", help="A class with reset(), step() and teacher().")]
 Seeds = Annotated[
@@ -30,7 +31,10 @@ def parse_seeds(text: str) -> list[int]:
         start, is_range, end = part.strip().partition(":")
         if not start.isdecimal() or (is_range and not (end.isdecimal() and int(end) > int(start))):
             raise BadParameter(f"{part!r} is neither a seed nor a range such as 0:300.", param_hint="--seeds")
-        seeds += range(int(start), int(end) if is_range else int(start) + 1)
+        first, stop = int(start), int(end) if is_range else int(start) + 1
+        if len(seeds) + stop - first > MAX_SEEDS:
+            raise BadParameter(f"One run plays at most {MAX_SEEDS:,} seeds.", param_hint="--seeds")
+        seeds += range(first, stop)
     return seeds
 
 
@@ -100,8 +104,7 @@ def trial(
     """Compare the teacher alone with a decider that defers to it, and find thresholds that bound the loss."""
     chosen_seeds = parse_seeds(seeds)
     for path in filter(None, (json_file, plot)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise BadParameter(f"{path} is a folder, or its folder does not exist.")
+        check_report_path(path)
     if plot and plot.suffix.lower() != ".svg":
         raise BadParameter("The plot is an SVG file, so its name must end in .svg.", param_hint="--plot")
 

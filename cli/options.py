@@ -5,12 +5,13 @@ from inspect import Parameter, signature
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_origin
 
-from typer import Option
+from typer import BadParameter, Option
 
 from turnout.engine.settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., None])
 SERVER_ONLY = ("max_batch_tokens", "max_queue")
+GATE_FAILED = 3  # An exit status. An error exits with 1, and a wrong option with 2.
 
 
 def _option_for(setting: str) -> Any:
@@ -35,6 +36,12 @@ def engine_options(*, without: Collection[str] = ()) -> Callable[[Command], Comm
         return command
 
     return add_options
+
+
+def check_report_path(path: Path) -> None:
+    """A report is written last, so a path that cannot be written must be refused before the work."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise BadParameter(f"{path} is a folder, or its folder does not exist.")
 
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]

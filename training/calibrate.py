@@ -11,6 +11,7 @@ from turnout.heads.calibration.limits import Limits
 from turnout.heads.calibration.repertoire import Repertoire
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint import folder
+from turnout.heads.checkpoint.recognise import Checkpoint
 from turnout.heads.errors import TurnoutError
 from turnout.training.calibrating.asked_limits import AskedLimits
 from turnout.training.calibrating.findings import Finding
@@ -23,7 +24,7 @@ from turnout.training.cases.seen import read_seen, unseen
 from turnout.training.cases.state_settings import commonest_settings, describe_change, describe_mixture
 from turnout.training.cases.table_settings import with_table_settings
 from turnout.training.cases.titles import Titles
-from turnout.training.cases.truth import stands_for_traffic
+from turnout.training.cases.truth import stands_for_traffic, truths
 from turnout.training.fitting.learned import repertoire_of
 from turnout.training.judging.policy import Policy
 from turnout.training.judging.predictions import Local, Prediction, predict
@@ -49,8 +50,9 @@ def calibrate(
     work = Workspace(output.resolve(), "calibrate")
     with Decider(model, calibrated=False, **settings) as decider:
         found = decider.default.checkpoint
+        quantisation = decider.default.quantisation
         earlier, repertoire = (
-            folder.read_calibration(found.source.path, found.manifest) if found.manifest else (None, None)
+            folder.read_calibration(found.source.path, found.manifest, quantisation) if found.manifest else (None, None)
         )
         masks_secrets = were_masked(cases) or bool(found.manifest and found.manifest.masks_secrets)
         cases = with_corrections([masked(case) if masks_secrets else case for case in cases])
@@ -75,14 +77,13 @@ def calibrate(
         agent_state = commonest_settings(usable) or earlier_agent_state
         lines += describe_mixture(usable) + describe_change(earlier_agent_state, agent_state)
         with building(work, overwrite):
-            for name in [*found.files, folder.SEEN, folder.SOURCES] if found.files else []:
-                if (found.source.path / name).exists():
-                    copyfile(found.source.path / name, work.staged / name)
+            _copy_trained_files(found, work.staged)
             titles = Titles(real)
-            predictions, refusals = predict(Local(decider), usable, titles)
+            may_be_joint = {name for case in usable for name in truths(case)} if policy else set()
+            predictions, refusals = predict(Local(decider), usable, titles, also_ask=may_be_joint)
             calibration, findings = write_calibration(
                 found.digest,
-                decider.default.quantisation,
+                quantisation,
                 predictions,
                 refusals,
                 Guards(real, titles),
@@ -103,7 +104,7 @@ def calibrate(
                 repertoire=repertoire and _widened(repertoire, real, calibration, found.head == "match"),
                 masks_secrets=masks_secrets,
                 agent_state=agent_state,
-                quantisation=decider.default.quantisation,
+                quantisation=quantisation,
             )
             manifest = with_table_settings(manifest, real, earlier=found.manifest)
             folder.write_json(work.staged / folder.MANIFEST, manifest)
@@ -146,6 +147,15 @@ def write_calibration(
             Finding("", f"{len(refusals):,} cases were refused and are left out. The first was {refusals[0]}")
         )
     return calibration, findings
+
+
+def _copy_trained_files(checkpoint: Checkpoint, directory: Path) -> None:
+    """With the records of what they were trained on. A model with nothing trained has neither."""
+    if not checkpoint.files:
+        return
+    for name in (*checkpoint.files, folder.SEEN, folder.SOURCES):
+        if (checkpoint.source.path / name).exists():
+            copyfile(checkpoint.source.path / name, directory / name)
 
 
 def _jointly_judged(calibration: Calibration) -> set[str]:

@@ -1,6 +1,7 @@
 """`eval --policy` and `calibrate --policy`: a user's function from answers to an action."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,13 +11,18 @@ from tickets import make_cases, recipe, write
 from typer.testing import CliRunner
 
 from turnout.cli.main import app
-from turnout.heads.calibration.calibrator import Calibrator
+from turnout.heads.calibration.calibrator import Calibrator, StateFacts
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
+from turnout.training.calibrating.fits import fit
+from turnout.training.calibrating.guards import Guards
+from turnout.training.calibrating.policy_thresholds import with_policy_thresholds
 from turnout.training.cases.truth import truths
+from turnout.training.judging.evaluate import Evaluation
+from turnout.training.judging.paired import Comparison
 from turnout.training.judging.policy import DEFER, NEEDS_A_LABEL, Policy
 from turnout.training.judging.policy_figures import ONLY_ACCEPTED, judge_policy, policy_verdict
-from turnout.training.judging.predictions import prediction
+from turnout.training.judging.predictions import predict, prediction
 from turnout.training.train import train
 
 
@@ -67,6 +73,60 @@ def hand_made(labels, said, accept=True, **fields):
 def branching(answers):
     team = answers["team"]["choice"]
     return f"refund {answers['refund']['noul'] > 0.5}" if team == "billing" else team
+
+
+class Replaying:
+    """An answerer with simulated logits, which answers only the questions that it is asked."""
+
+    name = "simulated"
+
+    def __init__(self, simulated):
+        self.logits = {case.id: logits for case, logits in simulated}
+
+    def answer(self, cases):
+        for case in cases:
+            state, logits = StateFacts.of(case), self.logits[case.id]
+            yield {name: Calibrator().answer(name, each, state, logits[name]) for name, each in case.questions.items()}
+
+
+def test_an_answer_with_no_label_defers_its_case_in_calibration_as_it_does_live():
+    """Only billing's cases have a refund label. The others are easy, but their doubtful refund defers them."""
+    simulated = []
+    for case, logits in World().cases(600, seed=0):
+        if case.labels["team"] == "billing":  # These are sure, and a tenth of them are wrong.
+            is_refund = case.labels["refund"] == "true"
+            says_refund = is_refund != (case.id % 10 == 0)
+            labels, said = case.labels, {"team": [9.0, 0, 0], "refund": [0, 9.0] if says_refund else [9.0, 0]}
+        else:
+            labels, said = {"team": "sales"}, {"team": [0, 9.0, 0], "refund": [0.0, 0]}
+        simulated.append(
+            (case.model_copy(update={"labels": labels}), logits | {n: np.array(v) for n, v in said.items()})
+        )
+    cases = [case for case, _ in simulated]
+    predictions, _ = predict(Replaying(simulated), cases, also_ask={"team", "refund"})
+    guards, policy = Guards(cases, NO_TITLES), Policy("mine.py:branching", branching)
+    plain, _ = fit(predictions, 0.07, "w", guards=guards, keep_all_guards=True)
+    joint = with_policy_thresholds(plain, policy, predictions, guards)[0]
+
+    served = judge_policy(policy, answered(simulated, Calibrator(joint, "w")), None)["slices"]
+    assert (served.get(ONLY_ACCEPTED, served["all"])["error"] or 0) < 0.07
+
+
+@pytest.mark.parametrize("read", [lambda answers: answers.get("refund"), lambda answers: [*answers.values()][1:]])
+def test_a_policy_cannot_take_an_unlabelled_answer_for_a_missing_one(read):
+    both = hand_made({"team": "sales", "refund": True}, {"team": 1, "refund": 1})
+    [not_asked], [asked] = (hand_made({"team": "sales"}, {"team": 1}) for _ in range(2))
+    asked = replace(asked, case=asked.case.model_copy(update={"questions": both[0].case.questions}))
+    figures = judge_policy(Policy("mine.py:f", lambda answers: bool(read(answers))), [*both, not_asked, asked], None)
+    assert (figures["slices"]["all"]["cases"], figures["left_out"]) == (2, 1)
+
+
+def test_a_broken_policy_promise_fails_the_gate():
+    predictions = hand_made({"team": "sales"}, {"team": 1})
+    result = {"model": "m", "questions": {}, "policy": {"name": "mine.py:f", "promise_broken": True}}
+    evaluation = Evaluation(result, predictions, set())
+    [objection] = Comparison(evaluation, evaluation).figures(max_loss=1)["gate"]["objections"]
+    assert objection.startswith("mine.py:f: more of its actions are wrong")
 
 
 def test_figures_equal_a_count_by_hand():
@@ -135,8 +195,8 @@ def test_the_commands(encoder, tmp_path):
     assert "at most 20% of the actions" in written.output and "rank: " in written.output
 
     files = ["--json", tmp_path / "figures.json", "--html", tmp_path / "report.html"]
-    printed = run("eval", tmp_path / "joint", "--cases", test, *files).output
+    printed = run("eval", tmp_path / "joint", "--cases", test, "--no-ngrams", *files).output
     figures = json.loads((tmp_path / "figures.json").read_text())[0]["policy"]
     assert figures["max_error"] == 0.2 and figures["slices"]["all"]["coverage"] > 0.5 and not figures["promise_broken"]
-    assert "Wrong actions (95%)" in printed and "<b>billing!" in printed
+    assert "N-grams" not in printed and "Wrong actions (95%)" in printed and "<b>billing!" in printed
     assert "&lt;b&gt;billing!" in (tmp_path / "report.html").read_text()

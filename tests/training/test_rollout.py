@@ -151,3 +151,5 @@ def test_what_cannot_work_is_refused_and_leaves_nothing(tasks):
             play(name, seeds)
     assert not list(Path().glob("cases*"))
     assert parse_seeds("0:3, 7") == [0, 1, 2, 7]
+    with pytest.raises(Exception, match="at most 1,000,000 seeds"):
+        parse_seeds("0:30000000000")

@@ -107,9 +107,12 @@ def _calibrator_without_thresholds(calibration: Calibration, promise: JointPromi
 def _try(policy: Policy, case: PolicyCase, calibrator: Calibrator, guards: Guards) -> _Tried:
     state, key = StateFacts.of(case.case), state_key(case.case)
     answers, certainty, never_accepted = {}, {}, set()
-    for name, p in case.predictions.items():
+    # An answer with no label defers a live request like any other, even if the policy does not read it there.
+    for p in (*case.predictions.values(), *case.unlabelled):
+        name = p.name
         temperature, reason = calibrator.judge(name, p.question, state, p.outcome)
-        answers[name] = p.outcome.answer(p.question, temperature) | ACCEPTED
+        if name in case.predictions:
+            answers[name] = p.outcome.answer(p.question, temperature) | ACCEPTED
         certainty[name] = p.outcome.certainty(temperature)
         guard = guards.of(p.title)  # It knows these very states, so it is asked which would pass as new traffic.
         if reason or p.is_foreign or guard is None or key not in guard.familiar:

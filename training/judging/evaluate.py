@@ -99,7 +99,13 @@ def _evaluation(
         raise TurnoutError("All of these cases were picked for being hard, so they can measure nothing.")
     sample = random.Random(0).sample(cases, min(len(cases), REORDERED_CASES))
     latency_ms = _latency_ms(answerer, sample[: TIMED_CASES + 1])  # First, while no cache holds these cases.
-    predictions, refusals = predict(answerer, cases) if cross_fitted is None else (cross_fitted, [])
+    calibration = _calibration_of(answerer)
+    joint = calibration.joint if calibration else None
+    held_together = {each.name for each in joint.questions} if joint else set()
+    if cross_fitted is None:
+        predictions, refusals = predict(answerer, cases, also_ask=held_together)
+    else:
+        predictions, refusals = cross_fitted, []
     sample_ids = set(map(id, sample))
     has_order = not (isinstance(answerer, Local) and answerer.decider.default.checkpoint.head in ORDERLESS_HEADS)
     sampled = [p for p in predictions if id(p.case) in sample_ids and has_order]
@@ -109,7 +115,6 @@ def _evaluation(
     if len(kinds) > 1:
         slices["agreement with the upstream"] = kinds[True]
     question_slices, by_title = _question_slices(judged, slices), grouped(judged, lambda p: p.title)
-    calibration = _calibration_of(answerer)
     result = {
         "model": answerer.name,
         "cases": len(cases),
@@ -130,8 +135,7 @@ def _evaluation(
         "corrected": sum(map(was_corrected, cases)),
     }
     if policy:
-        promise = calibration.joint.promise if calibration and calibration.joint else None
-        result["policy"] = judge_policy(policy, judged, promise)
+        result["policy"] = judge_policy(policy, judged, joint.promise if joint else None)
     return Evaluation(result, judged, seen or set())
 
 

@@ -98,7 +98,7 @@ class Comparison:
 
 
 def _objections(questions: Mapping[str, Any], second: Mapping[str, Any], max_loss: float) -> Iterator[str]:
-    """Accuracy must be shown to have held. The other two count only where they are shown to have failed."""
+    """Accuracy must be shown to have held. The rest count only where they are shown to have failed."""
     if not questions:
         yield "Every case was learned by one of the two, so nothing can be shown. Use cases that are new to both."
     for title, figures in questions.items():
@@ -110,6 +110,8 @@ def _objections(questions: Mapping[str, Any], second: Mapping[str, Any], max_los
     for title, question in second["questions"].items():
         if question["promise_broken"]:
             yield f"{title}: more of its accepted answers are wrong than it promises."
+    if (policy := second.get("policy")) and policy["promise_broken"]:
+        yield f"{policy['name']}: more of its actions are wrong than the decider promises."
 
 
 def _points(share: float) -> str:

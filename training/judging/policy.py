@@ -6,7 +6,7 @@ The right action is the function's own, on answers that are certain of the label
 import inspect
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -44,17 +44,17 @@ class Policy:
         return cls(reference, function, takes_state="state" in inspect.signature(function).parameters)
 
     def act(self, case: Case, answers: Mapping[str, Answer]) -> Action:
-        watched = _WatchedAnswers(answers)
+        watched = _WatchedAnswers(answers, asked=case.questions.keys())
         try:
             returned = self.function(watched, state=case.state) if self.takes_state else self.function(watched)
-        except _NoSuchAnswer:
-            return Action(NEEDS_A_LABEL, frozenset(watched.names_read))
         except Exception as error:
+            if isinstance(error, _NoSuchAnswer) or watched.needed_a_label:
+                return Action(NEEDS_A_LABEL, frozenset(watched.names_read))
             message = f"{self.reference} raised an error on case {case.id!r}:\n{describe_error(error)}"
             if isinstance(error, KeyError) and error.args == ("x_accept",):
                 message += "\nOnly a calibrated decider's answers have x_accept. Run turnout calibrate first."
             raise TurnoutError(message) from None
-        return Action(_name_of(returned), frozenset(watched.names_read))
+        return Action(NEEDS_A_LABEL if watched.needed_a_label else _name_of(returned), frozenset(watched.names_read))
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,10 @@ class PolicyCase:
     case: Case
     predictions: dict[str, Prediction]  # By question: the labelled ones.
     right: Action
+
+    @property
+    def unlabelled(self) -> tuple[Prediction, ...]:
+        return next(iter(self.predictions.values())).unlabelled_beside
 
     @property
     def weight(self) -> float:
@@ -125,15 +129,21 @@ def sample_of_cases(cases: Sequence[PolicyCase], events: Sequence[bool]) -> Samp
 
 
 class _NoSuchAnswer(KeyError):
-    """The policy read an answer that the case has no label for."""
+    """The policy read an answer that the case has no label for, or does not ask for."""
 
 
 class _WatchedAnswers(Mapping[str, Answer]):
     """Answers by question, which note the ones that the policy looks at."""
 
-    def __init__(self, answers: Mapping[str, Answer]) -> None:
-        self._answers = answers
+    def __init__(self, answers: Mapping[str, Answer], asked: Collection[str]) -> None:
+        """`asked` names all of the case's questions, and `answers` has only the labelled ones."""
+        self._answers, self._asked = answers, asked
         self.names_read: set[str] = set()
+
+    @property
+    def needed_a_label(self) -> bool:
+        """True even if the policy went on without the answer, as with `get`, since a live reply would have had it."""
+        return any(name in self._asked and name not in self._answers for name in self.names_read)
 
     def __getitem__(self, name: str) -> Answer:
         self.names_read.add(name)
@@ -142,10 +152,10 @@ class _WatchedAnswers(Mapping[str, Answer]):
         return self._answers[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._answers)
+        return iter(self._asked)
 
     def __len__(self) -> int:
-        return len(self._answers)
+        return len(self._asked)
 
 
 def _name_of(action: Any) -> str:

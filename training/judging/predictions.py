@@ -1,7 +1,7 @@
 """A decider's answers to labelled cases, from this process or from any compatible server."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
@@ -23,6 +23,7 @@ from turnout.training.judging.bounds import Sample
 
 K = TypeVar("K", bound=Hashable)
 Answers = dict[str, dict[str, Any]]
+NO_LABEL = Truth(None, {})
 
 
 class Answerer(Protocol):
@@ -56,6 +57,8 @@ class Prediction:
     asked_in: QuestionSet | None = None  # The case's questions, if they swayed each other's answers.
     edges: Edges | None = None  # A box's. If they overlap the true box enough, `top` is the true box itself.
     reason: str | None = None  # Why it was not accepted, if the decider says.
+    # The same request's answers to those of `predict`'s `also_ask` that have no label. Their `truth` means nothing.
+    unlabelled_beside: tuple["Prediction", ...] = ()
 
     @property
     def is_foreign(self) -> bool:
@@ -122,22 +125,24 @@ def sample_of(predictions: Sequence[Prediction], events: Iterable[bool]) -> Samp
 
 
 def predict(
-    answerer: Answerer, cases: Sequence[Case], titles: Titles | None = None
+    answerer: Answerer, cases: Sequence[Case], titles: Titles | None = None, also_ask: Collection[str] = ()
 ) -> tuple[list[Prediction], list[str]]:
-    """One prediction for each label, and the reason for each case that was refused."""
+    """One prediction for each label, and the reason for each case that was refused.
+
+    The questions named in `also_ask` are asked even where they have no label. That is for joint thresholds, under
+    which one doubtful answer defers the others.
+    """
     predictions, refusals, titles = [], [], titles or Titles(cases)
     # Where questions sway each other, those with no label are asked too, as they are in a live request.
     asks_all = isinstance(answerer, Local) and answerer.decider.default.format.questions_interact
-    replies = answerer.answer(cases if asks_all else map(labelled_part, cases))
+    replies = answerer.answer(cases if asks_all else (_part_to_ask(case, also_ask) for case in cases))
     results = tqdm(zip(cases, replies, strict=True), f"Asking {answerer.name}", len(cases), unit="case")
     for case, answers in results:
         if isinstance(answers, TurnoutError):
             refusals.append(f"case {case.id!r}: {answers}")
             continue
         try:
-            predictions += [
-                prediction(case, name, truth, answers[name], titles) for name, truth in truths(case).items()
-            ]
+            predictions += _predictions_of(case, answers, titles, also_ask)
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             refusals.append(f"case {case.id!r}: the reply has no usable probabilities ({error!r})")
     if not predictions:
@@ -145,6 +150,24 @@ def predict(
     if asks_all:
         predictions = [replace(p, asked_in=QuestionSet.of(p.case.questions)) for p in predictions]
     return predictions, refusals
+
+
+def _part_to_ask(case: Case, also_ask: Collection[str]) -> Case:
+    if not also_ask:
+        return labelled_part(case)
+    names = {*truths(case), *also_ask}
+    return case.model_copy(update={"questions": {name: each for name, each in case.questions.items() if name in names}})
+
+
+def _predictions_of(case: Case, answers: Answers, titles: Titles, also_ask: Collection[str]) -> list[Prediction]:
+    known = truths(case)
+    labelled = [prediction(case, name, truth, answers[name], titles) for name, truth in known.items()]
+    unlabelled = tuple(
+        prediction(case, name, NO_LABEL, answers[name], titles)
+        for name in case.questions
+        if name in also_ask and name not in known
+    )
+    return [replace(p, unlabelled_beside=unlabelled) for p in labelled] if unlabelled else labelled
 
 
 def prediction(case: Case, name: str, truth: Truth, answer: dict[str, Any], titles: Titles) -> Prediction:
