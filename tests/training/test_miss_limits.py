@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from simulated import CHOICE, NOUL, calibrator, message, predicted, reason, simulate
+from simulated import CHOICE, NOUL, calibrator, message, predicted, question_of, reason, simulate
 
 from turnout.heads.calibration.calibrator import Calibration, Calibrator, StateFacts
 from turnout.heads.calibration.limits import Limits
+from turnout.heads.cases import Case
+from turnout.heads.errors import TurnoutError
 from turnout.training.calibrating.answers import LabelledAnswers, Verdicts
+from turnout.training.calibrating.asked_limits import AskedLimits
 from turnout.training.calibrating.fits import fit
 from turnout.training.calibrating.misses import CANNOT_MISS, MissLimit
 from turnout.training.calibrating.promises import Promises
@@ -202,6 +205,12 @@ def test_an_earlier_threshold_stays_only_if_it_kept_the_same_limits(labelled):
         "withdrawn. It accepts 100% of the cases labelled 'true'"
         in fit(drifted, LIMITS, "w", earlier=with_limit)[1][0].text
     )
+
+
+def test_a_box_takes_no_limit_on_misses():
+    case = Case(id=0, state="", questions={"where": question_of({"type": "box", "instructions": "The dog"})})
+    with pytest.raises(TurnoutError, match="'where' is a box"):
+        AskedLimits.parse([], ["where:hit=0.1"]).on([case])
 
 
 def test_a_limit_on_an_outcome_that_is_gone_is_not_dropped_quietly():

@@ -96,6 +96,14 @@ def test_an_audit_of_drifted_traffic_withdraws_the_threshold():
     assert calibration.questions[0].ordinary.threshold is None and "withdrawn" in lines[0].text
 
 
+def test_a_threshold_is_withdrawn_even_if_its_wording_is_now_too_rare_to_fit():
+    before, audited = calibrator(simulate(800, sharpness=3)), {"tags": ["opinion"], "chances": {"q": 0.02}}
+    wrong = [predicted(message(5, n), CHOICE, "b", [200, 0, 0], **audited) for n in range(6)]
+    reworded = simulate(30, CHOICE | {"instructions": "Which one?"})
+    calibration, findings = fit(wrong + reworded, 0.05, "w", earlier=before.calibration)
+    assert "withdrawn" in findings[0].text and len(calibration.questions) == 1
+
+
 def test_a_thick_audit_earns_a_threshold_alone():
     before, live = calibrator(simulate(800, sharpness=3)), simulate(2000, sharpness=3, seed=9)
     after = calibrator(fallback_recording(before, simulate(4000, sharpness=3, seed=1), 0.3))

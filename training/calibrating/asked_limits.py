@@ -99,6 +99,8 @@ def _question_and_outcome(subject: str, questions: Mapping[str, list[Question]])
     name, label = names[0], subject.removeprefix(f"{names[0]}:")
     if not all(question.labels_are_outcomes for question in questions[name]):
         raise TurnoutError(f"--max-miss: {name!r} is a box, which has no outcomes. Use --max-error {name}=RATE.")
+    if not all(question.labels_are_outcomes for question in questions[name]):
+        raise TurnoutError(f"--max-miss: {name!r} is a box, which has no outcomes. Use --max-error {name}=RATE.")
     for question in questions[name]:
         if (outcome := question.outcome_of(label)) is not None:
             return name, outcome

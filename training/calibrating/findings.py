@@ -60,9 +60,10 @@ def _quality(figures: Mapping[str, Any], opinions_only: bool, cases: str) -> str
     least, most = figures["accuracy_interval"]
     by_words = "" if figures["ngrams"] is None else f", and a linear model on the words {figures['ngrams']:.1%}"
     verb = "Agrees with the upstream" if opinions_only else "Right"
+    constant = "the commonest answer" if figures["mean_iou"] is None else "the usual box"
     return (
         f"{verb} on {figures['accuracy']:.1%} of {figures['labels']:,} {cases} (likely {least:.0%} to {most:.0%}). "
-        f"Always giving the commonest answer would get {figures['majority']:.1%}{by_words}."
+        f"Always giving {constant} would get {figures['majority']:.1%}{by_words}."
     )
 
 

@@ -82,15 +82,16 @@ def fit(
             if titled[0].asked_in:
                 advice += " This model reads all the questions together, so always ask the same ones, in one order."
             notes.append(Finding(title, text, advice=advice))
+    withdrawals: list[Finding] = []
     if earlier and earlier.joint:
         command = "turnout trial" if earlier.joint.promise.kind == "trial" else "turnout calibrate --policy"
         notes.append(
             Finding("", f"The thresholds from `{command}` are not kept, nor their promise. Run it again for that.")
         )
     elif earlier and _is_same_decider(earlier, blank) and _is_from_fallback(predictions, earlier):
-        fitted = _keeping_earlier(fitted, earlier, blank, predictions, guards)
+        fitted, withdrawals = _keeping_earlier(fitted, earlier, blank, predictions, guards)
     findings = [finding for each in fitted for finding in each.findings]
-    return _assembled(blank, fitted, keep_all_guards), findings + notes
+    return _assembled(blank, fitted, keep_all_guards), withdrawals + findings + notes
 
 
 def _idle_limits(predictions: Sequence[Prediction], limits: Limits) -> list[Finding]:
@@ -180,16 +181,17 @@ def _is_from_fallback(predictions: Sequence[Prediction], earlier: Calibration) -
 
 def _keeping_earlier(
     fitted: list[_Fitted], earlier: Calibration, blank: Calibration, predictions: Sequence[Prediction], guards: Guards
-) -> list[_Fitted]:
+) -> tuple[list[_Fitted], list[Finding]]:
     """For a recording made in fallback mode, which has labels for few of the requests that were accepted.
 
     Those few can seldom prove a threshold anew, but they can refute one. So an earlier threshold stays unless they
-    do, or unless a new one accepts more.
+    do, or unless a new one accepts more. The findings say which were refuted.
     """
     before, after = (
         Calibrator(each, blank.weights, blank.quantisation) for each in (earlier, _assembled(blank, fitted))
     )
     by_key = grouped(predictions, lambda p: question_key(p.question))
+    withdrawals = []
     for key in dict.fromkeys(old.key for old in earlier.questions if _has_threshold(old)):
         old_fits, alike = [old for old in earlier.questions if old.key == key], by_key.get(key, [])
         names = {old.name for old in old_fits} | {p.name for p in alike}
@@ -203,8 +205,7 @@ def _keeping_earlier(
         refutations = [audit for new in limits if contradicts(errors, new.max_error)]
         refutations += [text for new in limits for text in _too_many_misses(alike, accepted, new)]
         if refutations:
-            first_new = next(each for each in fitted if each.fit.key == key)
-            first_new.findings.insert(0, Finding(title, f"The earlier threshold is withdrawn. {refutations[0]}."))
+            withdrawals.append(Finding(title, f"The earlier threshold is withdrawn. {refutations[0]}."))
         elif not (now := _accepted(after, alike)) or sum(p.weight for p in now) < errors.weights.sum():
             refitted = guards.of(title)
             new_guard = refitted.guard if refitted else None  # For a calibration of format 1, which had none.
@@ -212,7 +213,7 @@ def _keeping_earlier(
             text = f"It keeps its earlier threshold. {audit}, which neither refutes it nor proves a better one."
             kept[0].findings.append(Finding(title, text))
             fitted = [each for each in fitted if each.fit.key != key] + kept
-    return fitted
+    return fitted, withdrawals
 
 
 def _too_many_misses(
