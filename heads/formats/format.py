@@ -39,7 +39,9 @@ class Readout:
     options: Options | None = None
 
 
-class Format(Protocol):
+class Renderer(Protocol):
+    """A format's prompt layout, without its head."""
+
     max_options: int
     question_types: tuple[str, ...] = ("noul", "choice", "score")  # Those that it has a prompt for.
     reads_last_only: bool = True  # Whether it reads nothing but each segment's last token.
@@ -56,12 +58,16 @@ class Format(Protocol):
         """A format whose prompt has a place for images calls this once. It then reads them if its base can."""
         self.no_images = vocabulary.images if isinstance(vocabulary.images, NoImages) else None
 
+    def render(self, request: Request) -> Iterator[Readout]:
+        """One readout for each question, in order. Questions that have one prompt share one list of segments."""
+
+
+class Format(Renderer, Protocol):
+    """A prompt layout, and the head that turns what is read from it into logits."""
+
     def move_to(self, device: torch.device, dtype: torch.dtype) -> None:
         """An encoder's format is told once where the encoder runs. A head with layers of its own goes there too."""
         return None
-
-    def render(self, request: Request) -> Iterator[Readout]:
-        """One readout for each question, in order. Questions that have one prompt share one list of segments."""
 
     def encode_options(self, vectors: Tensor) -> Tensor:
         """From the reads of a readout's `options` to what `logits` needs of them. The result is cached."""
@@ -86,7 +92,7 @@ def word_outcomes(question: Question, wordings: OutcomeWordings) -> list[str]:
     return [word(outcome, description) for outcome, description in question.described_outcomes().items()]
 
 
-def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Readout], int]:
+def render(format: Renderer, request: Request, max_tokens: int) -> tuple[list[Readout], int]:
     """The request's readouts and its count of tokens, or a refusal as soon as a limit is passed."""
     if request.has_images:
         _check_images(format, request)
@@ -112,7 +118,7 @@ def render(format: Format, request: Request, max_tokens: int) -> tuple[list[Read
     return readouts, total
 
 
-def _check_images(format: Format, request: Request) -> None:
+def _check_images(format: Renderer, request: Request) -> None:
     if format.no_images:
         raise format.no_images.refusal()
     count = len(request.images) + len(request.assets)
@@ -120,7 +126,7 @@ def _check_images(format: Format, request: Request) -> None:
         raise BadRequest(f"The request has {count} images; this model reads at most {format.max_images}.")
 
 
-def _check_question(format: Format, name: str, question: Question) -> None:
+def _check_question(format: Renderer, name: str, question: Question) -> None:
     if question.type not in format.question_types:
         raise BadRequest(f"questions.{name[:80]}: this model cannot answer a {question.type} question.")
     if question.has_options and question.outcome_count > format.max_options:

@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -18,11 +17,11 @@ from turnout.heads.bases.temperatures import Kind, ShippedTemperature, for_each_
 from turnout.heads.errors import LoadError
 from turnout.heads.formats.format import OutcomeWordings, OutputRows, Readout, word_outcomes
 from turnout.heads.formats.image_layouts import Resolution
-from turnout.heads.formats.rows import CODES, MAX_OPTIONS, RowsFormat, row_scores
+from turnout.heads.formats.rows import MAX_OPTIONS, RowsFormat, row_scores
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.images import replace_references
 from turnout.heads.published.prompt_images import MovedImages, PromptImages
-from turnout.heads.published.reading import first_present, name_and_description
+from turnout.heads.published.reading import first_present, name_and_description, option_codes
 from turnout.heads.published.settings import MakersSettings, Temperature, objections_to_two_way, read_settings
 from turnout.heads.questions import Question, Request, as_text
 from turnout.heads.segments import Segment, join, last
@@ -128,8 +127,7 @@ class DeciderFormat(RowsFormat):
     ) -> None:
         self.settings, self.rules, self.vocabulary = settings, rules, vocabulary
         self._temperatures = {str(kind): shipped for kind, shipped in settings.by_kind().items()}
-        encoded = ((code, vocabulary.text(code)) for code in CODES)
-        self._labels = dict(islice(((code, ids[0]) for code, ids in encoded if len(ids) == 1), MAX_OPTIONS))
+        self._labels = option_codes(vocabulary)
         self._rows, self.max_options = output_rows(list(self._labels.values())), len(self._labels)
         self.take_images(vocabulary)
         self._chat_opening: list[int] = []

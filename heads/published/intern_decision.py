@@ -47,7 +47,7 @@ TEMPERATURE_LINE = re.compile(r"^DEFAULT_TEMPERATURE *= *(?P<value>\d+(\.\d*)?) 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Field(Readout):
+class FieldReadout(Readout):
     """One of the questions of a prompt. They all have the same segment."""
 
     number: int  # Which of that segment's reads is this question's.
@@ -128,10 +128,10 @@ class InternFormat(Format):
             reads.append(last(tokens))  # The token before a marker predicts the symbol. What follows cannot sway it.
         segments = [Segment(tokens, trunk, reads)]
         for number, question in enumerate(request.questions.values()):
-            yield Field(question, segments, number=number)
+            yield FieldReadout(question, segments, number=number)
 
     def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None) -> Tensor:
-        assert isinstance(readout, Field)
+        assert isinstance(readout, FieldReadout)
         own_read = vectors[0][readout.number :]
         return row_scores(self._rows, own_read, readout.question.outcome_count) / self._temperature
 

@@ -6,7 +6,6 @@ Its later releases show the model a short request twice over.
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +17,9 @@ from turnout.heads.bases.files import Source
 from turnout.heads.bases.temperatures import Kind, ShippedTemperature, for_each_kind
 from turnout.heads.errors import BadRequest, LoadError
 from turnout.heads.formats.format import OutputRows, Readout
-from turnout.heads.formats.rows import CODES, MAX_OPTIONS, RowsFormat, row_scores
+from turnout.heads.formats.rows import RowsFormat, row_scores
 from turnout.heads.formats.vocabulary import Vocabulary
-from turnout.heads.published.reading import file_holds, first_present
+from turnout.heads.published.reading import file_holds, first_present, option_codes
 from turnout.heads.published.settings import MakersSettings, Temperature, objections_to_two_way, read_settings
 from turnout.heads.published.templating import SLOT, SafeTemplate
 from turnout.heads.questions import Question, Request
@@ -111,8 +110,7 @@ class KnowLineFormat(RowsFormat):
         self._twice_max_tokens = twice_max_tokens
         self.questions_interact = twice_max_tokens > 0  # Their total length decides whether each is read twice.
         self._temperatures = {str(kind): shipped.under(rules) for kind, shipped in temperatures.items()}
-        encoded = ((code, vocabulary.text(f" {code}")) for code in CODES)
-        self._labels = dict(islice(((code, ids[0]) for code, ids in encoded if len(ids) == 1), MAX_OPTIONS))
+        self._labels = option_codes(vocabulary, before=" ")
         self._rows, self.max_options = output_rows(list(self._labels.values())), len(self._labels)
         vocabulary.check_cut(INSTRUCTION, "Question: x")
         vocabulary.check_cut(REPLY, " A")
@@ -165,11 +163,11 @@ def _turns_in(state: Any) -> list[Message] | None:
     messages = state["messages"] if isinstance(state, dict) and state.keys() == {"messages"} else state
     if not isinstance(messages, list) or not all(isinstance(each, dict) and "role" in each for each in messages):
         return None
-    return [
-        message | {"content": list(map(_text_part, content)) if isinstance(content, list) else content}
-        for message in messages
-        for content in [message.get("content")]
-    ]
+    return [message | {"content": _text_only(message.get("content"))} for message in messages]
+
+
+def _text_only(content: Any) -> Any:
+    return list(map(_text_part, content)) if isinstance(content, list) else content
 
 
 def _text_part(part: Any) -> Message:

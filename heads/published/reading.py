@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from transformers import Qwen2Tokenizer
 from turnout.heads.bases.base import BaseRules
 from turnout.heads.bases.files import Source, locate
 from turnout.heads.errors import LoadError
+from turnout.heads.formats.rows import CODES, MAX_OPTIONS
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.published.settings import read_settings
 from turnout.heads.questions import as_text
@@ -46,6 +48,12 @@ def single_tokens(vocabulary: Vocabulary, labels: Iterable[str]) -> list[int]:
             raise LoadError(f"This tokenizer lacks a single token for the label {label}.")
         tokens += ids
     return tokens
+
+
+def option_codes(vocabulary: Vocabulary, before: str = "") -> dict[str, int]:
+    """The token of each code (A to Z, AA, and so on) that is a single one together with `before`."""
+    encoded = ((code, vocabulary.text(before + code)) for code in CODES)
+    return dict(islice(((code, ids[0]) for code, ids in encoded if len(ids) == 1), MAX_OPTIONS))
 
 
 def control_token(vocabulary: Vocabulary, name: str) -> int:

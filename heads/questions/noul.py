@@ -9,10 +9,7 @@ from pydantic import model_validator
 from pydantic_core import PydanticCustomError
 
 from turnout.heads.questions.base import Answer, Floats, LabelValue, QuestionType, auroc
-from turnout.heads.questions.checks import (
-    check_number,
-    only_fields,
-)
+from turnout.heads.questions.checks import check_number, only_fields
 from turnout.heads.questions.content import FIRST_BAD_ITEM_ONLY, Content
 from turnout.heads.questions.edges import Edges
 

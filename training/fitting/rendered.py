@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
-from turnout.heads.formats.format import Format, Readout, render
+from turnout.heads.formats.format import Readout, Renderer, render
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.segments import Segment
 from turnout.training.cases.truth import labelled_part, truths
@@ -15,7 +15,7 @@ from turnout.training.fitting.losses import Target
 class RenderedCases:
     """A row is one labelled question of one case. `readouts` and `targets` have an entry for each row."""
 
-    def __init__(self, cases: Sequence[Case], format: Format, vocabulary: Vocabulary) -> None:
+    def __init__(self, cases: Sequence[Case], format: Renderer, vocabulary: Vocabulary) -> None:
         self.cases = cases
         self.readouts: list[Readout] = []
         self.targets: list[Target] = []
@@ -35,7 +35,7 @@ class RenderedCases:
         return [row for case in cases for row in self._rows_by_case[case]]
 
 
-def render_case(case: Case, format: Format, vocabulary: Vocabulary) -> list[Readout]:
+def render_case(case: Case, format: Renderer, vocabulary: Vocabulary) -> list[Readout]:
     try:
         readouts, _ = render(format, case, vocabulary.max_tokens)
     except TurnoutError as error:

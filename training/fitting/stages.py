@@ -12,7 +12,7 @@ from torch import nn
 
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.checkpoint.recognise import Checkpoint
-from turnout.heads.formats.format import Format
+from turnout.heads.formats.format import Renderer
 from turnout.heads.formats.labels import LabelsFormat
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.formats.wording import Wording
@@ -95,7 +95,7 @@ def train_labels_head(
     return Trained(learner.head, adapter, wording=wording)
 
 
-def tune_encoder(model: TrainableModel, format: Format, vocabulary: Vocabulary, run: TrainingRun) -> PeftModel | None:
+def tune_encoder(model: TrainableModel, format: Renderer, vocabulary: Vocabulary, run: TrainingRun) -> PeftModel | None:
     """An adapter on every layer, which improves the pooled vectors. `EncoderLearner` says what it needs of `format`.
 
     None if it stayed untrained, since training did not help on the validation cases. The vectors are then unchanged.
@@ -109,7 +109,9 @@ def tune_encoder(model: TrainableModel, format: Format, vocabulary: Vocabulary, 
     return None if lora.is_untrained(adapter) else adapter
 
 
-def _encoder_learner(model: TrainableModel, format: Format, vocabulary: Vocabulary, run: TrainingRun) -> EncoderLearner:
+def _encoder_learner(
+    model: TrainableModel, format: Renderer, vocabulary: Vocabulary, run: TrainingRun
+) -> EncoderLearner:
     """With all of the cases if the work budget allows or the recipe sets the epochs, and otherwise with a sample."""
     training = RenderedCases(run.splits.training, format, vocabulary)
     validation = RenderedCases(run.splits.validation, format, vocabulary)
@@ -137,7 +139,7 @@ def _encoder_learner(model: TrainableModel, format: Format, vocabulary: Vocabula
     return EncoderLearner(model, training_sample, validation_sample)
 
 
-def _check_held_out_cases(splits: Splits, format: Format, vocabulary: Vocabulary) -> None:
+def _check_held_out_cases(splits: Splits, format: Renderer, vocabulary: Vocabulary) -> None:
     """A case that is too long must be refused now, and not after the training."""
     for case in splits.calibration + splits.test:
         render_case(case, format, vocabulary)

@@ -68,6 +68,7 @@ def fit_mentions(lessons: Lessons, ngram_rights: Mapping[int, bool], seed: int) 
     for fold in tqdm(range(BLEND_FOLDS), desc="Learning how states mention their options", unit="fold", delay=2):
         learned = [example for example, own in zip(examples, folds, strict=True) if own != fold]
         tables.append(_fit_network(learned, len(keys), np.random.default_rng([seed, fold])))
+    # A row of no fold gets the last network's logits. They are not held out, so nothing may be judged by them.
     held_out = [network_logits(each.features.sums(tables[fold])) for each, fold in zip(examples, folds, strict=True)]
     tops = [row.question.outcomes[int(logits.argmax())] for row, logits in zip(rows, held_out, strict=True)]
     return MentionFit(MentionScorer(keys, np.stack(tables, axis=1).astype(np.float16)), held_out, tops)

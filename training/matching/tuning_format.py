@@ -1,11 +1,9 @@
 """Requests as the encoder's tuning needs them: the fields that the head encodes, and a text for each outcome."""
 
-from collections.abc import Iterator, Mapping, Sequence
-
-from torch import Tensor
+from collections.abc import Iterator, Mapping
 
 from turnout.heads.formats.encoder_texts import EncoderTexts
-from turnout.heads.formats.format import Format, Readout
+from turnout.heads.formats.format import Readout, Renderer
 from turnout.heads.formats.match import asked_text, option_words
 from turnout.heads.formats.options import MAX_OPTIONS, OptionLists
 from turnout.heads.matching.fields import arrange, texts_by_field
@@ -14,7 +12,7 @@ from turnout.heads.questions import Question, Request
 from turnout.heads.segments import Segment
 
 
-class TuningFormat(Format):
+class TuningFormat(Renderer):
     max_options = MAX_OPTIONS
 
     def __init__(self, encoder: EncoderTexts, layouts: Mapping[str, Layout]) -> None:
@@ -30,9 +28,6 @@ class TuningFormat(Format):
             segments = [segment for text in encoded for segment in self._encoder.segments(text, "query")]
             listed = question.criteria if question.lists_outcomes else None
             yield Readout(question, segments, self._lists.get(listed, self._outcomes(question)))
-
-    def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None) -> Tensor:
-        raise NotImplementedError("The encoder's tuning has a head of its own.")
 
     def _outcomes(self, question: Question) -> Iterator[Segment]:
         """One segment stands for an outcome, so a long text is represented by its first window."""
