@@ -14,11 +14,11 @@ from pydantic_core import to_json
 from turnout.heads.cases import AgentStateSettings, ImportSettings
 from turnout.heads.errors import TurnoutError
 from turnout.heads.masking.text import mask_text
-from turnout.training.episodes import chat, failures
+from turnout.training.episodes import chat, definitions, failures
 from turnout.training.episodes.commands import COMMAND_KINDS
 from turnout.training.episodes.episode import Message, ToolCall
 from turnout.training.episodes.failures import Verdict
-from turnout.training.episodes.values import as_json
+from turnout.training.episodes.values import arguments_text, as_json
 
 # Stored cases and deciders depend on these words and on the state's layout.
 NEXT_TOOL, CALL_WORKS, REPLY = "next_tool", "call_works", "reply_to_user"
@@ -219,7 +219,7 @@ def _warn_if_versions_differ(result: Message, settings: StateOptions) -> None:
 
 def next_tool_question(tools: Any, **options: Any) -> dict[str, Any]:
     """`tools` is a list of definitions in OpenAI's or Anthropic's form, or descriptions by name."""
-    settings, offered = StateOptions(**options), chat.tools(as_json(tools))
+    settings, offered = StateOptions(**options), definitions.tools(as_json(tools))
     if REPLY in offered:
         raise TurnoutError(f"A tool is named {REPLY!r}, which is the option for calling no tool. Rename it.")
     criteria = {name: _description(settings, text) if text else None for name, text in offered.items()}
@@ -237,7 +237,7 @@ def _description(options: StateOptions, text: str) -> str:
 
 def call_works_question(name: str, arguments: Any, **options: Any) -> dict[str, Any]:
     """The yes/no question of whether a call that the agent proposes will work."""
-    return question_about_call(ToolCall(None, name, chat.arguments_text(arguments)), StateOptions(**options))
+    return question_about_call(ToolCall(None, name, arguments_text(arguments)), StateOptions(**options))
 
 
 def question_about_call(call: ToolCall, options: StateOptions) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from running import turnout
 from trace_formats import FLAGGED, OPENAI, TOOLS, UNFLAGGED, USER, console_span, run
 
 from turnout.heads.errors import TurnoutError
-from turnout.training.episodes import chat
+from turnout.training.episodes import chat, shapes
 from turnout.training.episodes.values import decoded
 from turnout.training.importing.job import Import
 from turnout.training.importing.masking import masked_case
@@ -359,7 +359,7 @@ def test_a_live_agent_may_pass_an_sdks_objects():
 
 
 def test_plain_messages_are_read_as_any_shape_would_be():
-    samples = list(find("", FLAGGED | UNFLAGGED, chat.is_message, {}))
+    samples = list(find("", FLAGGED | UNFLAGGED, shapes.is_message, {}))
     assert len(samples) > 200
     for found in samples:
         quick, plain = chat._Reader(), chat._Reader()

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError
 from turnout.heads.errors import InvalidRequest, Location, Problem
 from turnout.heads.questions import Schema
 from turnout.heads.questions.problems import problems_in
-from turnout.training.episodes import chat
+from turnout.training.episodes import chat, definitions
 from turnout.training.episodes.definitions import Tools
 from turnout.training.episodes.episode import Episode, Message, ToolCall
 from turnout.training.episodes.parts import tool_call
@@ -57,7 +57,7 @@ class Step:
 def read_step(body: StepBody) -> Step:
     messages, defined_in_messages = _read_conversation(body)
     with _refused_if_malformed(("tools",), "a list of tool definitions"):
-        tools = chat.tools(body.tools) | defined_in_messages
+        tools = definitions.tools(body.tools) | defined_in_messages
     if REPLY in tools:
         raise invalid(("tools",), f"A tool is named {REPLY!r}, which is the option for calling no tool. Rename it")
     hosted = (call.name for message in messages for call in message.calls if call.hosted)

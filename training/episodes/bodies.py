@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from turnout.training.episodes import chat, streams
+from turnout.training.episodes import chat, shapes, streams
 from turnout.training.episodes.definitions import Tools, tools
 from turnout.training.episodes.episode import Message, ModelCall
-from turnout.training.episodes.parts import Kind, classify
+from turnout.training.episodes.parts import Kind, classify, text_of
 from turnout.training.episodes.values import Json, decoded, first, first_filled, object_in
 
 MESSAGES_FIELDS = ("messages", "input", "contents", "prompt", "input_messages", "chat_history", "history")
@@ -75,7 +75,7 @@ def request_body(value: Any) -> Json | None:
             return None
         if has_messages(value):
             return value
-        if chat.is_message(value):
+        if shapes.is_message(value):
             return {"messages": [value]}
         if isinstance(first(value, MESSAGES_FIELDS), str):
             return value
@@ -112,7 +112,7 @@ def read_reply(value: Any) -> Reply:
         if chunks := streams.chunks_in(value):
             value = streams.whole_body(chunks)
         if isinstance(value, dict):
-            if value.get("lc") and not chat.is_message(value):  # A serialised generation, around its message.
+            if value.get("lc") and not shapes.is_message(value):  # A serialised generation, around its message.
                 value = object_in(value.get("kwargs"))
             if is_http_error(value):
                 break
@@ -120,7 +120,9 @@ def read_reply(value: Any) -> Reply:
             if value.get("object") == "response":  # It repeats the request's settings.
                 reply.tools = offered_tools(value)
                 reply.previous_response_id = _id(value.get("previous_response_id"))
-            unfinished |= chat.is_unfinished(first(value, chat.FINISH_FIELDS)) or value.get("status") == "incomplete"
+            unfinished |= (
+                shapes.is_unfinished(first(value, shapes.FINISH_FIELDS)) or value.get("status") == "incomplete"
+            )
         if (items := _reply_items(value)) is not None:
             reply.messages, defined = chat.conversation(items)
             reply.tools |= defined
@@ -146,13 +148,13 @@ def opening(messages: list[Message]) -> str | None:
 
 def _items_of(value: Any) -> list[Any] | None:
     value = decoded(value)
-    if isinstance(value, list) and len(value) == 1 and chat.is_conversation(value[0]):  # LangChain's batch of one.
+    if isinstance(value, list) and len(value) == 1 and shapes.is_conversation(value[0]):  # LangChain's batch of one.
         return value[0]
     if isinstance(value, list) and value and isinstance(value[0], str):  # A span's list of texts.
         value = [decoded(item) for item in value]
     if isinstance(value, list) and value and all(isinstance(item, dict) and item.get("parts") for item in value):
         return value  # In a request to Gemini, the user's role may be left out.
-    return value if chat.is_conversation(value) else None
+    return value if shapes.is_conversation(value) else None
 
 
 def _settings_in(body: Json) -> Iterator[Json]:
@@ -174,20 +176,20 @@ def _reply_items(value: Any) -> list[Any] | None:
         is_unread = UNREAD_OBJECT.match(value) or ENCODED_BODY.match(value)
         return None if is_unread else [{"role": "assistant", "content": value}]
     if isinstance(value, list):
-        if all(isinstance(part, dict) and not chat.is_message(part) for part in value):
+        if all(isinstance(part, dict) and not shapes.is_message(part) for part in value):
             is_parts = any(classify(part)[0] != Kind.UNKNOWN for part in value) and "message" not in value[0]
             return [{"role": "assistant", "content": value}] if is_parts else None
-        if not chat.is_conversation(value):
+        if not shapes.is_conversation(value):
             return None
         is_choices = "role" not in value[0] and {"message", "index"} & value[0].keys()
         return None if is_choices else value
     if not isinstance(value, dict) or isinstance(value.get("message"), dict):
         return None
-    if chat.is_message(value):
+    if shapes.is_message(value):
         return [value]
     if first_filled(value, REPLY_ENVELOPES) or _http_body(value) is not None:
         return None
-    if first_filled(value, ("content", "text", "parts", *chat.CALLS_FIELDS)):
+    if first_filled(value, ("content", "text", "parts", *shapes.CALLS_FIELDS)):
         return [value | {"role": "assistant"}]
     is_empty = value.get("error") or any(name in value for name in (*REPLY_ENVELOPES, "content"))
     return [] if is_empty else None
@@ -210,7 +212,7 @@ def _http_body(response: Json) -> Any:
 
 def _unknown_reply(value: Any) -> list[Message]:
     """It may be the model's own JSON, or a call in a shape that we do not know."""
-    text = chat.text_of(value)
+    text = text_of(value)
     return [Message("assistant", text, skip_reason=ENCODED) if ENCODED_BODY.match(text) else not_understood(text)]
 
 

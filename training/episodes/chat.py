@@ -1,7 +1,4 @@
-"""Chat messages in any of the usual shapes, which turn up inside every trace format and in a live agent.
-
-A message is known by its fields and never by its vendor, so a framework that mixes two shapes is read too.
-"""
+"""Reading chat messages in any of the usual shapes, which turn up inside every trace format and in a live agent."""
 
 import re
 from collections.abc import Iterable
@@ -22,39 +19,27 @@ from turnout.training.episodes.parts import (
     tool_call,
     tool_result,
 )
-from turnout.training.episodes.values import Json, arguments_text, decoded, first, first_filled, object_in
+from turnout.training.episodes.shapes import (
+    CALLS_FIELDS,
+    CONTENT_FIELDS,
+    FINISH_FIELDS,
+    ROLE_FIELDS,
+    has_prompt_parts,
+    is_unfinished,
+    role_of,
+    unwrapped,
+)
+from turnout.training.episodes.values import Json, decoded, first, first_filled, object_in
 from turnout.training.episodes.written_calls import tools_in_prompt, with_written_calls
-
-__all__ = ["ROLES", "arguments_text", "decoded", "messages", "text_of", "tools"]
 
 NOT_UNDERSTOOD = "steps whose reply was not understood"
 NO_RESULTS = "stretches of calls and a reply with no results between them, whose steps cannot be told apart"
 # What reading a record of the wrong shape raises.
 MALFORMED = (KeyError, IndexError, TypeError, AttributeError, ValueError, OverflowError, RecursionError)
 
-# By a role's or a class's name in lower case, without separators or a final "message".
-ROLES: dict[str, Any] = {
-    **dict.fromkeys("system developer".split(), "system"),
-    **dict.fromkeys("user human customer".split(), "user"),
-    **dict.fromkeys("assistant model ai agent gpt chatgpt bot chatbot".split(), "assistant"),
-    **dict.fromkeys("tool function observation ipython environment toolresult toolresponse".split(), "tool"),
-    **dict.fromkeys("toolreturn functionresponse functionresult functionexecutionresult".split(), "tool"),
-    **dict.fromkeys("functioncall toolcall toolcallrequestevent".split(), "call"),  # Its content is a call.
-    "toolcallexecutionevent": "tool",
-}
-ROLE_FIELDS = ("role", "from", "speaker", "sender")
-CLASS_FIELDS = ("type", "_type", "message_type")
-CONTENT_FIELDS = ("content", "parts", "contents", "blocks", "items", "value", "text", "message")
-CALLS_FIELDS = "tool_calls toolCalls toolRequests function_calls function_call functionCall invalid_tool_calls".split()
 RESULT_IN_CALL_FIELDS = ("result", "output")
-BODY_FIELDS = {*CONTENT_FIELDS, *CALLS_FIELDS}
 PLAIN_CALL_FIELDS = {"role", "content", "tool_calls"}
 PLAIN_RESULT_FIELDS = {"role", "content", "tool_call_id", "name"}
-WRAPPING_FIELDS = ("kwargs", "data", "message", "content", "payload")
-AUTHOR_FIELDS = ("info", "author")  # An object beside the content, which has the role.
-FINISH_FIELDS = ("finish_reason", "finishReason", "stop_reason", "stopReason")
-# A text that ends so is no finished reply: the model went on to call a tool, or might have.
-UNFINISHED = re.compile(r"tool|function|length|max_?tokens|abort|cancel|error|pause", re.IGNORECASE)
 # In the type of an event that lies among messages, and is no step.
 BOOKKEEPING = re.compile(r"^(control|system|session|result$|summary|status|progress)|(level|model|mode)_change")
 FIELD_ABOUT_CALLS = re.compile(
@@ -113,32 +98,6 @@ def joined_steps(read: Iterable[Message]) -> list[Message]:
     return [*steps, _one_step(pieces, is_answered=False)] if pieces else steps
 
 
-def is_message(item: Any) -> bool:
-    """Whether this is a message with a known role, or a call or a result that stands alone."""
-    if not isinstance(item, dict):
-        return False
-    item = _unwrapped(item)
-    if _role_of(item):
-        return not BODY_FIELDS.isdisjoint(item)
-    return _has_prompt_parts(item) or (first(item, CALL_ID_FIELDS) is not None and classify(item)[0] != Kind.UNKNOWN)
-
-
-def is_unfinished(finish_reason: Any) -> bool:
-    return bool(finish_reason and UNFINISHED.search(str(finish_reason)))
-
-
-def has_speakers(items: list[Any]) -> bool:
-    """The parts of one message may look like a conversation of calls and results, but they have no roles."""
-    return any(_role_of(_unwrapped(item)) or _has_prompt_parts(item) for item in items)
-
-
-def is_conversation(value: Any) -> bool:
-    """Whether this is a list of messages. Some of its items may be thoughts, or of types that only a vendor knows."""
-    if not isinstance(value, list) or not any(map(is_message, value[:5])):
-        return False
-    return set(map(type, value)) == {dict}
-
-
 class _Reader:
     def __init__(self) -> None:
         self.messages: list[Message] = []
@@ -178,8 +137,8 @@ class _Reader:
         if isinstance(item, list):  # LangChain's shorthand.
             role, content = item
             item = {"role": role, "content": content}
-        item = _unwrapped(decoded(item))
-        role = _role_of(item) or self._implied_role(item)
+        item = unwrapped(decoded(item))
+        role = role_of(item) or self._implied_role(item)
         if role == "tool":
             self._add_tool_message(item)
         elif role == "call":
@@ -187,7 +146,7 @@ class _Reader:
             self._add_step("", [tool_call(call) for call in (written if isinstance(written, list) else [written])])
         elif role:
             self._add_message(role, item)
-        elif _has_prompt_parts(item):
+        elif has_prompt_parts(item):
             self._add_prompt_parts(item["parts"])
         elif item.get("type") in ("mcp_list_tools", "additional_tools"):
             self.tools |= tools(item["tools"])
@@ -204,7 +163,7 @@ class _Reader:
             raise UnknownRole(str(named))
         if isinstance(item.get("source"), str) and "content" in item:  # AutoGen names the speaker.
             return "user" if item["source"] == "user" else "assistant"
-        if isinstance(item.get("parts"), list) and not _has_prompt_parts(item):  # Gemini's default role.
+        if isinstance(item.get("parts"), list) and not has_prompt_parts(item):  # Gemini's default role.
             return "user"
         return None
 
@@ -310,51 +269,6 @@ def _one_step(pieces: list[Message], is_answered: bool) -> Message:
     if len(calls) > 1 and ends_in_text and not is_answered:  # Probably several steps, whose results are left out.
         skip_reason = skip_reason or NO_RESULTS
     return replace(pieces[-1], text=text, calls=calls, skip_reason=skip_reason)
-
-
-def _unwrapped(item: Json) -> Json:
-    """The message inside a serialised object, an event or a model's choice."""
-    if item.get("role") is not None:
-        inner = item.get("message")
-        if isinstance(inner, dict) and "content" in inner and "content" not in item:
-            return inner | {"role": item["role"]}
-        return item
-    if item.get("lc") and isinstance(item.get("id"), list) and isinstance(item.get("kwargs"), dict):
-        return _unwrapped(item["kwargs"] | {"type": str(item["id"][-1:]).strip("[']")})
-    for field in AUTHOR_FIELDS:
-        if isinstance(item.get(field), dict) and item[field].get("role"):
-            return item[field] | item | {"role": item[field]["role"]}
-    for field in WRAPPING_FIELDS:
-        inner = item.get(field)
-        if isinstance(inner, dict):
-            inner = _unwrapped({"type": item.get("type")} | inner if field == "data" else inner)
-            if _role_of(inner):
-                return inner
-            if field == "data" and first(inner, CALL_ID_FIELDS) and first(inner, ("result", "error")) is not None:
-                return inner | {"role": "tool", "content": inner.get("result")}  # The event of a tool that has ended.
-    return item
-
-
-def _role_of(item: Json) -> str | None:
-    named = first(item, ROLE_FIELDS)
-    if isinstance(named, dict):  # A serialised enum.
-        named = named.get("value")
-    if isinstance(named, str):
-        return ROLES.get(named) or ROLES.get(_plain_name(named.rpartition(".")[2]))
-    class_name = first(item, CLASS_FIELDS)
-    if isinstance(class_name, str) and ("content" in item or "tool_calls" in item):
-        is_part = class_name != "tool" and classify(item)[0] != Kind.UNKNOWN
-        return None if is_part else ROLES.get(_plain_name(class_name))
-    return None
-
-
-def _plain_name(name: str) -> str:
-    return re.sub(r"[^a-z]", "", name[:60].lower()).removesuffix("chunk").removesuffix("message")
-
-
-def _has_prompt_parts(item: Json) -> bool:
-    parts = item.get("parts")
-    return isinstance(parts, list) and any(isinstance(part, dict) and part.get("part_kind") for part in parts)
 
 
 def _content_of(item: Json) -> str | list[Any]:

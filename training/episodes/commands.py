@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from turnout.training.episodes.chat import decoded
 from turnout.training.episodes.episode import ToolCall
+from turnout.training.episodes.values import decoded
 
 # A line of several commands is of the first kind here that any of them has: `cd src && cat a.py && pytest` tests.
 # Stored deciders depend on these names and descriptions.

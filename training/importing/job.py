@@ -119,7 +119,7 @@ class Import:
         try:
             if jev_harness.is_log(path) or review.is_review(path, self.tables.files):
                 return True
-            if not trace_reader_of(path, self._tables.has_its_columns, self.tables.name_columns):
+            if not trace_reader_of(path, self._tables.has_its_columns, self.tables.columns_were_named):
                 self._tables.check_opens(path)
         except TurnoutError:
             return False
@@ -140,7 +140,7 @@ class Import:
                 self._summary.skips.add(reason, str(path))
         if errors and len(errors) == len(self._files):
             raise errors[0]
-        if self._traces.readers and not self.tables.name_columns:
+        if self._traces.readers and not self.tables.columns_were_named:
             for path in [path for path in self._tables.paths if path.resolve() not in named]:
                 self._skip_unless_labelled(path)
 
@@ -163,7 +163,7 @@ class Import:
         if review.is_review(path, self.tables.files):
             self._reviews.append(path)
             return review.NAME
-        if reader := trace_reader_of(path, self._tables.has_its_columns, self.tables.name_columns):
+        if reader := trace_reader_of(path, self._tables.has_its_columns, self.tables.columns_were_named):
             self._traces.readers[path] = reader
             return reader.NAME
         self._tables.paths.append(path)

@@ -6,10 +6,11 @@ from itertools import islice
 from pathlib import Path
 
 from turnout.heads.errors import TurnoutError
-from turnout.training.episodes import chat
+from turnout.training.episodes import shapes
+from turnout.training.episodes.chat import MALFORMED
 from turnout.training.episodes.values import Json, first_filled
 from turnout.training.importing.readers import TRACE_READERS, TraceReader, table
-from turnout.training.importing.readers.json_records import MALFORMED, read_records
+from turnout.training.importing.readers.json_records import read_records
 from turnout.training.importing.summary import Skips
 
 RECORDS_TO_RECOGNISE_BY = 200
@@ -50,7 +51,7 @@ def trace_reader_of(path: Path, has_columns: HasColumns, columns_were_named: boo
 def _reader_of_rows(path: Path, has_columns: HasColumns) -> TraceReader | None:
     with suppress(TurnoutError):  # A table may be in any encoding, and its own reader names what is wrong with it.
         for row in _objects_in(path, ROWS_TO_RECOGNISE_BY):
-            if (chat.is_message(row) or has_columns(list(row))) and not _is_of_traces_only(row, path):
+            if (shapes.is_message(row) or has_columns(list(row))) and not _is_of_traces_only(row, path):
                 return None
             if reader := _reader_of(row):
                 return reader
@@ -62,7 +63,7 @@ def _is_of_traces_only(record: Json, path: Path) -> bool:
     if FIELDS_OF_TRACES_ONLY & record.keys():
         return True
     others = _objects_in(path, RECORDS_TO_RECOGNISE_BY)
-    return chat.is_message(record) and any(first_filled(other, chat.CALLS_FIELDS) for other in others)
+    return shapes.is_message(record) and any(first_filled(other, shapes.CALLS_FIELDS) for other in others)
 
 
 def _reader_of(record: Json) -> TraceReader | None:

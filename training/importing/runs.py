@@ -10,8 +10,8 @@ from turnout.heads.cases import RunOutcome
 from turnout.heads.errors import TurnoutError
 from turnout.heads.masking.text import mask_text
 from turnout.heads.textfiles import open_text
-from turnout.training.episodes.chat import decoded
 from turnout.training.episodes.episode import Episode
+from turnout.training.episodes.values import decoded
 from turnout.training.importing.groups import TASK_FIELDS, find_field, group_name
 
 # Each is looked for at the top, then in `metadata` and `extra`, and then in the same way under these.

@@ -12,6 +12,7 @@ from turnout.training.cases.truth import truths
 from turnout.training.episodes.commands import kind_of_command, shell_command
 from turnout.training.episodes.episode import Message, ToolCall
 from turnout.training.episodes.failures import Verdict
+from turnout.training.episodes.values import Json
 from turnout.training.importing.summary import Skips
 from turnout.training.state import (
     NEXT_COMMAND,
@@ -26,8 +27,6 @@ from turnout.training.user_code import describe_error, load_callable
 # Calls that only hand in the work. They stand where other agents have a last reply.
 FINISHING_TOOLS = {"submit", "finish", "final_answer", "mark_task_complete", "attempt_completion", "done"}
 CASE_FIELDS_OF_A_QUESTION = ("questions", "labels", "soft_labels")
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)

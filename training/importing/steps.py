@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import lru_cache
-from typing import Any
 
 from turnout.heads.cases import RunOutcome
 from turnout.heads.errors import TurnoutError
 from turnout.training.cases.truth import POST_ERROR
 from turnout.training.episodes.episode import Episode, Message
 from turnout.training.episodes.failures import Verdict
+from turnout.training.episodes.values import Json
 from turnout.training.importing.groups import digest, task_group
 from turnout.training.importing.runs import OutcomesFile, run_id, run_outcome
 from turnout.training.importing.step_questions import Asker, Step, ask_next_command, choice_case, only_finishes
@@ -25,8 +25,6 @@ from turnout.training.state import (
 )
 
 FAILED_RUN_WEIGHT = 0.5
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)

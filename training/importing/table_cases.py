@@ -38,7 +38,7 @@ class TableOptions:
     files: FileOptions = field(default_factory=FileOptions)
 
     @property
-    def name_columns(self) -> bool:
+    def columns_were_named(self) -> bool:
         """If so, the user has said that the files are tables, even those that look like traces."""
         return bool(self.text_columns or self.label_columns or self.questions or self.image_column or self.box)
 

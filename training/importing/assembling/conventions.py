@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, TypeVar
 
-from turnout.training.episodes import bodies, chat
+from turnout.training.episodes import bodies, chat, shapes
 from turnout.training.episodes.bodies import Reply, Request
+from turnout.training.episodes.chat import MALFORMED
 from turnout.training.episodes.definitions import Tools, tools
 from turnout.training.episodes.episode import Message, ModelCall
 from turnout.training.episodes.items import CALL_ID_FIELDS
 from turnout.training.episodes.parts import text_of, tool_result
 from turnout.training.episodes.values import Json, arguments_text, decoded, first, first_filled, object_in
-from turnout.training.importing.readers.json_records import MALFORMED
 from turnout.training.importing.readers.spans import Span, flattened
 
 T = TypeVar("T")
@@ -168,7 +168,7 @@ class SpanContent:
                     return self._with_id(reply)
                 replies.append(reply)
         reply = min(replies, key=lambda reply: reply.messages[-1].skip_reason is not None, default=Reply())
-        if errors or (reply.messages and chat.is_unfinished(first(self._attributes, FINISH_REASON))):
+        if errors or (reply.messages and shapes.is_unfinished(first(self._attributes, FINISH_REASON))):
             reply.messages = [bodies.not_understood("".join(message.text for message in reply.messages))]
         return self._with_id(reply)
 
@@ -263,7 +263,7 @@ def _result_in(output: Any) -> Message:
         return _result_in(*value.values())
     if isinstance(value, dict) and value.get("role") == "assistant":  # From an event.
         return tool_result({"content": value.get("content")})
-    if chat.is_message(value):
+    if shapes.is_message(value):
         read = _attempt(chat.messages, [value], [])
         if read and read[0].role == "tool":
             return read[0]

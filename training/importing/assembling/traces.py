@@ -6,11 +6,12 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 
+from turnout.training.episodes.chat import MALFORMED
 from turnout.training.episodes.episode import Message, ModelCall, ToolCall
 from turnout.training.episodes.values import Json
 from turnout.training.importing.assembling.chains import NO_TOOLS, is_unique_id, step_signature
 from turnout.training.importing.assembling.conventions import SpanContent, ToolRun, Work
-from turnout.training.importing.readers.json_records import MALFORMED, skip_if_malformed
+from turnout.training.importing.readers.json_records import skip_if_malformed
 from turnout.training.importing.readers.spans import Span
 from turnout.training.importing.summary import Skips
 

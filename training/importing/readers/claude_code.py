@@ -3,21 +3,20 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import pairwise
 
 from turnout.training.episodes import chat
 from turnout.training.episodes.episode import Episode, Message
 from turnout.training.episodes.values import Json, first_filled
+from turnout.training.importing.readers.coding_agents import REWOUND, as_cut_short
 from turnout.training.importing.readers.containers import describing_fields
 from turnout.training.importing.readers.json_records import Record, skip_if_malformed
 from turnout.training.importing.summary import Skips
 
 NAME = "Claude Code transcript"
 
-REWOUND = "steps that the user took back by going back to an earlier message"
-CUT_SHORT = "steps that were cut short before the agent had called a tool or finished its reply"
 # Sessions that were joined into one file do not interleave much, so only the latest are kept in memory.
 MAX_OPEN_SESSIONS = 16
 
@@ -140,7 +139,7 @@ def _event(record: Json) -> Event:
     messages = chat.messages_of(message)
     if record["type"] == "assistant":
         if message.get("stop_reason") in ("tool_use", "max_tokens"):
-            messages = list(map(_as_cut_short, messages))
+            messages = list(map(as_cut_short, messages))
         return Event(Kind.REPLY, messages, reply_id=str(message["id"]) if message.get("id") else None)
     results = [one for one in messages if one.role == "tool"]
     text = _typed_text("\n".join(one.text for one in messages if one.role == "user"))
@@ -164,11 +163,6 @@ def _typed_text(text: str) -> str:
     return text[position:].strip()
 
 
-def _as_cut_short(message: Message) -> Message:
-    """Text that did not end its turn. It is no label, unless a call follows in the same step."""
-    return replace(message, skip_reason=CUT_SHORT) if message.role == "assistant" and not message.calls else message
-
-
 def _mark_kept(events: list[Event]) -> None:
     """Keep the path to the last turn, and what hangs off it other than by a prompt, as parallel calls' results do."""
     on_path = next((event for event in reversed(events) if event.kind in (Kind.PROMPT, Kind.REPLY)), None)
@@ -190,7 +184,7 @@ def _messages(events: list[Event]) -> list[Message]:
         if event.kind is Kind.SUMMARY and by_reply:
             continue  # The steps that it stands for are here themselves.
         if event.kind is Kind.REPLY and following.kind is Kind.BREAK:
-            messages = list(map(_as_cut_short, messages))
+            messages = list(map(as_cut_short, messages))
         if messages:
             by_reply[event.reply_id or number] += messages
     return chat.joined_steps(message for messages in by_reply.values() for message in messages)

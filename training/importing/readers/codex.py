@@ -7,8 +7,9 @@ from typing import Any
 
 from turnout.training.episodes import chat
 from turnout.training.episodes.episode import Episode, Message
+from turnout.training.episodes.parts import text_of
 from turnout.training.episodes.values import Json
-from turnout.training.importing.readers.claude_code import CUT_SHORT, REWOUND
+from turnout.training.importing.readers.coding_agents import REWOUND, as_cut_short
 from turnout.training.importing.readers.containers import describing_fields
 from turnout.training.importing.readers.json_records import Record, skip_if_malformed
 from turnout.training.importing.summary import Skips
@@ -70,8 +71,8 @@ class Session:
         if event["type"] == "thread_rolled_back":
             self._roll_back(int(event["num_turns"]), skips)
         elif event["type"] == "turn_aborted":
-            if self.messages and self.messages[-1].role == "assistant" and not self.messages[-1].calls:
-                self.messages[-1] = replace(self.messages[-1], skip_reason=CUT_SHORT)
+            if self.messages:
+                self.messages[-1] = as_cut_short(self.messages[-1])
         elif event["type"] == "item_completed":
             if event["item"].get("type") == "McpToolCall" and event["item"].get("status") == "failed":
                 self._failed_calls.add(event["item"]["id"])
@@ -116,7 +117,7 @@ def _is_old_header(record: Json) -> bool:
 
 def _typed_text(content: Any) -> str:
     parts = content if isinstance(content, list) else [content]
-    texts = (chat.text_of([part]) for part in parts if isinstance(part, str) or part["type"] != "encrypted_content")
+    texts = (text_of([part]) for part in parts if isinstance(part, str) or part["type"] != "encrypted_content")
     typed = "\n".join(text for text in texts if not _is_added_context(text))
     return typed.rpartition(END_OF_EDITORS_CONTEXT)[2].strip()
 

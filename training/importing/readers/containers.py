@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from turnout.training.episodes import chat
+from turnout.training.episodes import shapes
 from turnout.training.episodes.values import Json, decoded
 from turnout.training.importing.readers.json_records import Record, skip_if_malformed
 from turnout.training.importing.summary import Skips
@@ -43,7 +43,7 @@ def _find(
     value = decoded(value)
     if isinstance(value, list):
         for index, item in enumerate(value):
-            if isinstance(item, list) and chat.is_conversation(item):
+            if isinstance(item, list) and shapes.is_conversation(item):
                 item = {"messages": item}
             if isinstance(item, dict | list):
                 yield from _find(f"{place}[{index}]", item, is_wanted, outer, depth_left)

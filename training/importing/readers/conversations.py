@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from turnout.training.episodes import bodies, chat
+from turnout.training.episodes import bodies, shapes
 from turnout.training.episodes.definitions import Tools, is_definition, tools
 from turnout.training.episodes.episode import Episode, ModelCall
 from turnout.training.episodes.values import Json, decoded, first, first_filled
@@ -22,7 +22,7 @@ SNAPSHOT = "conversations that the next one repeats and continues"
 
 
 def recognises(record: Json) -> bool:
-    return chat.is_message(record) or any(find("", record, _holds_messages, {}))
+    return shapes.is_message(record) or any(find("", record, _holds_messages, {}))
 
 
 def read(records: Iterable[Record], skips: Skips) -> Iterator[Episode | ModelCall]:
@@ -57,11 +57,11 @@ def _holds_messages(record: Json) -> bool:
 
 def _conversation_field(record: Json) -> str | None:
     """Of several, the usual one or else the longest."""
-    if chat.is_conversation(decoded(record.get("messages"))):
+    if shapes.is_conversation(decoded(record.get("messages"))):
         return "messages"
     lengths = {}
     for name, value in record.items():
-        if chat.is_conversation(items := decoded(value)) and chat.has_speakers(items):
+        if shapes.is_conversation(items := decoded(value)) and shapes.has_speakers(items):
             lengths[name] = len(items)
     return max(lengths, key=lengths.__getitem__, default=None)
 

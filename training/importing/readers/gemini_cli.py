@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from turnout.training.episodes import chat
 from turnout.training.episodes.episode import Episode, Message
 from turnout.training.episodes.values import Json
-from turnout.training.importing.readers.claude_code import REWOUND
+from turnout.training.importing.readers.coding_agents import REWOUND
 from turnout.training.importing.readers.containers import describing_fields
 from turnout.training.importing.readers.json_records import Record, skip_if_malformed
 from turnout.training.importing.summary import Skips

@@ -11,14 +11,12 @@ from pydantic_core import from_json
 
 from turnout.heads.errors import TurnoutError
 from turnout.heads.textfiles import check_is_file, lines, open_text
-from turnout.training.episodes import chat
-from turnout.training.episodes.chat import MALFORMED
+from turnout.training.episodes import chat, shapes
 from turnout.training.importing.readers.trace_rows import trace_rows
 from turnout.training.importing.summary import Skips
 
 Record = tuple[str, Any]  # Its place in the file, for messages, and its value.
 
-# What reading a record of the wrong shape raises.
 START_OF_DOCUMENT = re.compile(r"^\{|^\[\s{0,80}[{\[]|(?<=^\})\{", re.MULTILINE)
 
 
@@ -39,7 +37,7 @@ def skip_if_malformed(place: str, skips: Skips) -> Iterator[None]:
     """A record of the wrong shape is reported, and the rest of the file is still read."""
     try:
         yield
-    except MALFORMED as error:
+    except chat.MALFORMED as error:
         skips.add(f"records that cannot be read ({chat.why_unreadable(error)})", place)
 
 
@@ -112,7 +110,7 @@ def _records_in(place: str, value: Any) -> Iterator[Record]:
     """A list holds several records, unless it is the messages of one conversation."""
     if not isinstance(value, list):
         yield place, value
-    elif chat.is_conversation(value) and not any(isinstance(item.get("message"), dict) for item in value):
+    elif shapes.is_conversation(value) and not any(isinstance(item.get("message"), dict) for item in value):
         yield place, {"messages": value}  # Events that wrap messages stay apart, for their own reader.
     else:
         for index, item in enumerate(value):

@@ -5,10 +5,11 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from turnout.training.episodes import chat
+from turnout.training.episodes import shapes
+from turnout.training.episodes.chat import MALFORMED
 from turnout.training.episodes.values import first
 from turnout.training.importing.readers.containers import describing_fields
-from turnout.training.importing.readers.json_records import MALFORMED, Record
+from turnout.training.importing.readers.json_records import Record
 from turnout.training.importing.readers.spans import time_in
 from turnout.training.importing.summary import Skips
 
@@ -56,7 +57,7 @@ def with_messages_gathered(records: Iterable[Record], skips: Skips) -> Iterator[
 
 def _is_row(record: Any) -> bool:
     with suppress(*MALFORMED):  # The reader of conversations will count it.
-        return isinstance(record, dict) and "messages" not in record and chat.is_message(record)
+        return isinstance(record, dict) and "messages" not in record and shapes.is_message(record)
     return False
 
 

@@ -5,14 +5,15 @@ command and each return code under `extra`, whether or not the model calls a fun
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import re2
 
 from turnout.training.episodes import chat
 from turnout.training.episodes.episode import Episode, Message, ToolCall
+from turnout.training.episodes.parts import text_of
 from turnout.training.episodes.values import Json, first, object_in
+from turnout.training.importing.readers.coding_agents import mark_last_step_rejected
 from turnout.training.importing.readers.containers import describing_fields
 from turnout.training.importing.readers.json_records import Record, skip_if_malformed
 from turnout.training.importing.readers.swe_agent import NOT_RUN, SHELL, issue_in, shell_call
@@ -20,7 +21,6 @@ from turnout.training.importing.summary import Skips
 
 NAME = "mini-swe-agent trajectory"
 
-REJECTED = "steps whose command the user rejected"
 SUBMIT_WORDS = ("COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT", "MINI_SWE_AGENT_FINAL_OUTPUT")
 FORMAT_ERROR = "Please always provide EXACTLY ONE action"
 COMMAND_BLOCK = re2.compile(
@@ -64,7 +64,7 @@ def _messages(entries: list[Json]) -> list[Message]:
             messages.append(Message("tool", _text(entry), call_id=waiting.pop(0).id, failed=failed))
         else:
             if interruption == "UserRejection":
-                mark_last_step(messages, REJECTED)
+                mark_last_step_rejected(messages)
             messages.append(Message("user", _text(entry) if messages else issue_in(_text(entry))))
     return messages
 
@@ -84,16 +84,9 @@ def _step(entry: Json, following: Json) -> Message:
     return Message("assistant", calls=(shell_call(commands[0]),))
 
 
-def mark_last_step(messages: list[Message], skip_reason: str) -> None:
-    for index in reversed(range(len(messages))):
-        if messages[index].role == "assistant":
-            messages[index] = replace(messages[index], skip_reason=skip_reason)
-            return
-
-
 def _extra(entry: Json) -> dict[str, Any]:
     return object_in(entry.get("extra"))
 
 
 def _text(entry: Json) -> str:
-    return chat.text_of(first(entry, ("content", "output")))
+    return text_of(first(entry, ("content", "output")))

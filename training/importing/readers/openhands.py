@@ -5,10 +5,11 @@ from typing import Any
 
 from turnout.training.episodes import chat
 from turnout.training.episodes.episode import Episode, Message, ToolCall
-from turnout.training.episodes.values import Json, first, object_in
+from turnout.training.episodes.parts import text_of
+from turnout.training.episodes.values import Json, arguments_text, first, object_in
+from turnout.training.importing.readers.coding_agents import mark_last_step_rejected
 from turnout.training.importing.readers.containers import describing_fields
 from turnout.training.importing.readers.json_records import Record, skip_if_malformed
-from turnout.training.importing.readers.mini_swe_agent import REJECTED, mark_last_step
 from turnout.training.importing.summary import Skips
 
 NAME = "OpenHands events"
@@ -59,7 +60,7 @@ class Run:
         elif "action" in event:
             self._add_action(event)
         elif event["observation"] == "user_rejected":
-            mark_last_step(self._messages, REJECTED)
+            mark_last_step_rejected(self._messages)
         elif event["observation"] != "null":
             extras = object_in(event.get("extras"))
             exit_code = _exit_code(object_in(extras.get("metadata")) | extras)
@@ -99,17 +100,17 @@ class Run:
             case "AgentErrorEvent":  # It names no event, so it is matched by the tool's name or by order.
                 self._messages.append(Message("tool", event["error"], failed=True, name=event.get("tool_name")))
             case "UserRejectObservation":
-                mark_last_step(self._messages, REJECTED)
+                mark_last_step_rejected(self._messages)
                 self._messages.append(Message("user", event.get("rejection_reason") or ""))
             case _ if event.keys() & {"llm_message", "action", "observation"}:  # The program's own events have none.
                 raise ValueError("an event of an unknown kind holds a step")
 
     def _add_text(self, source: str, content: Any) -> None:
-        self._messages.append(Message(ROLE_BY_SOURCE[source], chat.text_of(content)))
+        self._messages.append(Message(ROLE_BY_SOURCE[source], text_of(content)))
 
     def _add_call(self, event: Json, name: str, arguments: Any, reply_id: str | None) -> None:
         """Calls that were made together run one by one. The model had not seen the first one's result."""
-        call = ToolCall(str(event["id"]), name, chat.arguments_text(arguments))
+        call = ToolCall(str(event["id"]), name, arguments_text(arguments))
         self._call_ids.add(str(event["id"]))
         index = self._step_by_reply.setdefault(reply_id, len(self._messages)) if reply_id else len(self._messages)
         if index < len(self._messages):
@@ -119,7 +120,7 @@ class Run:
 
     def _add_result(self, cause: Any, content: Any, failed: bool | None, exit_code: Any) -> None:
         if str(cause) in self._call_ids:
-            text = chat.text_of(content)
+            text = text_of(content)
             if exit_code == STILL_RUNNING:
                 text, failed = f"[Tool call did not complete]\n{text}", None  # Words that mark it as unfinished.
             self._messages.append(Message("tool", text, call_id=str(cause), failed=failed))

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from turnout.training.episodes import chat
+from turnout.training.episodes import shapes
+from turnout.training.episodes.chat import MALFORMED
 from turnout.training.episodes.values import Json, decoded, first, first_filled, object_in
 from turnout.training.importing.readers.containers import LISTS_OF_ONE_RUN, Found, describing_fields, find, find_all
-from turnout.training.importing.readers.json_records import MALFORMED, Record, skip_if_malformed
+from turnout.training.importing.readers.json_records import Record, skip_if_malformed
 from turnout.training.importing.summary import Skips
 
 NAME = "spans"
@@ -55,7 +56,7 @@ class Span:
 
 def recognises(record: Json) -> bool:
     """A conversation may have spans inside it, as details, and is then read for itself."""
-    outermost = find("", record, lambda inner: _is_span(inner) or chat.is_conversation(inner.get("messages")), {})
+    outermost = find("", record, lambda inner: _is_span(inner) or shapes.is_conversation(inner.get("messages")), {})
     return any(_is_span(found.record) for found in outermost)
 
 

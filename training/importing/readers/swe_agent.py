@@ -6,7 +6,8 @@ from typing import Any
 
 from turnout.training.episodes import chat
 from turnout.training.episodes.episode import Episode, Message, ToolCall
-from turnout.training.episodes.values import Json, decoded, object_in
+from turnout.training.episodes.parts import text_of
+from turnout.training.episodes.values import Json, arguments_text, decoded, object_in
 from turnout.training.importing.readers.containers import describing_fields
 from turnout.training.importing.readers.json_records import Record, skip_if_malformed
 from turnout.training.importing.summary import Skips
@@ -53,7 +54,7 @@ def issue_in(prompt: str) -> str:
 
 
 def shell_call(command: str, call_id: str | None = None) -> ToolCall:
-    return ToolCall(call_id, SHELL, chat.arguments_text({"command": command}))
+    return ToolCall(call_id, SHELL, arguments_text({"command": command}))
 
 
 def _attempts(record: Json) -> list[Any]:
@@ -86,23 +87,23 @@ def _messages(attempt: Json) -> Iterator[Message]:
         if is_last and action in FORCED_EXITS:
             break
         if not action or (that_ran and action not in that_ran and not is_last):
-            yield Message("assistant", chat.text_of(step.get("response")), skip_reason=NOT_RUN)
+            yield Message("assistant", text_of(step.get("response")), skip_reason=NOT_RUN)
             continue
         call = _call(action, that_ran.get(action, {}), own_commands)
         yield Message("assistant", calls=(call,))
         if step.get("observation") is not None:
-            yield Message("tool", chat.text_of(step["observation"]), call_id=call.id)
+            yield Message("tool", text_of(step["observation"]), call_id=call.id)
 
 
 def _first_text(history: list[Json], role: str) -> str:
-    return next((chat.text_of(entry["content"]) for entry in history if entry["role"] == role), "")
+    return next((text_of(entry["content"]) for entry in history if entry["role"] == role), "")
 
 
 def _steps_in_history(history: list[Json]) -> Iterator[Json]:
     """For a file that has no trajectory, such as a demonstration."""
     for entry, following in zip(history, [*history[1:], None], strict=True):
         if entry["role"] == "assistant":
-            shown = chat.text_of(following["content"]).removeprefix("OBSERVATION:\n") if following else None
+            shown = text_of(following["content"]).removeprefix("OBSERVATION:\n") if following else None
             yield {"action": entry.get("action"), "response": entry["content"], "observation": shown}
 
 
