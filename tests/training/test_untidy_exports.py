@@ -87,6 +87,36 @@ def test_messages_in_rows_are_put_in_order_by_session_and_time(tmp_path, name, r
     assert labels(import_files([path], tmp_path / "cases.jsonl")[0]) == RIGHT_LABELS * 3
 
 
+@pytest.mark.parametrize(("yes", "no", "null"), [("True", "False", ""), ("t", "f", "\\N"), ("1", "0", "NULL")])
+def test_a_tables_flags_and_nulls_are_not_taken_for_text(tmp_path, yes, no, null):
+    run = [user("Where is order 7?"), *call("find", "No order"), *call("track", "At the depot"), reply("At the depot.")]
+    flags = [null, null, yes, null, no, null]
+    rows = [
+        {"session_id": 1, "tool_calls": null or "[]", "error": null, "is_error": flag} | message
+        for message, flag in zip(run, flags, strict=True)
+    ]
+    cases, _ = import_files([write_table(tmp_path / "rows.csv", rows)], tmp_path / "cases.jsonl")
+    assert labels(cases) == RIGHT_LABELS
+
+
+@pytest.mark.parametrize(
+    "outcome", [{"reward": 0.0}, {"reward": 1}, {"reward": 0.5}, {"success": 0}, {"success": True}]
+)
+def test_a_runs_outcome_is_the_same_in_a_table_as_in_json(tmp_path, outcome):
+    records = [{"messages": RUN} | outcome]
+    paths = write_lines(tmp_path / "runs.jsonl", records), write_table(tmp_path / "runs.csv", records)
+    in_json, in_table = (import_files([path], tmp_path / f"{path.name}.cases")[0][0] for path in paths)
+    assert in_json.run_outcome is not None
+    assert (in_table.run_outcome, in_table.weight) == (in_json.run_outcome, in_json.weight)
+
+
+def test_jupyters_old_copies_in_a_folder_are_left_out(tmp_path):
+    (tmp_path / "logs/.ipynb_checkpoints").mkdir(parents=True)
+    for name in ("run.jsonl", ".ipynb_checkpoints/run-checkpoint.jsonl"):
+        write_lines(tmp_path / "logs" / name, [RUN])
+    assert labels(import_files([tmp_path / "logs"], tmp_path / "cases.jsonl")[0]) == RIGHT_LABELS
+
+
 def test_the_rest_of_a_session_that_was_taken_to_be_over_is_no_run_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setattr(message_rows, "MAX_HELD_MESSAGES", 7)
     cases, summary = import_records(tmp_path, rows_of_sessions(2))

@@ -26,6 +26,7 @@ from turnout.training.state import StateOptions
 
 # Hidden files are left out, and so are the ~$ files that Excel keeps beside an open workbook.
 NAME_IN_FOLDER = re.compile(r"(?!\.|~\$).+\.(json|jsonl|ndjson|traj|har|csv|tsv|xlsx|parquet)(\.gz)?", re.IGNORECASE)
+JUPYTERS_COPIES = ".ipynb_checkpoints"  # It keeps an older copy there of each file that it has saved.
 WRITE_BYTES = 1 << 20  # A case is about as large as the default buffer.
 OTHER_FILES = "files that are empty, or in no format that Turnout imports"
 UNREADABLE_FILES = "files that cannot be read (import one alone to see why)"
@@ -61,16 +62,7 @@ class Import:
             episodes_to_show=self.show,
             summary=self._summary,
         )
-        options = {path.resolve() for path in (self.tables.questions, self.tools) if path}  # A folder may hold them.
-        self._files: list[Path] = []
-        for path in {path.resolve(): path for path in self.paths}.values():
-            files = [file for file in _files_in([path]) if file in self.paths or file.resolve() not in options]
-            if path.is_dir() and self._is_folder_of_images(path, files):
-                self._tables.paths.append(path)
-                self._summary.image_folders += 1
-            else:
-                self._files += files
-        self._files = _files_in(self._files)
+        self._files = self._find_files()
         self._recognise_files()
 
     def write(self, output: Path, overwrite: bool = False) -> list[str]:
@@ -111,6 +103,21 @@ class Import:
             else:
                 yield case | settings
 
+    def _find_files(self) -> list[Path]:
+        """The files to import, each once. A folder of images is no such file, and goes straight among the tables."""
+        named = {path.resolve(): path for path in self.paths}
+        # A folder may also hold the files of --questions and --tools.
+        left_out = {path.resolve() for path in (self.tables.questions, self.tools) if path} - named.keys()
+        found: list[Path] = []
+        for path in named.values():
+            files = [file for file in _files_in([path]) if file.resolve() not in left_out]
+            if path.is_dir() and self._is_folder_of_images(path, files):
+                self._tables.paths.append(path)
+                self._summary.image_folders += 1
+            else:
+                found += files
+        return _files_in(found)
+
     def _is_folder_of_images(self, folder: Path, files: Sequence[Path]) -> bool:
         """Images beside a table or an agent's traces belong to those. `files` are the folder's that might be such."""
         return not any(map(self._is_importable, files)) and holds_images(folder)
@@ -121,7 +128,7 @@ class Import:
                 return True
             if not trace_reader_of(path, self._tables.has_its_columns, self.tables.columns_were_named):
                 self._tables.check_opens(path)
-        except TurnoutError:
+        except (TurnoutError, OSError):
             return False
         return True
 
@@ -132,7 +139,7 @@ class Import:
         for path in self._files:
             try:
                 self._summary.files_by_format[self._recognise(path)] += 1
-            except TurnoutError as error:
+            except (TurnoutError, OSError) as error:
                 if path.resolve() in named:
                     raise
                 errors.append(error)
@@ -209,7 +216,7 @@ def _files_in(paths: Sequence[Path]) -> list[Path]:
     for path in paths:
         if path.is_dir():
             found = (inner for inner in path.rglob("*") if NAME_IN_FOLDER.fullmatch(inner.name))
-            files += sorted(filter(Path.is_file, found))
+            files += sorted(file for file in found if file.is_file() and file.parent.name != JUPYTERS_COPIES)
         else:
             files.append(path)
     return list({file.resolve(): file for file in files}.values())

@@ -1,6 +1,7 @@
 """What a trace says of a run as a whole: how it ended, and what it is called."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -89,9 +90,11 @@ def _succeeded(value: float | None) -> bool | None:
 
 
 def _first_number(values: list[Any]) -> float | None:
+    """True counts as 1, and false as 0."""
     for value in values:
-        if isinstance(value, str) and value.lower() in ("true", "false"):  # Spans and tables hold only text.
-            return float(value.lower() == "true")
+        if isinstance(value, str):  # Spans and tables hold numbers and booleans as text.
+            with suppress(ValueError):
+                value = from_json(value.lower())
         if isinstance(value, int | float) and abs(value) <= sys.float_info.max:  # Not infinite, and not NaN.
             return float(value)
     return None

@@ -1,4 +1,4 @@
-"""The rows of a CSV or TSV file of traces. Every value is text, and a nested one is JSON inside that."""
+"""The rows of a CSV or TSV file of traces. Every cell is text, and a nested value is JSON inside that."""
 
 import csv
 import re
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from turnout.heads.errors import TurnoutError
 from turnout.heads.textfiles import open_text
+from turnout.training.episodes.values import Json
 from turnout.training.importing.summary import Skips
 from turnout.training.importing.tables.columns import top_rows
 from turnout.training.importing.tables.delimited import SEPARATORS
@@ -23,6 +24,11 @@ USUAL_COLUMNS = (
     "tool_name is_error session_id conversation_id thread_id run_id task_id reward success"
 ).split()
 COLUMN_BY_LETTERS = {name.replace("_", ""): name for name in USUAL_COLUMNS}
+# In these columns, a cell that spells null or a boolean stands for that value. Elsewhere it may be a message's text.
+FLAG_COLUMNS = {"is_error", "isError", "error"}
+NULLABLE_COLUMNS = {*FLAG_COLUMNS, "tool_calls", "toolCalls", "tool_call_id", "toolCallId", "tool_name", "toolName"}
+NULL_SPELLINGS = {"null", "none", "nan", "\\n", "[]", "{}"}  # In lower case. Databases write \N.
+FLAG_BY_SPELLING = dict.fromkeys(("true", "t", "1", "1.0"), True) | dict.fromkeys(("false", "f", "0", "0.0"), False)
 COLUMN_NAME = re.compile(r"[^\W\d][\w .-]{0,80}")
 CAMEL_CASE = re.compile(r"[a-z][A-Z]")  # A tracer's own spelling, which the readers know too.
 
@@ -33,16 +39,25 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-def trace_rows(path: Path, skips: Skips) -> Iterator[tuple[str, dict[str, str]]]:
+def trace_rows(path: Path, skips: Skips) -> Iterator[tuple[str, Json]]:
     """Each with its place, and without its empty cells."""
     header = _find_header(path)
     names = [_usual_spelling(name) for name in header.names]
     for number, (place, cells) in enumerate(_rows(path, header.separator)):
         if number > header.rows_above:
-            if row := {name: cell for name, cell in zip(names, cells, strict=False) if cell}:
+            if row := _values_by_column(names, cells):
                 yield place, row
         elif number < header.rows_above and any(cells):
             skips.add(ABOVE_HEADER, place)
+
+
+def _values_by_column(names: list[str], cells: list[str]) -> Json:
+    row: Json = {}
+    for name, cell in zip(names, cells, strict=False):
+        if not cell or (name in NULLABLE_COLUMNS and cell.lower() in NULL_SPELLINGS):
+            continue
+        row[name] = FLAG_BY_SPELLING.get(cell.lower(), cell) if name in FLAG_COLUMNS else cell
+    return row
 
 
 def _rows(path: Path, separator: str) -> Iterator[tuple[str, list[str]]]:
