@@ -286,6 +286,14 @@ def test_parquets_class_numbers_get_their_names_and_its_objects_stay_objects(loa
     assert cases[0].state == {"on": "2026-02-01"}
 
 
+def test_a_column_of_labels_that_is_named_group_does_not_group_the_rows(tmp_path):
+    """Whole groups are held out, so some labels would never be learned."""
+    (path := tmp_path / "tickets.csv").write_text("text,Group\nMy card,billing\nMy login,accounts\n")
+    for group_by, groups in ((None, [None, None]), ("group", ["billing", "accounts"])):
+        job = Import(paths=[path], group_by=group_by, tables=TableOptions(label_columns=["Group"]))
+        assert [case.get("group") for case in job.cases()] == groups
+
+
 def test_secrets_are_masked_and_groups_kept(load):
     key = "sk-" + "a1B2" * 10
     cases, _ = load(f"text,label,user\nuse {key},{key},7.5\nhi,b,\n", group_by="user")

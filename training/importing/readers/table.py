@@ -81,6 +81,8 @@ class Table:
         self.box_positions = [self._position_of(column) for column in columns.box]
         self.label_positions = [self._position_of(column) for column in columns.labels]
         self.group_position = columns.group.position_in(self.header) if columns.group else None
+        if columns.group and not columns.group.required and self.group_position in self.label_positions:
+            self.group_position = None  # A label that is only named `group`. Splits would hold out whole labels.
         used = self.text_positions + self.label_positions + self.box_positions
         used += [] if self.image_position is None else [self.image_position]
         for position in used:
