@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from python_calamine import CalamineWorkbook
 from tickets import QUESTIONS, TEAMS, make_cases, recipe, write
+from tiny_vision import picture
 from typer.testing import CliRunner
 
 from turnout.cli.main import app
@@ -149,6 +150,24 @@ def test_a_slip_in_the_table_is_named(change, message, tmp_path):
     save_rows(sheet, [row | change for row in read_rows(sheet)])
     with pytest.raises(TurnoutError, match=message):
         imported(sheet)
+
+
+def test_a_correction_keeps_the_questions_that_refer_to_its_images(tmp_path):
+    picture(0).save(tmp_path / "logo.png")
+    fields = {
+        "id": 1,
+        "state": {f"field {number}": "text" for number in range(20)},  # Too many for a column each.
+        "questions": TEAM | {"ours": {"type": "noul", "instructions": "Is <image 1> our logo?"}},
+        "labels": {"team": "sales", "ours": True},
+        "assets": {"<image 1>": {"path": "logo.png"}},
+    }
+    case, sheet = parse(Case, fields, tmp_path), tmp_path / "review.csv"
+    write_sheet([Entry("mistake", case, "team", {})], sheet)
+    (row,) = read_rows(sheet)
+    save_rows(sheet, [row | {"new_label": "billing"}])
+    (corrected,) = with_corrections([case, *imported(sheet)])
+    assert corrected.labels == {"team": "billing", "ours": True}
+    assert row["image"] == str(tmp_path / "logo.png")
 
 
 def test_a_correction_relabels_each_copy_and_the_later_one_counts():

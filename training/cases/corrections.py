@@ -7,13 +7,14 @@ from turnout.training.cases.truth import state_key
 
 CORRECTION = "correction"  # Tags a case whose labels replace those of other cases with its state and question.
 CORRECTED = "corrected"  # Tags a case in which that has happened.
-FIELDS_BY_QUESTION = ("questions", "labels", "soft_labels", "chances", "opinions", "opinion_chances")
+LABEL_FIELDS = ("labels", "soft_labels", "chances", "opinions", "opinion_chances")
 
 
-def only_questions(case: Case, names: Collection[str]) -> Case:
+def only_labels_for(case: Case, names: Collection[str]) -> Case:
+    """The other questions stay, with no labels. They may refer to the case's images, or sway its answers."""
     kept = {
         field: {name: value for name, value in getattr(case, field).items() if name in names}
-        for field in FIELDS_BY_QUESTION
+        for field in LABEL_FIELDS
         if getattr(case, field)
     }
     return case.model_copy(update=kept)
@@ -56,7 +57,7 @@ def with_corrections(cases: Sequence[Case]) -> list[Case]:
             name for name, latest in latest_for(case).items() if latest is case and (id(case), name) not in applied
         ]
         if names:
-            result.append(only_questions(case, names))
+            result.append(only_labels_for(case, names))
     return result
 
 

@@ -5,13 +5,14 @@ pass over it, and the few new ones could not earn a threshold for the longer lis
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from turnout.heads.calibration.keys import question_key
 from turnout.heads.cases import Case
 from turnout.heads.questions import Choice, Question
 from turnout.training.calibrating.strata import STRATUM_GROUPS
+from turnout.training.cases.corrections import only_labels_for
 from turnout.training.cases.truth import truths
 from turnout.training.fitting.splits import Splits
 
@@ -29,16 +30,26 @@ class NewOptions:
         """All the cases, with the longer list in place of each shorter one."""
         if not self._wider:
             return list(cases)
-        return [case.model_copy(update={"questions": case.questions | _changes(case, self._wider)}) for case in cases]
+        return [
+            case.model_copy(update={"questions": case.questions | _widened_questions(case, self._wider)})
+            for case in cases
+        ]
 
     def with_longer_lists(self, cases: Sequence[Case]) -> list[Case]:
         """Copies that ask only what is widened, with the new options."""
-        return [_only(case, changes) for case in cases if self._wider and (changes := _changes(case, self._wider))]
+        return [_asking_only(case, widened) for case, widened in self._cases_to_widen(cases)]
 
     def with_shorter_lists(self, cases: Sequence[Case]) -> list[Case]:
         """Copies that ask only what is widened, as it was."""
-        changed = ((case, _changes(case, self._wider)) for case in cases if self._wider)
-        return [_only(case, {name: case.questions[name] for name in names}) for case, names in changed if names]
+        return [
+            _asking_only(case, {name: case.questions[name] for name in widened})
+            for case, widened in self._cases_to_widen(cases)
+        ]
+
+    def _cases_to_widen(self, cases: Sequence[Case]) -> Iterator[tuple[Case, dict[str, Choice]]]:
+        """Each with its widened questions, by name."""
+        if self._wider:
+            yield from ((case, widened) for case in cases if (widened := _widened_questions(case, self._wider)))
 
 
 def with_new_options(splits: Splits) -> tuple[Splits, list[str]]:
@@ -91,7 +102,7 @@ def _extends(long: Choice, short: Choice) -> bool:
     return len(long.criteria) > len(short.criteria) and short.criteria.items() <= long.criteria.items()
 
 
-def _changes(case: Case, wider: Mapping[_List, Choice]) -> dict[str, Choice]:
+def _widened_questions(case: Case, wider: Mapping[_List, Choice]) -> dict[str, Choice]:
     """Where no option was right, the new one may be, so such a case is left alone."""
     return {
         name: wider[listed]
@@ -102,9 +113,5 @@ def _changes(case: Case, wider: Mapping[_List, Choice]) -> dict[str, Choice]:
     }
 
 
-def _only(case: Case, questions: Mapping[str, Question]) -> Case:
-    kept = {
-        field: {name: value for name, value in getattr(case, field).items() if name in questions}
-        for field in ("labels", "soft_labels")
-    }
-    return case.model_copy(update={"questions": dict(questions), **kept})
+def _asking_only(case: Case, questions: Mapping[str, Question]) -> Case:
+    return only_labels_for(case, questions).model_copy(update={"questions": dict(questions)})

@@ -1,6 +1,6 @@
 """The table that a person fills in. training/importing/readers/review.py reads it back."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,10 +45,11 @@ def write_sheet(entries: Sequence[Entry], output: Path) -> None:
 
 def _rows(entries: Sequence[Entry]) -> Iterator[list[Any]]:
     states = [_state_cells(entry.case) for entry in entries]
-    state_columns = list(dict.fromkeys(column for cells in states for column in cells))
-    if len(state_columns) > MAX_STATE_COLUMNS:
-        states, state_columns = [{"state": as_text(entry.case.state)} for entry in entries], ["state"]
-    answer_columns = list(dict.fromkeys(column for entry in entries for column in entry.answers))
+    if len(_columns_of(states)) > MAX_STATE_COLUMNS:
+        states = [{"state": as_text(entry.case.state)} for entry in entries]
+    states = [_image_cells(entry.case) | state for entry, state in zip(entries, states, strict=True)]
+    state_columns = _columns_of(states)
+    answer_columns = _columns_of(entry.answers for entry in entries)
     packed = [pack(entry.case, entry.name) for entry in entries]
     shown_columns = [
         "why",
@@ -77,13 +78,20 @@ def _rows(entries: Sequence[Entry]) -> Iterator[list[Any]]:
         yield [_fitting_a_cell(cells.get(column)) for column in shown_columns] + packed_cells
 
 
+def _columns_of(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(column for cells in rows for column in cells))
+
+
 def _state_cells(case: Case) -> dict[str, str]:
+    if isinstance(case.state, dict):
+        return {f"state.{field[:100]}": as_text(value) for field, value in case.state.items()}
+    return {"state": as_text(case.state)}
+
+
+def _image_cells(case: Case) -> dict[str, str]:
     """An image is shown by its path, for whoever labels it to open."""
     places = [str(image.source) if isinstance(image.source, Path) else "(in the case)" for image in case.all_assets]
-    cells = {"image": "\n".join(places)} if places else {}
-    if isinstance(case.state, dict):
-        return cells | {f"state.{field[:100]}": as_text(value) for field, value in case.state.items()}
-    return cells | {"state": as_text(case.state)}
+    return {"image": "\n".join(places)} if places else {}
 
 
 def _options(question: Question) -> str:

@@ -16,7 +16,7 @@ from pydantic_core import from_json, to_json
 from turnout.heads.cases import Case, Label
 from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import Question, parse
-from turnout.training.cases.corrections import CORRECTED, CORRECTION, only_questions
+from turnout.training.cases.corrections import CORRECTED, CORRECTION, only_labels_for
 from turnout.training.cases.outcome_words import NO_OPTION, in_words
 from turnout.training.cases.truth import truths
 from turnout.training.importing.readers.table import FileOptions, Table, has_table_suffix, open_tables
@@ -67,8 +67,10 @@ def cases(path: Path, files: FileOptions, summary: Summary) -> Iterator[dict[str
                 raise TurnoutError(f"{place}: an earlier row gives the same case another {NEW_LABEL} for {name!r}.")
     for written, given in new_labels.items():
         case = parse(Case, from_json(written), path.parent)
-        tags = [tag for tag in case.tags if tag not in (CORRECTED, CORRECTION)] + [CORRECTION] * bool(truths(case))
-        fields = only_questions(case, given).model_dump(exclude_unset=True, exclude={"soft_labels"})
+        tags = [tag for tag in case.tags if tag not in (CORRECTED, CORRECTION)]
+        if truths(case):
+            tags.append(CORRECTION)
+        fields = only_labels_for(case, given).model_dump(exclude_unset=True, exclude={"soft_labels"})
         yield fields | {"labels": given, "tags": tags}
 
 
