@@ -17,7 +17,7 @@ class ToolCall:
     span_result: "Message | None" = None  # What the tool's own span says of it, in a trace that has one.
 
     def __post_init__(self) -> None:
-        check_text(self.name, self.id, self.namespace)
+        _check_types(self.name, self.id, self.namespace)
 
 
 @dataclass(slots=True)
@@ -32,7 +32,7 @@ class Message:
     skip_reason: str | None = None
 
     def __post_init__(self) -> None:
-        check_text(self.text, self.call_id, self.name)
+        _check_types(self.text, self.call_id, self.name)
 
 
 @dataclass
@@ -68,7 +68,7 @@ class ModelCall:
         return self.messages[self.reply_start :]
 
 
-def check_text(text: object, id_: object, name: object) -> None:
+def _check_types(text: object, id_: object, name: object) -> None:
     """A field of the wrong kind must show in the reader, which knows the record's place."""
     if not isinstance(text, str) or not isinstance(id_, ID_TYPES) or not isinstance(name, NAME_TYPES):
         raise TypeError("a name, text or id is of the wrong kind")

@@ -105,7 +105,8 @@ def _bedrock_response(events: list[Json]) -> Json:
         if stop := event.get("messageStop"):
             renamed.append({"type": "message_delta", "delta": {"stop_reason": stop["stopReason"]}})
         elif block := event.get("contentBlockStart") or event.get("contentBlockDelta"):
-            index = block.get("contentBlockIndex", len(started) - bool(started and "delta" in block))
+            continues_last_block = bool(started) and "delta" in block  # For a log that leaves the indices out.
+            index = block.get("contentBlockIndex", len(started) - 1 if continues_last_block else len(started))
             if index not in started:
                 started.add(index)
                 call = (block.get("start") or {}).get("toolUse")

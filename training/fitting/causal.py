@@ -10,9 +10,7 @@ from torch import Tensor, nn
 
 from turnout.engine.batching.plan import whole_pass
 from turnout.engine.interface import Variant
-from turnout.engine.models.towers import Tower
 from turnout.engine.tree.backbone import Backbone, means
-from turnout.engine.tree.cpu.tower import tune_tower
 from turnout.heads.segments import Segment
 
 # The linear layers that get an adapter. Routers and gates get none: a small change to them sends a token elsewhere.
@@ -26,11 +24,8 @@ MAX_KEPT_ACTIVATIONS = 1e8
 class CausalModel:
     """A `TrainableLanguageModel`. Tokens that segments share are computed once, as they are when serving."""
 
-    def __init__(self, transformers_model: Any, tower: Tower | None = None) -> None:
-        """With a `tower`, segments may hold images. It stays frozen."""
-        if tower is not None:
-            tune_tower(tower)
-        self._backbone = Backbone(transformers_model, trains=True, tower=tower)
+    def __init__(self, transformers_model: Any) -> None:
+        self._backbone = Backbone(transformers_model, trains=True)
         self.device: torch.device = self._backbone.device
         self.dtype: torch.dtype = self._backbone.dtype
         self.max_positions = self._backbone.max_positions

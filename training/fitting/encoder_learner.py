@@ -25,14 +25,8 @@ RATE_CHOSEN_AT_WIDTH = 384  # On all-MiniLM-L6-v2.
 # How much more a nearer example counts. This is so sharp that a state whose nearest examples are right teaches nothing,
 # which leaves the encoder as it was wherever it does well.
 SHARPNESS = 50
-VALIDATION_SHARPNESSES = (
-    5,
-    10,
-    15,
-    20,
-    30,
-    40,
-)  # The best is taken, since over-confidence is the final head's to mend.
+# Validation takes the best of these, since the final head will mend any over-confidence.
+VALIDATION_SHARPNESSES = (5, 10, 15, 20, 30, 40)
 TEXTS_PER_ROW = 8  # In training, a row brings at most this many of its rare outcomes' texts into the pass.
 
 

@@ -123,7 +123,8 @@ def _deal(strata: list[list[str]], shares: dict[str, float]) -> dict[str, list[s
         spare = max(1, len(stratum) // 2)
         held_out: list[str] = []
         for name, share in shares.items():
-            due = max(round(share * groups_so_far) - len(dealt[name]), len(stratum) >= IN_EVERY_SPLIT)
+            at_least = 1 if len(stratum) >= IN_EVERY_SPLIT else 0
+            due = max(round(share * groups_so_far) - len(dealt[name]), at_least)
             taken = stratum[len(held_out) : min(len(held_out) + due, spare)]
             dealt[name] += taken
             held_out += taken

@@ -38,9 +38,8 @@ from turnout.training.output.workspace import Workspace
 log = logging.getLogger(__name__)
 
 FROZEN_PROGRESS_NAME = "frozen"  # Under which the workspace keeps the set head's first stage.
-# An encoder is tuned on no more cases than the work budget can go over this many times,
-MIN_ENCODER_EPOCHS = 2
-MAX_ENCODER_CASES = 20_000  # and on no more than this, since every step compares its states with all of them.
+MIN_ENCODER_EPOCHS = 2  # An encoder is tuned on no more cases than the work budget can go over this many times.
+MAX_ENCODER_CASES = 20_000  # Every step compares its states with all of the cases.
 ENCODER_VALIDATION_SHARE = 0.05  # Of the budget's tokens, for each validation.
 
 

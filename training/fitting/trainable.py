@@ -1,6 +1,6 @@
 """What training needs of a base model. The learners know no more of it than this.
 
-`causal.py` implements it for causal language models. An encoder or a vision model needs only a class like that one.
+`causal.py` implements it for causal language models, and `encoder.py` for encoders.
 """
 
 from collections.abc import Sequence

@@ -15,7 +15,7 @@ from turnout.heads.formats.patches import SquareImages
 from turnout.training.calibrating.cross_fitted import cross_fitted_predictions
 from turnout.training.cases.images import have_images, with_copies_grouped
 from turnout.training.cases.titles import Titles
-from turnout.training.cases.truth import group_key, truths
+from turnout.training.cases.truth import group_key
 from turnout.training.fitting.recipe import IMAGE_BASE
 from turnout.training.fitting.splits import MIN_GROUPS
 from turnout.training.judging.predictions import Prediction
@@ -30,6 +30,8 @@ from turnout.training.run import whole_model
 log = logging.getLogger(__name__)
 
 SEED = 0
+
+Outcomes = dict[tuple[int, str], Outcome]  # By a case's `id()` and a question's name.
 
 
 def out_of_fold(
@@ -46,36 +48,43 @@ def out_of_fold(
             "few for that. Pass all the files that it was trained on."
         )
     # Training neither judges a picked case nor learns from one of weight 0, but here every label is in question.
-    plain = [case.model_copy(update={"tags": [], "weight": case.weight or 1.0}) for case in cases]
+    copies = [case.model_copy(update={"tags": [], "weight": case.weight or 1.0}) for case in cases]
     if have_images(cases):
-        plain, _ = with_copies_grouped(plain)
+        copies, _ = with_copies_grouped(copies)
         base = base or whole_model(IMAGE_BASE)
-        by_copy = _on_tower(plain, base, device_name, dtype_name, image_size)
-        pairs = zip(plain, cases, strict=True)
-        found = {(id(case), name): by_copy[id(copy), name] for copy, case in pairs for name in truths(case)}
-        return cross_fitted_predictions(cases, found, Titles(cases)), base.source.short_name
-    by_key = rows_by_key(rows_of(plain, deal_folds(plain, SEED)))
-    words = [fit_words(key, rows, SEED) for key, rows in by_key.items()]
+        of_copies = _on_tower(copies, base, device_name, dtype_name, image_size)
+    else:
+        of_copies, base = _on_encoder(copies, base, device_name, dtype_name)
+    original_ids = {id(copy): id(case) for copy, case in zip(copies, cases, strict=True)}
+    outcomes = {(original_ids[copy_id], name): outcome for (copy_id, name), outcome in of_copies.items()}
+    return cross_fitted_predictions(cases, outcomes, Titles(cases)), base.source.short_name
+
+
+def _on_encoder(
+    cases: Sequence[Case], base: BaseCheckpoint | None, device_name: str, dtype_name: str
+) -> tuple[Outcomes, BaseCheckpoint]:
+    """Also returns the encoder, which is chosen by the texts if `base` is None."""
+    by_key = rows_by_key(rows_of(cases, deal_folds(cases, SEED)))
+    word_fits = [fit_words(key, rows, SEED) for key, rows in by_key.items()]
     device = weights.choose_device(device_name)
     if base is None:
-        texts = {text for fit in words for text in fit.encoded_texts}
+        texts = {text for fit in word_fits for text in fit.encoded_texts}
         base = whole_model(encoders_to_try(texts, device.type, quickly=True)[0])
     if base.encoder is None:
         raise TurnoutError(f"--encoder must be a sentence encoder, and {base.source.name} is not one.")
     log.info("Judging each of %s cases by the others, on %s.", f"{len(cases):,}", base.source.name)
     encoder = load_encoder(base, device, weights.choose_dtype(dtype_name, device))
-    original = {id(copy): case for copy, case in zip(plain, cases, strict=True)}
     outcomes = {}
-    for fit in words:
+    for fit in word_fits:
         for number, outcome in fit_question(fit, encoder, SEED).outcomes.items():
             row = fit.lessons.rows[number]
-            outcomes[id(original[id(row.case)]), row.name] = outcome
-    return cross_fitted_predictions(cases, outcomes, Titles(cases)), base.source.short_name
+            outcomes[id(row.case), row.name] = outcome
+    return outcomes, base
 
 
 def _on_tower(
     cases: Sequence[Case], base: BaseCheckpoint, device_name: str, dtype_name: str, image_size: int | None
-) -> dict[tuple[int, str], Outcome]:
+) -> Outcomes:
     check_one_image_each(cases)
     log.info("Judging each of %s cases by the others, on the tower of %s.", f"{len(cases):,}", base.source.name)
     device = weights.choose_device(device_name)

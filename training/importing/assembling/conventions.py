@@ -51,19 +51,21 @@ OUTPUT = (
 ).split()
 ASKED = "gen_ai.input.messages ai.prompt.messages gen_ai.request.messages gen_ai.prompt llm.input_messages".split()
 REPLIED = "gen_ai.output.messages gen_ai.completion llm.output_messages gcp.vertex.agent.llm_response".split()
-WHOLE_RUN = ("pydantic_ai.all_messages", "all_messages_events")
 OFFERED = (
     "gen_ai.tool.definitions llm.tools llm.request.functions ai.prompt.tools mlflow.chat.tools gen_ai.request.tools "
     "gen_ai.request.available_tools tools"
 ).split()
 SETTINGS = ("llm.invocation_parameters", "invocation_params")
 FINISH_REASON = ("gen_ai.response.finish_reasons", "ai.response.finishReason")
-TOOL_NAME = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name", "traceloop.entity.name")
+NAME_THAT_MARKS_A_TOOL = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name")
+TOOL_NAME = (*NAME_THAT_MARKS_A_TOOL, "traceloop.entity.name")
 TOOL_CALL_ID = ("gen_ai.tool.call.id", "tool.id", "tool_call.id", "ai.toolCall.id", "tool.call_id", *CALL_ID_FIELDS)
 TOOL_INPUT = ("gen_ai.tool.call.arguments", "gcp.vertex.agent.tool_call_args", "ai.toolCall.args", "tool_arguments")
 TOOL_OUTPUT = ("gen_ai.tool.call.result", "gcp.vertex.agent.tool_response", "ai.toolCall.result", "tool_response")
+# A table of spans has each of these as one list, whose items have dotted names inside.
+LISTED_IN_TABLES = ("llm.input_messages", "llm.output_messages", "llm.tools", "llm.request.functions")
 # Lists that a span holds as `name.0.field`, `name.1.field` and so on.
-NUMBERED = ("gen_ai.prompt", "gen_ai.completion", "llm.input_messages", "llm.output_messages", *OFFERED[1:3])
+NUMBERED = ("gen_ai.prompt", "gen_ai.completion", *LISTED_IN_TABLES)
 NUMBERED_PREFIXES = tuple(f"{name}." for name in NUMBERED)
 ROLE_BY_EVENT = {f"gen_ai.{role}.message": role for role in ("system", "user", "assistant", "tool")}
 CHOICE_EVENT = "gen_ai.choice"
@@ -116,7 +118,7 @@ class SpanContent:
         for kind in (*map(self._attributes.get, KIND), self.span.kind):
             if kind and (work := WORK_BY_KIND.get(str(kind).strip('"').lower())):
                 return work
-        if first_filled(self._attributes, TOOL_NAME[:-1]):
+        if first_filled(self._attributes, NAME_THAT_MARKS_A_TOOL):
             return Work.TOOL
         has_messages = self._asked_in_events or first_filled(self._attributes, (*ASKED, *REPLIED, "request_data"))
         return Work.MODEL if has_messages or self._wraps_a_providers_client() else Work.OTHER
@@ -174,7 +176,7 @@ class SpanContent:
 
     def _reply_sources(self) -> Iterator[Any]:
         attributes = self._attributes
-        yield from map(attributes.get, WHOLE_RUN[:1])
+        yield attributes.get("pydantic_ai.all_messages")  # The whole run.
         for name in REPLIED:
             replied = decoded(attributes.get(name))
             if name == "gen_ai.completion" and isinstance(replied, list) and replied and isinstance(replied[0], dict):
@@ -220,8 +222,9 @@ def _describes(name: str, value: Any) -> bool:
 def _numbered_lists(attributes: Json) -> Json:
     trees: dict[str, Json] = {}
     flat = {name: value for name, value in attributes.items() if name.startswith(NUMBERED_PREFIXES)}
-    for name in NUMBERED[2:]:  # A table of spans has these as lists, with dotted names inside.
-        if isinstance(listed := decoded(attributes.get(name)), list) and "." in "".join(*listed[:1] or [""]):
+    for name in LISTED_IN_TABLES:
+        listed = decoded(attributes.get(name))
+        if listed and isinstance(listed, list) and any("." in field for field in listed[0]):
             flat |= flattened(listed, name)
     for name, value in flat.items():
         prefix = next(prefix for prefix in NUMBERED_PREFIXES if name.startswith(prefix))

@@ -29,7 +29,7 @@ def read_records(path: Path, skips: Skips) -> Iterator[Record]:
 
         check_is_file(path)
         return parquet_records(path)
-    return _documents(path, skips) if _spans_lines(path) else _json_lines(path, skips)
+    return _documents(path, skips) if _starts_with_multiline_value(path) else _json_lines(path, skips)
 
 
 @contextmanager
@@ -93,8 +93,7 @@ def _printed_documents(path: Path, text: str, skips: Skips) -> Iterator[Record]:
         line += text.count("\n", start, position)
 
 
-def _spans_lines(path: Path) -> bool:
-    """Whether the file's first value is longer than a line."""
+def _starts_with_multiline_value(path: Path) -> bool:
     _, first = next(lines(path), ("", "{}"))
     first = first.strip()
     if {".jsonl", ".ndjson"} & set(map(str.lower, path.suffixes)):
