@@ -95,6 +95,9 @@ class ImageVectors:
     def _encode(self, views: list[View]) -> Tensor:
         """[views, tokens, width], for views of one image."""
         pixels_by_number = self._start_resizing(views[0]).result()
+        if any(view.number == len(pixels_by_number) - 1 for view in views):  # No later pass will need its pixels.
+            with self._lock:
+                self._resized.pop(views[0].image_key, None)
         pixels = torch.from_numpy(np.stack([pixels_by_number[view.number] for view in views]))
         return self.tower(pixels.to(self.tower.device))
 

@@ -1,9 +1,11 @@
 """Images in the tree engine, against stock transformers and its own processors."""
 
 import functools
+import json
 import random
 import weakref
 
+import dialects
 import pytest
 import tiny_vision
 import torch
@@ -13,10 +15,11 @@ from running import until
 from safetensors.torch import load_file, save_file
 from tiny_vision import picture
 
-from turnout.engine import Decider
+from turnout.engine import Decider, loading
 from turnout.engine.interface import Variant
 from turnout.engine.models.towers import load_tower
 from turnout.engine.models.weights import load_base
+from turnout.engine.settings import Settings
 from turnout.engine.tree.backbone import Backbone
 from turnout.engine.tree.budget import Budget
 from turnout.engine.tree.cpu import runner as cpu_runner
@@ -319,6 +322,30 @@ def test_images_are_refused_with_the_reason(qwen, decider):
     with pytest.raises(TooManyTokens, match="the limit is 2,000"):
         decide(qwen, images=[picture(0).resize((1280, 1280))] * 2)
     assert not decider.default.format.reads_images and qwen.default.format.reads_images
+
+
+def test_vllm_is_given_no_tower_and_says_what_to_do(qwen):
+    refused = loading._why_no_tower_is_loaded([qwen.default.checkpoint], Settings(engine="vllm"))
+    assert "images need --engine torch" in str(refused.refusal())
+
+
+def test_a_stored_decider_keeps_its_own_resolution_and_one_made_for_text_refuses(vision_folder_of, tmp_path):
+    path = dialects.with_threshold(vision_folder_of("qwen"), tmp_path / "decider") / "turnout.json"
+    manifest = json.loads(path.read_text())
+    request = parse(Request, {"state": "", "questions": QUESTIONS, "images": [picture(0, 320, 320)]})
+
+    manifest["wording"]["images"] = {"resolution": {"max_pixels": 64 * 64}}
+    path.write_text(json.dumps(manifest))
+    with Decider(path.parent, dtype="float32", max_tokens=400) as decider:
+        [view] = render(decider.default.format, request, 400)[0][0].segments[0].whole_passage().views
+        assert (view.rows, view.columns) == (2, 2)
+
+    del manifest["wording"]["images"]
+    path.write_text(json.dumps(manifest))
+    with Decider(path.parent, dtype="float32", max_tokens=400) as decider:
+        assert decider.engine.backbone.images is None and decider.default.calibrator.applies
+        with pytest.raises(BadRequest, match="for text alone"):
+            decider.submit(request)
 
 
 @pytest.mark.parametrize(("kind", "lost"), [("qwen", "merger.norm.bias"), ("smolvlm", "projection.proj.weight")])
