@@ -88,7 +88,8 @@ class PromptReader:
 
         (segment,) = readout.segments
         lines = zip(_labels(question), _options(question), strict=False)
-        ending = asked + "".join(wording.option.format(label=label, text=option) for label, option in lines)
+        listed = "".join(wording.option.format(label=label, text=option) for label, option in lines)
+        ending = asked + (wording.choice_list(listed, self._turn_change()) if question.has_options else listed)
         ending += self._closing(question, wording)
         if not _squeezed(self._text(segment.path())).endswith(_squeezed(ending)):
             yield f"The prompt must end with {ending!r}."
@@ -102,7 +103,7 @@ class PromptReader:
         levels = [f'"{level}"' for level in _options(question)]
         template = wording.gap_after(self._turn_change()) + wording.untrained.level_reply
         replies = [self.vocabulary.text(template.format(name=level)) for level in levels]
-        ending = "\n".join([asked, *levels]) + self._closing(question, wording)
+        ending = "\n".join([asked, *levels]) + self._turn_change()
         log_probabilities = torch.zeros(len(replies))
         for number, reply in enumerate(replies):
             for length, token in enumerate(reply):
@@ -132,7 +133,7 @@ class PromptReader:
 
     def _closing(self, question: Question, wording: Wording) -> str:
         """What follows the user's message."""
-        return self._turn_change() + wording.reply if question.lists_outcomes else self._turn_change()
+        return wording.label_lead(self._turn_change()) if question.lists_outcomes else self._turn_change()
 
     def _turn_change(self) -> str:
         tokenizer = self.vocabulary.tokenizer

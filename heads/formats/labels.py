@@ -25,14 +25,15 @@ class LabelsFormat(RowsFormat):
         self.vocabulary = vocabulary
         self.wording = wording
         before, after = vocabulary.chat_frame(wording.system)
+        self._turn_change_text = after
         self._opening = Segment(vocabulary.markup(before))
         self._closing: dict[str, list[int]] = {}
         self._labels: dict[str, list[str]] = {}
         self._rows: dict[str, tuple[Tensor, Tensor]] = {}
         for kind, closing, labels, fewest in (
             ("noul", after, ["No", "Yes"], 2),
-            ("score", after + wording.reply, digits, len(digits)),
-            ("choice", after + wording.reply, CODES, len(ascii_uppercase)),
+            ("score", wording.label_lead(after), digits, len(digits)),
+            ("choice", wording.label_lead(after), CODES, len(ascii_uppercase)),
         ):
             gap = wording.gap_after(closing)
             if kind == "score":  # A word's token includes the space ahead of it, and a digit's does not.
@@ -73,7 +74,7 @@ class LabelsFormat(RowsFormat):
         opening = self._opening
         if images.shared_passage:
             opening = Segment(join(self._opening_for_images, images.shared_passage))
-        state = self._state(images.state, opening)
+        state = opening if images.state == "" else self._state(images.state, opening)
         for question in request.questions.values():
             own_images, reworded = images.for_question(question)
             readout = self._readout(reworded, Segment(own_images, state) if own_images else state)
@@ -108,7 +109,8 @@ class LabelsFormat(RowsFormat):
         if not question.lists_outcomes:
             return "".join(f"\n{word}: {one_line(side)}" for word, side in question.sides.items())
         labelled = zip(self._labels[question.type], word_outcomes(question, OUTCOME_WORDINGS), strict=False)
-        return "".join(self.wording.option.format(label=label, text=one_line(text)) for label, text in labelled)
+        lines = "".join(self.wording.option.format(label=label, text=one_line(text)) for label, text in labelled)
+        return self.wording.choice_list(lines, self._turn_change_text) if question.has_options else lines
 
 
 def one_line(content: object) -> str:

@@ -58,9 +58,8 @@ class UntrainedFormat(LabelsFormat):
         super().__init__(vocabulary, output_rows, wording)
         assert wording.untrained
         self.untrained = wording.untrained
-        _, turn_change = vocabulary.chat_frame(wording.system)
-        self._turn_change = vocabulary.markup(turn_change)
-        gap = wording.gap_after(turn_change)
+        self._turn_change = vocabulary.markup(self._turn_change_text)
+        gap = wording.gap_after(self._turn_change_text)
         self._no_state = self._state("", self._opening)
         self._long_lists = LRUCache[str, LongList](REMEMBERED_LIST_BYTES, getsizeof=LongList.size_bytes)
         self._long_lists_lock = threading.Lock()

@@ -56,6 +56,10 @@ class ImageWording(Schema):
     system: str = "Answer the question about the image. Reply with only the label of the best option, or Yes or No."
     caption: str = "Image {number}:"  # Ahead of each image, unless there is only one.
     reference: str = "[image {number}]"  # In place of its reference in the request's text.
+    # These two are for a template that ends at a colon, as those of SmolVLM's family do. It knows choices in
+    # these words, and answers them far worse in ours.
+    choices_after_colon: str = "\nChoices:{options}\nAnswer with the letter."
+    reply_after_colon: str = " Answer:"  # In place of an empty `Wording.reply`.
 
 
 class Wording(Schema):
@@ -77,6 +81,18 @@ class Wording(Schema):
         Text models with such a template were always read without it, and what was calibrated on them must hold.
         """
         return " " if self.images and prompt.endswith(":") else ""
+
+    def label_lead(self, turn_change: str) -> str:
+        """All that stands between the user's message and an option's label. `turn_change` is the template's part."""
+        if self.images and self.gap_after(turn_change) and not self.reply:
+            return turn_change + self.images.reply_after_colon
+        return turn_change + self.reply
+
+    def choice_list(self, options: str, turn_change: str) -> str:
+        """`options` is the lines of a choice's options."""
+        if self.images and self.gap_after(turn_change):
+            return self.images.choices_after_colon.format(options=options)
+        return options
 
     def for_digest(self) -> dict[str, Any]:
         """All that its answers depend on, which leaves out where the encoder is kept."""

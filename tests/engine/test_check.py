@@ -202,7 +202,7 @@ def test_published_formats_pass_the_reading_of_their_prompts_and_are_held_to_the
     if kind in ("d3", "jev"):  # One attends both ways, and one has its makers' adapter.
         assert failures(tmp_path) == {"Answers"}
     else:
-        with Decider(tmp_path, **SETTINGS) as decider:
+        with Decider(tmp_path, **SETTINGS | {"max_tokens": 1000}) as decider:
             assert PromptReader(decider.default).judge().status is Status.PASSED
 
 

@@ -263,6 +263,9 @@ def test_smolvlm_answers_as_stock_transformers_does_on_its_own_prompt():
         found, served = decider.submit(request).result().answers["q"]["noul"], decider.default
         [segment] = render(served.format, request, 9999)[0][0].segments
         [vectors] = submit(decider.engine, segment).result()
+        options = dict.fromkeys(["red", "blue", "white"])
+        colours = {"type": "choice", "instructions": "What colour is the image?", "criteria": options}
+        assert decide(decider, state="", questions={"q": colours}, images=[image])["q"]["probabilities"]["red"] > 0.8
 
     folder, tokenizer = served.checkpoint.base.weights.path, served.format.vocabulary.tokenizer
     content = [{"type": "image"}, {"type": "text", "text": "Look.\n\nQuestion: Is the image red?"}]
