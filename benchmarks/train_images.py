@@ -32,7 +32,7 @@ CELL_QUESTIONS = {
     "platelets": {"type": "noul", "instructions": "Are there platelets?"},
 }
 SMEAR_WIDTH, SMEAR_HEIGHT = 640, 480
-TRAINING_PAGES, TEST_PAGES = 200, 60
+TRAINING_PAGES, TEST_PAGES = 120, 40
 
 Json = dict[str, Any]
 

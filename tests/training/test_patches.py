@@ -19,7 +19,8 @@ from turnout.heads.checkpoint.recognise import recognise
 from turnout.heads.errors import BadRequest, LoadError, TurnoutError
 from turnout.heads.formats.patches import SquareImages
 from turnout.heads.images.forms import read_asset
-from turnout.heads.questions import Edges
+from turnout.heads.questions import Edges, Request, parse
+from turnout.training.calibrate import calibrate
 from turnout.training.cases.truth import read_labelled
 from turnout.training.deciding.answer_columns import AnsweredTable
 from turnout.training.deciding.asking import UnansweredTable
@@ -67,11 +68,11 @@ def where(instructions):
     return {"type": "box", "instructions": instructions}
 
 
-def write_cases(path, seeds):
+def write_cases(path, seeds, **fields):
     lines = []
     for image, _, case in map(scene, seeds):
         image.save(path.with_name(name := f"{case['id']}.png"))
-        lines.append(json.dumps(case | {"images": [{"path": name}]}))
+        lines.append(json.dumps(case | {"images": [{"path": name}]} | fields))
     path.write_text("\n".join(lines))
     return path
 
@@ -156,6 +157,30 @@ def test_a_foreign_image_is_not_accepted_even_if_it_has_the_usual_colours(decide
             assert ask(by_tower_alone, foreign, dot=HAS_DOT)["dot"]["x_reason"] == "unfamiliar_state"
 
 
+def test_an_image_that_cannot_be_encoded_fails_alone(decider, tmp_path):
+    """The file is gone by the time that the engine wants its pixels."""
+    requests = []
+    for seed in (710, 711, 712):
+        scene(seed)[0].save(path := tmp_path / f"{seed}.png")
+        requests.append(parse(Request, {"state": "", "images": [path], "questions": {"dot": HAS_DOT}}))
+    assert requests[1].images[0].digest
+    (tmp_path / "711.png").unlink()
+    assert [isinstance(outcome, BadRequest) for outcome in decider.outcomes(requests)] == [False, True, False]
+    assert decider.engine.health().ok
+
+
+def test_calibrating_it_again_keeps_its_boxes_and_its_guard(decider, trained, tmp_path):
+    cases = read_labelled([write_cases(tmp_path / "new.jsonl", [0, *range(720, 745)])])
+    lines = calibrate(str(trained[0]), cases, tmp_path / "again", 0.4, overwrite=False, **PLAIN)
+    assert any("Left out 1 cases that it was trained on" in line for line in lines)
+    image, questions = scene(700)[0], {"where": where("click red"), "dot": HAS_DOT}
+    with Decider(tmp_path / "again", **PLAIN) as again:
+        answers = ask(again, image, **questions)
+        assert answers["dot"]["x_accept"]
+        assert ask(again, tiny_vision.picture(0), **questions)["dot"]["x_reason"] == "unfamiliar_state"
+    assert answers["where"]["box"] == ask(decider, image, **questions)["where"]["box"]
+
+
 def test_what_it_cannot_answer_is_refused(decider):
     image, new_option = scene(0)[0], ROUTE | {"criteria": ROUTE["criteria"] | {"post": None}}
     for images, question, message in [
@@ -216,7 +241,7 @@ def test_it_does_not_start_without_its_tower_or_with_a_damaged_head(trained, tmp
 
 
 def test_an_interrupted_run_encodes_no_image_twice_and_a_later_one_goes_on(vision_folder_of, tmp_path, monkeypatch):
-    file = write_cases(tmp_path / "cases.jsonl", range(10))
+    file = write_cases(tmp_path / "cases.jsonl", range(10), state="")
     options = {"base": str(vision_folder_of("smolvlm")), "image_size": 64, "epochs": 1}
     monkeypatch.setattr(store, "SAMPLED_PATCHES", 4 * 16**2)
     train_on(file, tmp_path / "straight", **options)

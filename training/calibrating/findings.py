@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from turnout.heads.calibration.calibrator import ThresholdFit
 from turnout.training.judging.report import printable
+from turnout.training.judging.verdicts import baseline_words
 
 ACT_ON_ACCEPTED = "Act on the answers whose x_accept is true, and send the rest to a stronger model or a person."
 CHECK_THE_CASES = "Check that the labels are right, and that the state holds what the answer depends on."
@@ -59,11 +60,11 @@ def summary(findings: Sequence[Finding], evaluation: Mapping[str, Any]) -> list[
 def _quality(figures: Mapping[str, Any], opinions_only: bool, cases: str) -> str:
     least, most = figures["accuracy_interval"]
     by_words = "" if figures["ngrams"] is None else f", and a linear model on the words {figures['ngrams']:.1%}"
+    constant, overlap = baseline_words(figures)
     verb = "Agrees with the upstream" if opinions_only else "Right"
-    constant = "the commonest answer" if figures["mean_iou"] is None else "the usual box"
     return (
         f"{verb} on {figures['accuracy']:.1%} of {figures['labels']:,} {cases} (likely {least:.0%} to {most:.0%}). "
-        f"Always giving {constant} would get {figures['majority']:.1%}{by_words}."
+        f"Always giving {constant} would get {figures['majority']:.1%}{by_words}.{overlap}"
     )
 
 
@@ -82,7 +83,7 @@ def _next_steps(findings: Sequence[Finding], figures: Mapping[str, Any]) -> Iter
     if figures["accepted"]:
         yield f"Next: {ACT_ON_ACCEPTED}"
     if not figures["beats_majority"]:
-        yield f"Next: It is not clearly better than giving the commonest answer. {CHECK_THE_CASES}"
+        yield f"Next: It is not clearly better than giving {baseline_words(figures)[0]}. {CHECK_THE_CASES}"
     for finding in findings:
         if finding.advice:
             yield f"Next, {finding.where}: {finding.advice}" if finding.where else f"Next: {finding.advice}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from turnout.heads.calibration.scope import Scope
+from turnout.heads.questions import as_text
 from turnout.training.cases.titles import RECURRING_GROUPS, recurs
 from turnout.training.judging.predictions import Prediction, grouped
 
@@ -162,6 +163,8 @@ def _count_groups(predictions: Iterable[Prediction]) -> int:
 
 def _describe_list(prediction: Prediction, all_lists: Iterable[list[Prediction]]) -> str:
     question, examples = prediction.question, [alike[0].question for alike in all_lists]
+    if not question.labels_are_outcomes and question.instructions:
+        return f"for {_some_of([as_text(question.instructions)])}"
     if not question.has_options:
         return f"with {question.varying_part} that recur"
     own = sorted(set(question.outcomes) - set.intersection(*(set(other.outcomes) for other in examples)))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from turnout.heads.cases import Case
+from turnout.heads.matching.fields import flat_text
 from turnout.heads.questions import QUESTION_TYPES, Edges
 from turnout.heads.questions.base import auroc
 from turnout.training.judging.bounds import Sample
@@ -39,9 +40,7 @@ def measure(predictions: Sequence[Prediction], ngrams: Baseline | None = None) -
         "accuracy_interval": right.interval(),
         "majority": baseline.rate,
         "beats_majority": _is_better(right, baseline),
-        "ngrams": None
-        if boxes or not ngrams
-        else weighted_mean(others, lambda p: ngrams(p.case, p.name) == p.truth.label),
+        "ngrams": _accuracy_of_words(predictions, ngrams),
         "mean_iou": weighted_mean(boxes, lambda p: p.edges and p.edges.overlap(p.true_edges)),
         "usual_box_iou": weighted_mean(boxes, lambda p: usual_boxes[p.title].overlap(p.true_edges)),
         "brier": weighted_mean(answerable, lambda p: p.question.brier(p.probabilities, p.shares)),
@@ -67,6 +66,14 @@ def _commonest(predictions: Sequence[Prediction]) -> dict[str, str | None]:
     for p in predictions:
         weights[p.title][p.truth.label] += p.weight
     return {title: max(labels, key=labels.__getitem__) for title, labels in weights.items()}
+
+
+def _accuracy_of_words(predictions: Sequence[Prediction], ngrams: Baseline | None) -> float | None:
+    """Words cannot place a box, and an image with no text beside it gives them nothing to go by."""
+    has_text = (not p.case.has_images or flat_text(p.case.without_references(p.case.state)) for p in predictions)
+    if ngrams is None or any(p.edges for p in predictions) or not any(has_text):
+        return None
+    return weighted_mean(predictions, lambda p: ngrams(p.case, p.name) == p.truth.label)
 
 
 def _usual_boxes(predictions: Sequence[Prediction]) -> dict[str, Edges]:

@@ -67,15 +67,20 @@ def _quality(figures: Result, opinions_only: bool) -> str:
     least, most = map(percent, figures["accuracy_interval"])
     verb = "agrees with the upstream" if opinions_only else "is right"
     by_words = "" if figures["ngrams"] is None else f", and a linear model on the words {percent(figures['ngrams'])}"
-    constant, overlap = "the commonest answer", ""
-    if figures["mean_iou"] is not None:
-        constant = "the usual box"
-        overlap = f" Its mean IoU is {figures['mean_iou']:.2f}, and the usual box's is {figures['usual_box_iou']:.2f}."
+    constant, overlap = baseline_words(figures)
     doubt = "" if figures["beats_majority"] else f" It is not clearly better than {constant}."
     return (
         f"Counting every answer, it {verb} on {percent(figures['accuracy'])} of {figures['labels']:,} labels (likely "
         f"{least} to {most}). Always giving {constant} gets {percent(figures['majority'])}{by_words}.{overlap}{doubt}"
     )
+
+
+def baseline_words(figures: Result) -> tuple[str, str]:
+    """What the majority baseline always gives, and for boxes, a sentence on their overlap, with a space before it."""
+    if figures["mean_iou"] is None:
+        return "the commonest answer", ""
+    ours, usual = figures["mean_iou"], figures["usual_box_iou"]
+    return "the usual box", f" Its mean IoU is {ours:.2f}, and the usual box's is {usual:.2f}."
 
 
 def _promise(promise: Result) -> str:

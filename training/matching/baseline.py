@@ -10,7 +10,7 @@ from turnout.heads.matching.scorers import NGrams
 from turnout.heads.matching.words import Words
 from turnout.training.matching.ngram_fit import top_outcome
 from turnout.training.matching.question_fit import WordsFit, fit_ngrams_alone
-from turnout.training.matching.rows import deal_folds, rows_by_key, rows_of
+from turnout.training.matching.rows import Row, deal_folds, rows_by_key, rows_of
 
 
 class NGramBaseline:
@@ -29,7 +29,9 @@ class NGramBaseline:
     def on(cls, cases: Sequence[Case], seed: int = 0) -> "NGramBaseline":
         rows = rows_of(cases, deal_folds(cases, seed))
         by_key = rows_by_key([row for row in rows if row.question.labels_are_outcomes])
-        return cls({key: fit_ngrams_alone(key, rows, seed) for key, rows in by_key.items()})
+        # A question about nothing but an image has no words to learn from.
+        worded = [key for key, some in by_key.items() if any(_has_words(row, key) for row in some)]
+        return cls({key: fit_ngrams_alone(key, by_key[key], seed) for key in worded})
 
     def __call__(self, case: Case, name: str) -> str | None:
         if (id(case), name) in self._held_out:
@@ -42,3 +44,7 @@ class NGramBaseline:
         texts = arrange(texts_by_field(case.state), asked_text(question, key), layout.fields)
         estimates = scorer.scores(NGrams.of(list(map(Words, texts)), layout.with_letters)) + self._shares[key]
         return top_outcome(question.outcomes, layout.columns_of(question.outcomes), estimates)
+
+
+def _has_words(row: Row, key: str) -> bool:
+    return not row.case.has_images or bool(texts_by_field(row.case.state) or asked_text(row.question, key))
