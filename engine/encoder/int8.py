@@ -22,9 +22,10 @@ from turnout.heads.segments import Segment, Span
 
 Rows = NDArray[np.float32]  # [rows, width]
 
-# Attention pads a run's sequences to its longest. Those that are under half as long start another run, unless all are
-# so short that their attention costs less than a further call.
-ALWAYS_PADDED_LENGTH = 32
+# A *run* is one call of the graph. Its attention pads every sequence to the longest, so a much shorter one starts
+# another run, unless all are so short that their attention costs less than a further call.
+MOST_PADDING_RATIO, ALWAYS_PADDED_LENGTH = 1.25, 32
+RUN_ROWS_PER_THREAD = 256  # With more, the activations fall out of a core's own cache.
 # In multiplications: about 10 ms on one core. Threads wait for each other after every operation, so one that shares
 # its core with the HTTP server holds up them all. A run that is smaller than this leaves half of the cores alone.
 SMALL_RUN_WORK = 3e9
@@ -52,6 +53,7 @@ class Int8Stack:
         layers = model.get_submodule(path_of_layers(model))
         serialised = GraphWriter(model.config, has_position_bias=bias is not None).write(embeddings.LayerNorm, layers)
         threads = torch.get_num_threads()
+        self._run_rows = RUN_ROWS_PER_THREAD * threads
         self._session = self._session_for_small_runs = start_session(serialised, threads)
         self._small_run_rows = SMALL_RUN_WORK / sum(weight.numel() for weight in layers.parameters())
         if threads > 1 and self._small_run_rows >= LEAST_SMALL_RUN_ROWS:
@@ -60,7 +62,7 @@ class Int8Stack:
     def means(self, segments: Sequence[Segment], note_progress: Callable[[], None]) -> Tensor:
         """All the segments' reads in order, [reads, width]."""
         hidden_of: dict[Segment, Rows] = {}
-        for run in _runs(segments):
+        for run in _runs(segments, self._run_rows):
             note_progress()
             hidden, start = self._hidden(run), 0
             for segment in run:
@@ -88,13 +90,17 @@ class Int8Stack:
         return session.run(None, inputs)[0]
 
 
-def _runs(segments: Sequence[Segment]) -> list[list[Segment]]:
-    """The segments for each call of the graph, longest first."""
+def _runs(segments: Sequence[Segment], enough_rows: int) -> list[list[Segment]]:
+    """The segments of each run, longest first."""
     runs: list[list[Segment]] = []
+    rows = 0
     for segment in sorted(segments, key=lambda segment: -len(segment.tokens)):
-        if not runs or len(runs[-1][0].tokens) > max(2 * len(segment.tokens), ALWAYS_PADDED_LENGTH):
+        most_padded_length = max(MOST_PADDING_RATIO * len(segment.tokens), ALWAYS_PADDED_LENGTH)
+        if not runs or rows >= enough_rows or len(runs[-1][0].tokens) > most_padded_length:
             runs.append([])
+            rows = 0
         runs[-1].append(segment)
+        rows += len(segment.tokens)
     return runs
 
 
