@@ -54,5 +54,5 @@ def _obstacle_to_int8(base: BaseCheckpoint, settings: Settings) -> str | None:
     if can_run_int8(base, device, weights.choose_dtype(settings.dtype, device)):
         return None
     if device.type != "cpu":
-        return "that runs only on a CPU"
+        return "that runs only on a CPU (--device cpu)"
     return "that needs an x86 CPU with AVX-512 VNNI, and bfloat16 or float32"

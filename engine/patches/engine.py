@@ -106,7 +106,7 @@ def start_patches(checkpoints: Sequence[Checkpoint], settings: Settings) -> Patc
     unusable = {
         "--engine vllm": settings.engine == "vllm",
         "--tensor-parallel": settings.tensor_parallel > 1,
-        "--quantize": settings.quantize != "none",
+        "--quantize": settings.quantisation != "none",
         "--vision off": settings.vision == "off",
     }
     for option, is_given in unusable.items():
