@@ -24,7 +24,7 @@ from turnout.training.run import Fitted, Run
 
 log = logging.getLogger(__name__)
 
-# So many cases are compared first, which is all that a decider costs if int8 plainly moves it. With fewer held-out
+# So many cases are compared first, so that little time is lost if int8 plainly moves the answers. With fewer held-out
 # cases than this, a difference could go unseen, so int8 is not tried.
 FIRST_CASES = 50
 MOST_DRIFT = 0.02  # About what bfloat16 does to a language model's answers.
@@ -59,9 +59,10 @@ class Comparison:
 
     def __str__(self) -> str:
         loss = "the log loss rises" if self.is_worse else "the log loss is no worse"
+        limit = f" (the limit is {MOST_DRIFT})" if self.drift > MOST_DRIFT else ""
         return (
             f"{self.changed:,} of {self.count:,} held-out answers change, "
-            f"probabilities move by {self.drift:.3f} on average, and {loss}"
+            f"probabilities move by {self.drift:.3f} on average{limit}, and {loss}"
         )
 
 
