@@ -19,6 +19,7 @@ from turnout.training.calibrating.fits import fit
 from turnout.training.calibrating.guards import Guards
 from turnout.training.calibrating.policy_thresholds import with_policy_thresholds
 from turnout.training.cases.corrections import with_corrections
+from turnout.training.cases.images import with_copies_grouped
 from turnout.training.cases.masking import masked, were_masked
 from turnout.training.cases.seen import read_seen, unseen
 from turnout.training.cases.state_settings import commonest_settings, describe_change, describe_mixture
@@ -72,6 +73,8 @@ def calibrate(
             lines.append(
                 f"Left out {left_out:,} cases that it was trained on, or that were made up or picked for training."
             )
+        usable, grouping_lines = with_copies_grouped(usable)
+        lines += grouping_lines
         earlier_agent_state = found.manifest.agent_state if found.manifest else None
         # The new thresholds hold for states like these cases', so their settings come before the decider's own.
         agent_state = commonest_settings(usable) or earlier_agent_state

@@ -15,6 +15,7 @@ from running import serving
 
 from turnout.engine import Decider
 from turnout.engine.patches.tower import PatchTower
+from turnout.heads.cases import Case
 from turnout.heads.checkpoint.recognise import recognise
 from turnout.heads.errors import BadRequest, LoadError, TurnoutError
 from turnout.heads.formats.patches import SquareImages
@@ -264,3 +265,21 @@ def test_an_interrupted_run_encodes_no_image_twice_and_a_later_one_goes_on(visio
     assert train_on(more, tmp_path / "later", start_from=str(tmp_path / "resumed"), epochs=1)["cases"] == 14
     with Decider(tmp_path / "later", **PLAIN) as later:
         assert later.default.format.head.image_size == 64
+
+
+def test_a_score_and_no_option_are_learned_from_images_in_memory(vision_folder_of, tmp_path):
+    questions = {
+        "light": {"type": "score", "instructions": "How light?", "criteria": ["dark", "dim", "bright"]},
+        "tint": {"type": "choice", "instructions": "Which tint?", "criteria": {"red": None, "blue": None}},
+    }
+
+    def tinted(seed):
+        level, tint = seed % 3, ("red", "blue", None)[seed // 3 % 3]
+        colour = 30 + 70 * level + 60 * np.array([tint == "red", 0, tint == "blue"])
+        image = Image.fromarray(np.random.default_rng(seed).normal(colour, 4, (32, 32, 3)).astype(np.uint8))
+        fields = {"state": "", "images": [image], "questions": questions, "labels": {"light": level, "tint": tint}}
+        return parse(Case, {"id": seed} | fields)
+
+    recipe = Recipe(base=str(vision_folder_of("smolvlm")), epochs=25, **PLAIN)
+    result = train(list(map(tinted, range(27))), tmp_path / "out", recipe, test=list(map(tinted, range(27, 36))))
+    assert (result["slices"]["all"]["accuracy"], result["slices"]["question tint"]["none_auroc"]) == (1, 1)
