@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from turnout.heads.calibration.guard import ONE_CHARACTER_WORDS, Hashes
+from turnout.heads.matching.amounts import amounts_of_state, comparisons_in_state, comparisons_of_options
 from turnout.heads.matching.words import crossed
 
 Phrase = tuple[str, ...]  # Words, in lower case.
@@ -44,11 +45,14 @@ class Features:
     @classmethod
     def of(cls, fields: Sequence[str], options: Sequence[str]) -> "Features":
         """`fields` are the state's texts, as `arrange` gives them."""
-        state = _State(fields)
-        phrases = [_option_words(option[:OPTION_CHARACTERS]) for option in options]
+        state, amounts = _State(fields), amounts_of_state(fields)
+        options = [option[:OPTION_CHARACTERS] for option in options]
+        phrases = [_option_words(option) for option in options]
         forms, surroundings, counts = [], [], []
-        for phrase in phrases:
-            pairs = [(0, _own_features(phrase)), *state.mentions_of(phrase)]
+        for option, phrase, comparisons in zip(options, phrases, comparisons_of_options(options, amounts), strict=True):
+            pairs = [(0, _own_features(phrase)), *state.mentions_of(phrase, has_description=": " in option)]
+            if comparisons:
+                pairs.append((0, _hashed(comparisons)))
             forms += [form for form, _ in pairs]
             surroundings += [hashes for _, hashes in pairs]
             counts.append(sum(len(hashes) for _, hashes in pairs))
@@ -57,7 +61,7 @@ class Features:
         # With the option in the upper half and the hash in the lower, one sort removes every option's repeats.
         both = np.unique(option_of << np.uint64(32) | crossed(form_of, np.concatenate(surroundings)))
         on_offer = _hashed({f"offered {phrase[0]}" for phrase in phrases})
-        of_state = np.unique(np.concatenate([state.features(), on_offer]))
+        of_state = np.unique(np.concatenate([state.features(), on_offer, _hashed(comparisons_in_state(amounts))]))
         return cls(of_state, both.astype(np.uint32), np.bincount((both >> np.uint64(32)).astype(np.int64)))
 
 
@@ -110,6 +114,7 @@ class _Field:
 class _State:
     def __init__(self, texts: Sequence[str]) -> None:
         self._fields = {number: _Field(text) for number, text in enumerate(texts) if text}
+        self._is_one_text = len(texts) == 2  # The last text is for the fields that the head does not know.
         self._surroundings: dict[tuple[int, int, int, int], Hashes] = {}
 
     def features(self) -> Hashes:
@@ -126,7 +131,7 @@ class _State:
                         names += [name, f"{name} {min(count, LAST_COUNTED)}"]
         return _hashed(names)
 
-    def mentions_of(self, phrase: Phrase) -> Iterator[tuple[int, Hashes]]:
+    def mentions_of(self, phrase: Phrase, has_description: bool) -> Iterator[tuple[int, Hashes]]:
         """For each mention and each of the phrase's forms: that form's hash, and the features of what surrounds it."""
         for field_number, field in self._fields.items():
             for count, passage, offset, start in field.runs_of(phrase):
@@ -134,7 +139,7 @@ class _State:
                 if key not in self._surroundings:
                     self._surroundings[key] = _hashed(self._around(*key))
                 words = field.passages[passage].words
-                for form in _forms(phrase, start, count, tuple(word in words for word in phrase)):
+                for form in _forms(phrase, start, count, tuple(word in words for word in phrase), has_description):
                     yield form, self._surroundings[key]
 
     def _around(self, field_number: int, passage_number: int, offset: int, count: int) -> Iterator[str]:
@@ -149,9 +154,19 @@ class _State:
         yield from (f"{field_number} before {word}" for word in before[-WORDS_BEFORE:])
         for position, word in near.items():
             yield f"{field_number} {position} {word}"
-            for other_number, other in self._fields.items() if len(word) > LEAST_CHARACTERS else ():
-                if other_number != field_number and word in other.places:
-                    yield f"{field_number} {position} is in {other_number}"
+            if len(word) > LEAST_CHARACTERS:
+                others = self._other_places_of(word, field_number, passage.heading)
+                yield from (f"{field_number} {position} is {place}" for place in others)
+
+    def _other_places_of(self, word: str, field_number: int, heading: str) -> Iterator[str]:
+        """The other fields that have the word. In a state that is one text, headings do the work of fields."""
+        for other_number, other in self._fields.items():
+            if other_number != field_number and word in other.places:
+                yield f"in {other_number}"
+        if self._is_one_text:
+            field = self._fields[field_number]
+            headings = {field.passages[number].heading for number, _ in field.places[word][-PLACES_OF_A_WORD:]}
+            yield from (f"under {other_heading}" for other_heading in headings - {heading})
 
 
 def _shared_start(one: Phrase, other: Phrase) -> int:
@@ -183,16 +198,17 @@ def _own_features(phrase: Phrase) -> Hashes:
 
 
 @lru_cache(16384)
-def _forms(phrase: Phrase, start: int, count: int, in_passage: tuple[bool, ...]) -> list[int]:
+def _forms(phrase: Phrase, start: int, count: int, in_passage: tuple[bool, ...], has_description: bool) -> list[int]:
     """The phrase with the mentioned run blanked out, and more loosely, its first word with which parts were found.
 
-    The first word is usually a verb. Where it is mentioned too, it may be a name, so one form goes without it.
+    The first word is usually a verb. Where it is mentioned too, or a description follows, it may be a name or an id
+    that never comes again, so one form goes without it.
     """
     marks = ["run" if start <= place < start + count else found for place, found in enumerate(in_passage)]
     parts = [marks[0], *(mark for mark, _ in groupby(marks[1:]))]
     blanked = [phrase[0], *phrase[1:start], "_" if start else "", *phrase[start + count :]]
     forms = [f"blanked {blanked}", f"loose {phrase[0]} {parts}"]
-    return _hashed([*forms, f"nameless {parts}"] if in_passage[0] else forms).tolist()
+    return _hashed([*forms, f"nameless {parts}"] if in_passage[0] or has_description else forms).tolist()
 
 
 def _hashed(names: Iterable[str]) -> Hashes:

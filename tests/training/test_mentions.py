@@ -9,6 +9,7 @@ from tickets import ask, recipe
 
 from turnout.engine import Decider
 from turnout.heads.cases import Case
+from turnout.heads.matching.amounts import amounts_of_state
 from turnout.heads.matching.mention_scorer import HIDDEN_UNITS, OUTPUT_WEIGHTS, STATE_SCALE, FeatureRows
 from turnout.heads.matching.mentions import Features
 from turnout.heads.questions import parse
@@ -37,17 +38,55 @@ def test_a_rule_about_two_fields_is_learned_and_holds_for_options_that_are_all_n
             assert ask(decider, new)["q"]["choice"] == new.labels["q"]
 
 
+def heading(seed):
+    """Fixed options, and a rule about two numbers."""
+    here, goal = random.Random(seed).choices(range(-500, 500), k=2)
+    question = {"type": "choice", "instructions": "which way", "criteria": dict.fromkeys(["east", "west"])}
+    case = {"id": seed, "group": str(seed // 4), "state": f"at {here}, goal {goal}", "questions": {"q": question}}
+    return parse(Case, case | {"labels": {"q": "east" if goal > here else "west"}})
+
+
+def assignment(seed):
+    """The options are new ids. The right one knows the topic, and has the fewest tickets of those who do."""
+    rng = random.Random(seed)
+    topics, loads = rng.sample(["billing", "network"], 2) * 2, rng.sample(range(900), 4)
+    ids = [f"u{number}" for number in rng.sample(range(10**6), 4)]
+    staff = {name: f"knows {topic}, has {load} tickets" for name, topic, load in zip(ids, topics, loads, strict=True)}
+    question = {"type": "choice", "instructions": "who", "criteria": staff}
+    case = {"id": seed, "state": {"topic": topics[0], "ticket": f"t{seed}"}, "questions": {"q": question}}
+    return parse(Case, case | {"labels": {"q": ids[0] if loads[0] < loads[2] else ids[2]}})
+
+
+@pytest.mark.parametrize("make_case", [heading, assignment])
+def test_a_rule_that_compares_numbers_is_learned(encoder, tmp_path, make_case):
+    evaluation = train([make_case(seed) for seed in range(100)], tmp_path / "numbers", recipe(encoder))
+    assert evaluation["slices"]["all"]["ngrams"] < 0.85 < 0.95 < evaluation["slices"]["all"]["accuracy"]
+
+
+def test_amounts_are_read_as_they_are_written_and_ids_are_not():
+    read = amounts_of_state(["at (3, -4), u4417 of A-17 owes $1,200.50 for 22mm and 1e-05 s", "1 " * 14])
+    assert [(amount.value, amount.unit) for amount in read] == [
+        (1e-5, "s"),
+        (3, ""),
+        (-4, ""),
+        (22, "mm"),
+        (1200.5, "for"),
+    ]
+
+
 def each_options(features):
     return [set(own.tolist()) for own in np.split(features.of_options, features.counts.cumsum()[:-1])]
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_an_options_features_do_not_depend_on_the_other_options(seed):
+def test_an_options_features_depend_on_the_other_options_only_by_their_numbers_and_never_on_their_order(seed):
     rng, words = random.Random(seed), ["take", "red", "apple", "to", "7", "箱", "?", "Bag:", "\n", ". ", "\ud800"]
     fields = [" ".join(rng.choices(words, k=rng.choice([0, 5, 300]))) for _ in range(3)]
     options = [" ".join(rng.choices(words, k=rng.randint(0, 20))) for _ in range(6)]
-    alone = [each_options(Features.of(fields, [option]))[0] for option in options]
-    assert each_options(Features.of(fields, options)) == alone and all(alone)
+    together = each_options(Features.of(fields, options))
+    assert each_options(Features.of(fields, options[::-1])) == together[::-1] and all(together)
+    for option, features in zip(options, together, strict=True):
+        assert "7" in option or each_options(Features.of(fields, [option])) == [features]
 
 
 def test_the_gradient_that_is_worked_out_by_hand_is_autograds():
