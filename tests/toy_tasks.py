@@ -151,3 +151,21 @@ class Pictured(Walk):
         from PIL import Image
 
         return super().request() | {"state": "<view>", "assets": {"<view>": Image.new("RGB", (8, 8), "red")}}
+
+
+class Pointing(Walk):
+    """It asks for a box around a red square, in an image that only that question refers to. Any answer succeeds."""
+
+    def request(self):
+        from PIL import Image
+
+        left = random.Random(f"{self.seed} {self.number}").randrange(16)
+        self.box = {"top": 0.25, "bottom": 0.75, "left": left / 32, "right": (left + 16) / 32}
+        image = Image.new("RGB", (32, 32), "grey")
+        image.paste("red", (left, 8, left + 16, 24))
+        where = {"type": "box", "instructions": "the red square in <view>"}
+        questions = {"where": where, "rest": super().request()["questions"]["rest"]}
+        return {"state": "a road", "questions": questions, "assets": {"<view>": image}}
+
+    def teacher(self):
+        return {"where": self.box, "rest": False}

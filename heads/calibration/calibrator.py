@@ -1,6 +1,7 @@
 """Fitted temperatures and thresholds, and how they turn logits into an answer."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
@@ -283,7 +284,7 @@ class Calibrator:
     ) -> Reason | None:
         assert self.calibration is not None
         if joint.tried is None:
-            fit, reason = self._find_fit(name, question)
+            fit, reason = self._find_fit(name, question, state)
             if fit is None or reason:
                 return reason
             guard = fit.guard
@@ -293,6 +294,8 @@ class Calibrator:
                 return Reason.UNKNOWN_OPTION
             if not joint.tried.has_list(listed):
                 return Reason.UNKNOWN_OPTION_LIST
+            if joint.tried.asked_in and not any(each.covers(state.question_set) for each in joint.tried.asked_in):
+                return Reason.UNKNOWN_QUESTION_SET
         threshold = joint.threshold_for(state.after_error)
         if threshold is None:
             return Reason.TOO_FEW_LABELS
@@ -311,7 +314,7 @@ class Calibrator:
         if fit is None:
             return self.calibration.temperatures.get(question.type, 1.0), reason
         parts = fit.parts(state.after_error)
-        strictest = max(parts, key=lambda part: 2 if part.threshold is None else part.threshold)
+        strictest = max(parts, key=lambda part: math.inf if part.threshold is None else part.threshold)
         if reason is None:
             if strictest.threshold is None:
                 reason = Reason.TOO_FEW_LABELS

@@ -11,6 +11,7 @@ from typing import Literal, Self
 from pydantic import Field
 
 from turnout.heads.calibration.keys import Keys, question_key
+from turnout.heads.calibration.question_set import QuestionSet
 from turnout.heads.calibration.scope import OptionList
 from turnout.heads.questions import Question, Schema
 
@@ -46,16 +47,22 @@ class TriedForms(Schema):
     options: Keys | None
     lists: Keys | None
     guard: int | None = None  # An index into the calibration's guards.
+    # The whole sets of questions with which it was asked. It is also None if the model answers each by itself.
+    asked_in: list[QuestionSet] | None = None
 
     @classmethod
-    def of(cls, asked: Sequence[tuple[int, Question]]) -> Self:
-        """`asked` has the episode and the question of each step. The questions are of one type."""
+    def of(cls, asked: Sequence[tuple[int, Question]], asked_in: Sequence[tuple[int, QuestionSet]] = ()) -> Self:
+        """`asked` has the episode and the question of each step. The questions are of one type.
+
+        `asked_in` has the episode and all the questions of each step, for a model whose questions sway each other.
+        """
         listed = [(episode, OptionList.of(question)) for episode, question in asked]
         return cls(
             type=asked[0][1].type,
             wordings=_closed_set([(episode, [question_key(question)]) for episode, question in asked]),
             options=_closed_set([(episode, each.option_keys) for episode, each in listed]),
             lists=_closed_set([(episode, [each.key]) for episode, each in listed]),
+            asked_in=_recurring_sets(asked_in) if asked_in else None,
         )
 
     def has_options(self, listed: OptionList) -> bool:
@@ -63,6 +70,14 @@ class TriedForms(Schema):
 
     def has_list(self, listed: OptionList) -> bool:
         return self.lists is None or listed.key in self.lists
+
+
+def _recurring_sets(steps: Sequence[tuple[int, QuestionSet]]) -> list[QuestionSet] | None:
+    """One for each set of questions that these steps had, or None if another episode is likely to bring more."""
+    keys = _closed_set([(episode, [each.key]) for episode, each in steps])
+    if keys is None:
+        return None
+    return [QuestionSet.common_to([each for _, each in steps if each.key == key]) for key in sorted(keys)]
 
 
 def _closed_set(steps: Sequence[tuple[int, Collection[str]]]) -> frozenset[str] | None:

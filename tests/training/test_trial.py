@@ -5,10 +5,13 @@ import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
+import checkpoints
 import numpy as np
 import pytest
+import tiny_encoders
 import toy_tasks
 from consoles import console_of
+from PIL import Image
 from scipy.stats import multinomial
 from tickets import recipe
 from trial_bound import WORLDS, simulate
@@ -54,14 +57,15 @@ def result(home):
     return run([*range(35, 40), *range(1000, 1060)], output="gated", keep_for_teacher=["last:yes"])
 
 
-def play_plainly(decider, seed):
+def play_plainly(decider, seed, task_class=toy_tasks.Maze):
     """As an agent would. Returns whether it succeeded, and each step's answers."""
-    task, replies = toy_tasks.Maze(), []
-    request, _ = task.reset(seed)
-    while request:
+    task, replies = task_class(), []
+    (request, _), has_ended = task.reset(seed), False
+    while not has_ended:
         replies.append(answers := decider.decide(**request)["answers"])
         is_taken = all(answer["x_accept"] for answer in answers.values())
-        request, *_, info = task.step(top_labels(parse(Request, request), answers) if is_taken else task.teacher())
+        labels = top_labels(parse(Request, request), answers) if is_taken else task.teacher()
+        request, _, has_ended, _, info = task.step(labels)
     return info["is_success"], replies
 
 
@@ -177,6 +181,49 @@ def test_a_model_that_was_never_calibrated_gets_a_folder_of_its_own(home, dense)
     with Decider("stock", dtype="float32") as decider:
         answers = decider.decide(**toy_tasks.Walk().reset(0)[0])["answers"]
     assert all(answer["x_accept"] for answer in answers.values())
+
+
+def test_where_questions_sway_each_other_only_the_set_that_was_tried_is_accepted(home, tmp_path):
+    checkpoints.intern_decision(tmp_path)
+    run(range(2000, 2014), task="Walk", model=tmp_path, max_loss=0.6, output="swayed")
+    questions = toy_tasks.Walk().reset(0)[0]["questions"]
+    with Decider("swayed", dtype="float32") as decider:
+
+        def reason(*names):
+            return decider.decide("a road", {name: questions[name] for name in names})["answers"]["move"].get(
+                "x_reason"
+            )
+
+        assert reason("move", "rest") is None
+        assert reason("move") == reason("rest", "move") == "unknown_question_set"
+
+
+def assert_serves_as_tried(found, task, **settings):
+    with Decider(found.output, **settings) as decider:
+        played = [play_plainly(decider, seed, task) for seed in found.measured_seeds]
+        assert decider.default.quantisation == found.quantisation
+    taken = [all(answer["x_accept"] for answer in answers.values()) for _, replies in played for answers in replies]
+    assert (len(taken), taken.count(False)) == (found.chosen.steps, found.chosen.teacher_calls) and any(taken)
+
+
+def test_a_decider_that_was_tried_in_int8_is_served_in_int8_and_in_nothing_else(home, tmp_path):
+    base = tiny_encoders.save(tmp_path, hidden_size=128, initializer_range=0.05)
+    train(read_labelled([Path("cases.jsonl")]), home / "wide", recipe(base, dtype="auto", quantize="none"))
+    settings = {"options": OPTIONS, "device": "cpu", "quantize": "int8"}
+    found = trial("tasks.py:Maze", "wide", range(1000, 1030), max_loss=0.3, output="in_int8", **settings)
+    assert found.quantisation == "int8" and "It was tried in int8" in "\n".join(as_lines(found))
+    assert_serves_as_tried(found, toy_tasks.Maze, device="cpu")
+    with Decider("in_int8", device="cpu", quantize="none") as decider:
+        assert decider.decide(**toy_tasks.Maze().reset(0)[0])["answers"]["way"]["x_reason"] == "stale_calibration"
+
+
+def test_a_task_with_images_and_boxes_gets_a_gate_that_guards_its_images(home, box_decider):
+    model = box_decider.default.checkpoint.source.path
+    found = run(range(2000, 2014), task="Pointing", model=model, max_loss=0.6, output="pointing")
+    assert_serves_as_tried(found, toy_tasks.Pointing, dtype="float32")
+    request = toy_tasks.Pointing().reset(0)[0] | {"assets": {"<view>": Image.new("RGB", (32, 32), "blue")}}
+    with Decider("pointing", dtype="float32") as decider:
+        assert decider.decide(**request)["answers"]["where"]["x_reason"] == "unfamiliar_state"
 
 
 def test_the_chance_of_confirming_a_loss_at_the_limit_is_at_most_5_percent():

@@ -29,6 +29,7 @@ class TeachersStep:
     """A step that was played before the gate was settled. It keeps its request, to be read later."""
 
     key: str
+    key_in_order: str
     request: Request
     right: RightLabels
 
@@ -58,7 +59,7 @@ class Arms:
 
         def control(turn: Turn) -> tuple[Labels, TeachersStep]:
             right = turn.ask_teacher()
-            return first_choices(right), TeachersStep(turn.key, turn.request, right)
+            return first_choices(right), TeachersStep(turn.key, turn.key_in_order, turn.request, right)
 
         played = self._playground.play(seeds, lambda _: control, "The teacher, on the choosing seeds")
         return sorted(played, key=lambda episode: episode.seed)
@@ -67,7 +68,7 @@ class Arms:
         """Keep what `play_unread` gave, as if it had been played with the decider looking on."""
 
         def with_reading(step: TeachersStep) -> Step:
-            reading = self._reader.read(step.key, step.request)
+            reading = self._reader.read(step.key_in_order, step.request)
             return Step(step.key, reading, step.right, first_choices(step.right), "teacher_alone")
 
         for episode in episodes:
@@ -79,7 +80,7 @@ class Arms:
         """`overruled` is a question that the decider answers even at the teacher's steps."""
 
         def control(turn: Turn) -> tuple[Labels, Step]:
-            reading = self._reader.read(turn.key, turn.request)
+            reading = self._reader.read(turn.key_in_order, turn.request)
             deferred_for = gate(reading)
             if reading.refusal and not deferred_for:
                 raise TaskBroke(f"The decider refused a request: {reading.refusal}")

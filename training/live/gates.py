@@ -14,6 +14,7 @@ from turnout.heads.calibration.guard import Guard
 from turnout.heads.calibration.joint import JointPromise, JointThreshold, JointThresholds, TriedForms
 from turnout.heads.calibration.keys import question_key
 from turnout.heads.calibration.limits import DEFAULT_MAX_ERROR
+from turnout.heads.calibration.question_set import QuestionSet
 from turnout.heads.calibration.repertoire import Repertoire
 from turnout.heads.cases import Case
 from turnout.heads.errors import BadRequest, InvalidRequest, NotFinite, TooManyTokens
@@ -133,6 +134,10 @@ class Reader:
         return self._present.applies
 
     @property
+    def quantisation(self) -> str:
+        return self._served.quantisation
+
+    @property
     def open_calibration(self) -> Calibration:
         """The one that `open_gate` made."""
         assert self._open.calibration is not None
@@ -159,7 +164,7 @@ class Reader:
                 steps_by_question[name, question.type].append((seed, masked))
         guards, thresholds = list(calibration.guards), []
         for (name, _), asked in sorted(steps_by_question.items()):
-            tried = TriedForms.of([(seed, request.questions[name]) for seed, request in asked])
+            tried = self._forms_of(name, asked)
             if guard := self._guard_for(name, asked, calibration):
                 if guard not in guards:
                     guards.append(guard)
@@ -173,7 +178,7 @@ class Reader:
         self._open = Calibrator(opened, weights, quantisation)
 
     def read(self, key: str, request: Request) -> Reading:
-        """`key` is the request's digest. A request is read once, so every arm sees the same answer to it."""
+        """`key` is a turn's `key_in_order`. A request is read once, so every arm sees the same answer to it."""
         if key not in self._readings:
             try:
                 reading = self._read(request)
@@ -194,6 +199,12 @@ class Reader:
             if joint := self._open.joint_threshold_of(name, question):
                 certainties[joint.name] = min(outcome.certainty(temperature), certainties.get(joint.name, 1.0))
         return Reading(top_labels(request, answers), None, _first(present_objections), _first(objections), certainties)
+
+    def _forms_of(self, name: str, asked: Sequence[tuple[int, Request]]) -> TriedForms:
+        questions = [(seed, request.questions[name]) for seed, request in asked]
+        if not self._served.format.questions_interact:
+            return TriedForms.of(questions)
+        return TriedForms.of(questions, [(seed, QuestionSet.of(request.questions)) for seed, request in asked])
 
     def _guard_for(self, name: str, asked: Sequence[tuple[int, Request]], calibration: Calibration) -> Guard | None:
         """The decider's own, if it suits the task. It knows far more states than a few episodes show."""

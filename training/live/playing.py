@@ -4,6 +4,7 @@ Each worker process holds one instance of the task, and is used for many episode
 so a controller is plain code that runs in this process, and the threads' requests to a decider share its passes.
 """
 
+import json
 import logging
 import os
 import threading
@@ -50,9 +51,14 @@ class Turn:
     number: int  # From 0.
     sent: dict[str, Any]  # The request as the task wrote it.
     request: Request
-    key: str  # A digest of the request.
+    key: str  # A digest of the request, which is the same for any order of its questions, options and fields.
     is_error: bool  # What the task's `info` said of the step before.
     ask_teacher: Callable[[], RightLabels]
+
+    @property
+    def key_in_order(self) -> str:
+        """A digest in which order counts, as it does to a language model."""
+        return digest_of(json.dumps(self.sent))
 
 
 # It returns the answers to play, or None to stop the episode, and what to record of the step.
@@ -102,7 +108,10 @@ class Playground:
         if self.teacher_has_side_effects:
             return
         path = self.options.teacher_store or file.with_suffix(".teacher.db")
-        self._store = TeacherStore(path, self.task_name, attributes["teacher_version"] or code)
+        try:
+            self._store = TeacherStore(path, self.task_name, attributes["teacher_version"] or code)
+        except TurnoutError as error:
+            raise TurnoutError(f"{error} It keeps the teacher's answers, and --teacher-store moves it.") from None
         if self._store.has_only_other_versions():
             log.warning(
                 "The task's code or its teacher_version has changed, so the teacher is asked afresh. "
@@ -193,7 +202,7 @@ class Playground:
     def _take_steps(
         self, process: TaskProcess, episode: Episode[StepRecord], controller: Controller[StepRecord]
     ) -> None:
-        moves, requests = digest_of(episode.seed), ""
+        moves, requests = digest_of(episode.seed), ""  # Digests of the episode so far. See `TeacherStore`.
         reply = process.call("reset", episode.seed)
         for number in range(self.options.max_steps):
             request = checked_request(reply["request"], "step" if number else "reset")

@@ -68,6 +68,8 @@ class TaskProcess:
             if not self.is_alive:
                 return
             self.is_alive = False
+            with suppress(BrokenPipeError):  # Closing is not enough if a fork of this process holds the pipe too.
+                os.write(self._lifeline, b".")
             os.close(self._lifeline)
             self._process.wait()
 

@@ -85,7 +85,9 @@ def _verdict(result: TrialResult) -> Iterator[str]:
         yield f"Chosen: {_summary(result.chosen, result.teacher)}"
         yield f"The promise: {result.promise}"
         yield from _gate(result)
-    if result.present:
+    if result.present and not result.present.share_taken:
+        yield f"With its present thresholds, the decider takes no step ({', '.join(result.present.deferred)})."
+    elif result.present:
         is_within = result.present.loss_bound <= result.max_loss
         held = f"That {'is' if is_within else 'is not'} shown to be within --max-loss {result.max_loss:g}."
         yield f"With its present thresholds, {_summary(result.present, result.teacher)} {held}"
@@ -109,6 +111,11 @@ def _gate(result: TrialResult) -> Iterator[str]:
         yield f"Always kept for the teacher: {', '.join(f'{name}:{outcome}' for outcome in outcomes)}."
     if result.ungated_questions:
         yield f"No threshold applies to {', '.join(result.ungated_questions)}, where other answers lost no episode."
+    if result.quantisation != "none":
+        yield (
+            f"It was tried in {result.quantisation}, and the promise holds only in that. To serve it on a machine "
+            f"without {result.quantisation}, run the trial with --quantize none."
+        )
     if result.refitted_guards:
         yield (
             f"The guard against unfamiliar states of {', '.join(result.refitted_guards)} was fitted on the choosing "
@@ -145,6 +152,9 @@ def _failures(failures: Failures) -> Iterator[str]:
     who = "the chosen threshold" if failures.arm == "candidate" else ARM_NAMES[failures.arm].lower()
     which = f"the first {failures.examined:,} of " if failures.examined < failures.lost else ""
     yield f"Where {which}the episodes lost by {who} ({failures.lost:,}) first left the teacher's answers:"
+    by_question = Counter(each.question for each in failures.first_mistakes)
+    if len(by_question) > 1:
+        yield f"  By question: {', '.join(f'{times:,} x {name}' for name, times in by_question.most_common())}."
     kinds = [f"{each.question}: {shown(each.played)} for {shown(each.teacher[0])}" for each in failures.first_mistakes]
     commonest = Counter(kinds).most_common(SHOWN_MISTAKES)
     for kind, times in commonest:
@@ -156,8 +166,9 @@ def _failures(failures: Failures) -> Iterator[str]:
         yield f"  {blameless:,} x nowhere: the teacher agreed with all that the decider played, or the episode broke"
     # A first mistake may be harmless in itself, and the answer that ends an episode is often the fatal one.
     if endings := Counter(map(shown, failures.last_answers.values())):
-        commonest_endings = "; ".join(f"{times:,} x {answers}" for answers, times in endings.most_common(3))
-        yield f"  {endings.total():,} of them ended on an answer of the decider's, most often: {commonest_endings}"
+        recurring = "; ".join(f"{times:,} x {answers}" for answers, times in endings.most_common(3) if times > 1)
+        most_often = f", most often: {recurring}" if recurring else ""
+        yield f"  {endings.total():,} of them ended on an answer of the decider's{most_often}"
 
 
 def _unfinished(result: TrialResult) -> Iterator[str]:

@@ -78,6 +78,7 @@ class Failures:
 class TrialResult:
     task: str
     model: str
+    quantisation: str  # What the decider ran in: "none", "int8" or "fp8".
     max_loss: float
     seeds_needed: int  # For any promise at `max_loss`.
     trained_on_seeds: list[int]  # Left out.

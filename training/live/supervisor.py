@@ -1,7 +1,7 @@
 """A worker's parent process, whose one job is to end the worker and all that it has started.
 
-It does so when the run closes its *lifeline*, a pipe, which also happens if the run is killed. It is a process and not
-a thread, since no thread of the worker could run while a task hangs in C code.
+It does so when the run writes to its *lifeline*, a pipe, or when that pipe closes because the run was killed. It is a
+process and not a thread, since no thread of the worker could run while a task hangs in C code.
 """
 
 import ctypes

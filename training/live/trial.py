@@ -15,7 +15,7 @@ from turnout.heads.errors import TurnoutError
 from turnout.training.cases.seen import read_seen
 from turnout.training.cases.truth import group_key
 from turnout.training.live.arms import Arm, Arms, TeachersStep
-from turnout.training.live.episodes import Episode, group_of
+from turnout.training.live.episodes import Episode, disagreements, group_of
 from turnout.training.live.gates import Candidate, Reader, candidates_for, closed_gate, no_gate, present_gate
 from turnout.training.live.loss_bound import confirmed_in_order, seeds_needed, split_seeds
 from turnout.training.live.options import DEFAULT_MAX_LOSS, PlayOptions
@@ -112,6 +112,7 @@ class _Trial:
         result = TrialResult(
             task=self.playground.task,
             model=model,
+            quantisation=self.reader.quantisation,
             max_loss=self.max_loss,
             seeds_needed=seeds_needed(self.max_loss),
             trained_on_seeds=[],
@@ -149,24 +150,28 @@ class _Trial:
         teacher = self._teachers_arm([episode.seed for episode in episodes])
         readings = [step.reading for episode in teacher.values() for step in episode.steps]
         names = sorted({name for reading in readings for name in reading.certainties})
-        harmless = frozenset(name for name in names if len(names) > 1 and self._is_harmless(name, teacher))
+        differences = {episode.seed: self._answered_otherwise(episode) for episode in episodes if episode.succeeded}
+        harmless = frozenset(name for name in names if len(names) > 1 and self._is_harmless(name, differences, teacher))
         if len(harmless) < len(names):  # Otherwise no question would be left to set a threshold on.
             self._harmless = harmless
         return candidates_for(readings, self._harmless, self.max_loss), kept
 
-    def _is_harmless(self, question: str, teacher: Arm) -> bool:
+    def _answered_otherwise(self, episode: Episode[TeachersStep]) -> set[str]:
+        """The questions that the decider would have answered otherwise than the teacher did, at any step."""
+        names: set[str] = set()
+        for step in episode.steps:
+            reading = self.reader.read(step.key_in_order, step.request)
+            played = {name: labels[:1] for name, labels in step.right.items()}
+            names.update(disagreements(step.request, reading.labels, played))
+        return names
+
+    def _is_harmless(self, question: str, differences: Mapping[int, set[str]], teacher: Arm) -> bool:
         """Whether the decider often answers this question otherwise than the teacher, and that costs nothing.
 
         Under a threshold that is common to all the questions, its doubts would hide those that matter.
+        `differences` has `_answered_otherwise` for each seed on which the teacher succeeded.
         """
-        overruled = [
-            seed
-            for seed, episode in teacher.items()
-            if episode.succeeded
-            and any(
-                step.reading.labels.get(question) not in (None, step.played.get(question)) for step in episode.steps
-            )
-        ]
+        overruled = [seed for seed in teacher if question in differences.get(seed, ())]
         if len(overruled) < MIN_OVERRULED_EPISODES:
             return False
         arm = self.arms.play(overruled, closed_gate, "The decider, on one question only", overruled=question)
