@@ -33,6 +33,8 @@ PLACES_OF_A_WORD = 12  # A word that a field has more often is looked for only i
 MENTIONS_IN_A_FIELD = 4  # The longest are kept.
 LEAST_CHARACTERS = 3  # A shorter word, unless it is a number, is no mention by itself.
 WORDS_BEFORE, WORDS_AFTER = 3, 4
+# In a list this short, each option has its own weights for how the state's numbers compare, which is quicker to learn.
+FEW_OPTIONS = 12
 LAST_COUNTED = 12  # Counts and positions past this are all alike.
 
 
@@ -48,11 +50,14 @@ class Features:
         state, amounts = _State(fields), amounts_of_state(fields)
         options = [option[:OPTION_CHARACTERS] for option in options]
         phrases = [_option_words(option) for option in options]
+        in_state = _hashed(comparisons_in_state(amounts))
         forms, surroundings, counts = [], [], []
         for option, phrase, comparisons in zip(options, phrases, comparisons_of_options(options, amounts), strict=True):
             pairs = [(0, _own_features(phrase)), *state.mentions_of(phrase, has_description=": " in option)]
             if comparisons:
                 pairs.append((0, _hashed(comparisons)))
+            if len(in_state) and len(options) <= FEW_OPTIONS:
+                pairs.append((crc32(f"chosen {phrase}".encode(errors="surrogatepass")), in_state))
             forms += [form for form, _ in pairs]
             surroundings += [hashes for _, hashes in pairs]
             counts.append(sum(len(hashes) for _, hashes in pairs))
@@ -61,7 +66,7 @@ class Features:
         # With the option in the upper half and the hash in the lower, one sort removes every option's repeats.
         both = np.unique(option_of << np.uint64(32) | crossed(form_of, np.concatenate(surroundings)))
         on_offer = _hashed({f"offered {phrase[0]}" for phrase in phrases})
-        of_state = np.unique(np.concatenate([state.features(), on_offer, _hashed(comparisons_in_state(amounts))]))
+        of_state = np.unique(np.concatenate([state.features(), on_offer, in_state]))
         return cls(of_state, both.astype(np.uint32), np.bincount((both >> np.uint64(32)).astype(np.int64)))
 
 

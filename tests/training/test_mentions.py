@@ -78,6 +78,13 @@ def each_options(features):
     return [set(own.tolist()) for own in np.split(features.of_options, features.counts.cumsum()[:-1])]
 
 
+def test_in_one_text_a_word_under_another_heading_counts_as_one_in_another_field_does():
+    def features(visited):
+        return each_options(Features.of([f"To the north is the pantry.\nVisited: {visited}", ""], ["move north"]))[0]
+
+    assert features("cellar") == features("garden") < features("pantry")
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_an_options_features_depend_on_the_other_options_only_by_their_numbers_and_never_on_their_order(seed):
     rng, words = random.Random(seed), ["take", "red", "apple", "to", "7", "箱", "?", "Bag:", "\n", ". ", "\ud800"]
