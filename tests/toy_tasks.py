@@ -5,6 +5,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 SIGNS = {"north": "cold ice snow", "south": "warm sand sun", "east": "dawn tea silk", "west": "dusk gold hills"}
@@ -129,6 +130,15 @@ class Stuck(Walk):
             note("stuck", f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}")
             ctypes.PyDLL(None).sleep(600)
         return super().step(answers)
+
+
+class Tidy(Walk):
+    def teacher(self):
+        time.sleep(0.05)
+        return super().teacher()
+
+    def close(self):
+        note("closed", os.getpid())
 
 
 class Scripted(Walk):

@@ -13,7 +13,9 @@ from running import until
 from turnout.cli.live import parse_seeds
 from turnout.heads.errors import TurnoutError
 from turnout.training.cases.truth import read_labelled
+from turnout.training.live.episodes import first_choices
 from turnout.training.live.options import PlayOptions
+from turnout.training.live.playing import Playground
 from turnout.training.live.rollout import rollout
 from turnout.training.live.stores import code_digest
 
@@ -137,6 +139,19 @@ def test_a_killed_run_takes_its_workers_with_it_and_resumes():
     play("Stuck", range(6), output="unbroken.jsonl")
     assert Path("cases.jsonl").read_bytes() == Path("unbroken.jsonl").read_bytes()
     assert not list(Path().glob("*.partial*"))
+
+
+def test_an_interrupted_run_lets_its_tasks_tidy_up_and_loses_no_answer():
+    def labels(turn):
+        return first_choices(turn.ask_teacher()), None
+
+    with pytest.raises(KeyboardInterrupt), Playground("tasks.py:Tidy", PlayOptions(workers=2)) as playground:
+        for _ in playground.play(range(20), lambda _: labels, "Playing"):
+            raise KeyboardInterrupt
+    assert len(notes("closed")) == 2 and have_ended(notes("closed"))
+    asked = notes("teacher")
+    play("Tidy", range(4), workers=2)
+    assert len(asked) < 40 and len(notes("teacher")) == len(set(notes("teacher")))
 
 
 def test_an_image_goes_into_the_case():

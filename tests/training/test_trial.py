@@ -18,8 +18,11 @@ from trial_bound import WORLDS, simulate
 from upstreams import scripted
 
 from turnout.engine import Decider
-from turnout.heads.calibration.joint import TriedForms
-from turnout.heads.calibration.scope import OptionList
+from turnout.heads.calibration.calibrator import Calibration, Calibrator, QuestionFit, StateFacts, ThresholdFit
+from turnout.heads.calibration.joint import JointPromise, JointThreshold, JointThresholds, TriedForms
+from turnout.heads.calibration.keys import question_key
+from turnout.heads.calibration.question_set import QuestionSet
+from turnout.heads.calibration.scope import OptionList, Scope
 from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import Choice, Request, parse
 from turnout.training.cases.truth import read_labelled
@@ -196,6 +199,29 @@ def test_where_questions_sway_each_other_only_the_set_that_was_tried_is_accepted
 
         assert reason("move", "rest") is None
         assert reason("move") == reason("rest", "move") == "unknown_question_set"
+
+
+def test_a_policys_threshold_too_holds_only_for_the_set_of_questions_that_it_was_fitted_among():
+    questions = parse(Request, toy_tasks.Walk().reset(0)[0]).questions
+    rest = questions["rest"]
+    fit = QuestionFit(
+        name="rest",
+        key=question_key(rest),
+        scope=Scope(lists=frozenset([OptionList.of(rest).key]), options=frozenset()),
+        ordinary=ThresholdFit(temperature=1, threshold=None, labels=0),
+        post_error=None,
+        asked_in=QuestionSet.of(questions),
+    )
+    joint = JointThresholds(
+        promise=JointPromise(kind="policy", subject="policy.py:act", limit=0.05, samples=100),
+        questions=[JointThreshold(name="rest", threshold=0, threshold_after_error=0)],
+    )
+    calibrator = Calibrator(Calibration(weights="", max_error=0.05, temperatures={}, questions=[fit], joint=joint))
+    together, alone = (
+        calibrator.answer("rest", rest, StateFacts("a road", asked), np.array([0.0, 3.0]))
+        for asked in (questions, {"rest": rest})
+    )
+    assert together["x_accept"] and alone["x_reason"] == "unknown_question_set"
 
 
 def assert_serves_as_tried(found, task, **settings):

@@ -31,7 +31,7 @@ from turnout.training.live.episodes import (
     describe_seeds,
 )
 from turnout.training.live.options import PlayOptions
-from turnout.training.live.processes import TaskBroke, TaskProcess
+from turnout.training.live.processes import CLOSE_TIMEOUT_S, TaskBroke, TaskProcess
 from turnout.training.live.stores import TeacherStore, code_digest, digest_of
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Playground:
         self.task, self.options = task, options
         file, _, self.task_name = task.rpartition(":")
         self.teacher_use = TeacherUse()
-        self._lock = threading.Lock()  # Guards `teacher_use` and the three fields below.
+        self._lock = threading.Condition()  # Guards `teacher_use` and the three fields below.
         self._idle: list[TaskProcess] = []
         self._busy: set[TaskProcess] = set()
         self._is_closed = False
@@ -99,8 +99,10 @@ class Playground:
 
     def _open(self, file: Path) -> None:
         first = self._new_process()
-        attributes = first.start(self.task)
-        self._put_back(first)
+        try:
+            attributes = first.start(self.task)
+        finally:
+            self._put_back(first)
         self.state_options: dict[str, Any] | None = attributes["state_options"]
         self.teacher_has_side_effects: bool | None = attributes["teacher_has_side_effects"]
         code = code_digest(file)
@@ -165,11 +167,16 @@ class Playground:
         return lines
 
     def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            busy = list(self._busy)
-        for process in busy:
-            process.kill()
+        """Calls that are in flight get a moment to end, so that their answers are stored and their tasks tidy up."""
+        try:
+            with self._lock:
+                self._is_closed = True
+                self._lock.wait_for(lambda: not self._busy, CLOSE_TIMEOUT_S)
+        finally:  # Also after a second Ctrl-C.
+            with self._lock:
+                busy = list(self._busy)
+            for process in busy:
+                process.kill()
         self._threads.shutdown(cancel_futures=True)
         for process in self._idle:
             process.close()
@@ -205,6 +212,7 @@ class Playground:
         moves, requests = digest_of(episode.seed), ""  # Digests of the episode so far. See `TeacherStore`.
         reply = process.call("reset", episode.seed)
         for number in range(self.options.max_steps):
+            self._check_open()
             request = checked_request(reply["request"], "step" if number else "reset")
             key = digest_of(reply["request"])
             requests = digest_of(requests, key)
@@ -244,6 +252,10 @@ class Playground:
                 self.teacher_use.unrepeatable_seeds.add(seed)
         return right
 
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise TurnoutError("The run was stopped.")
+
     def _idle_process(self) -> TaskProcess | None:
         with self._lock:
             if self._is_closed or not self._idle:
@@ -254,8 +266,7 @@ class Playground:
 
     def _new_process(self) -> TaskProcess:
         with self._lock:
-            if self._is_closed:
-                raise TurnoutError("The run was stopped.")
+            self._check_open()
             process = TaskProcess(self.options.timeout_s)
             self._busy.add(process)
             return process
@@ -265,6 +276,7 @@ class Playground:
             self._busy.remove(process)
             if process.is_alive:
                 self._idle.append(process)
+            self._lock.notify_all()
 
 
 def all_broke(errors: dict[int, str]) -> TurnoutError:

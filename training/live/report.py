@@ -101,7 +101,7 @@ def _summary(arm: ArmResult, teacher: ArmResult) -> str:
     reasons = ", ".join(f"{steps:,} {reason}" for reason, steps in arm.deferred.items())
     return (
         f"the decider takes {arm.share_taken:.1%} of the steps, and success is {arm.success:.1%} against "
-        f"{teacher.success:.1%}. The teacher gets {arm.teacher_calls:,} calls in place of {teacher.teacher_calls:,}"
+        f"{teacher.success:.1%}. The teacher takes {arm.teacher_calls:,} in place of {teacher.teacher_calls:,}"
         f"{f' ({reasons})' if reasons else ''}."
     )
 
