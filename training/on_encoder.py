@@ -55,6 +55,10 @@ class _Trial:
         return float(np.mean(rights)) if rights else 1.0
 
     @property
+    def uses_encoder(self) -> bool:
+        return not all(fit.head.layout.mentions_only for fit in self.fits.values())
+
+    @property
     def gain_over_words(self) -> float:
         """How much of its accuracy it owes to the encoder."""
         by_words = [
@@ -107,7 +111,7 @@ def train_on_encoder(run: Run) -> Fitted:
         calibration=judged + [case for case in shorter if id(case) in judged_ids],
         test=judged if run.test is None else run.test,
         cross_fitted=cross_fitted,
-        cross_fit_in_int8=partial(_cross_fit_in_int8, trial, run),
+        cross_fit_in_int8=partial(_cross_fit_in_int8, trial, run) if trial.uses_encoder else None,
         baseline=NGramBaseline(words),
         tuned_on=trial.tuned_on,
     )
@@ -233,6 +237,9 @@ def _describe_trial(trial: _Trial, judged: Sequence[Case]) -> list[str]:
     if trial.tuned_on:
         lines.append(f"The encoder was tuned on most cases, so only the other {len(judged):,} judge the decider.")
     for fit in trial.fits.values():
+        name = repr(fit.words.lessons.rows[0].name[:80])
         if fit.ngrams_only:
-            lines.append(f"{fit.words.lessons.rows[0].name[:80]!r} goes by words alone, which did better than a blend.")
+            lines.append(f"{name} goes by words alone, which did better than a blend.")
+        if fit.head.layout.mentions_only:
+            lines.append(f"{name} goes by how its states mention the options, since the encoder added little to that.")
     return lines

@@ -15,6 +15,7 @@ from turnout.heads.errors import BadRequest, TooManyTokens
 from turnout.heads.formats.encoder_texts import EncoderTexts
 from turnout.heads.formats.format import MAX_REQUEST_TOKENS, Format, Options, Readout
 from turnout.heads.formats.options import MAX_OPTIONS, RememberedLists
+from turnout.heads.matching.blend import Evidence
 from turnout.heads.matching.comparing import FieldVectors, OptionIndex, OptionText
 from turnout.heads.matching.fields import arrange, flat_text, question_text, texts_by_field
 from turnout.heads.matching.head import Layout, QuestionHead, question_keys
@@ -53,6 +54,14 @@ class MatchReadout(Readout):
         if not isinstance(self.options, MatchOptions) or options is None:
             return np.zeros((self.question.outcome_count, 0), np.float32)
         return self.options.index.matches(options, encoded, self.texts[:-1], self.layout.by_token)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MentionsReadout(Readout):
+    """For a part of the head that goes by mentions alone."""
+
+    part: QuestionHead
+    features: Features
 
 
 class MatchReader:
@@ -145,6 +154,11 @@ class MatchFormat(Format):
             layout, asked = part.layout, asked_text(question, part.layout.key)
             self.vocabulary.refuse_if_huge(asked)
             arranged = arrange(state, asked, layout.fields)
+            if layout.mentions_only:
+                # An engine needs some segment. The empty text's is in its cache after the first request.
+                features = Features.of(arranged, option_texts(question))
+                yield MentionsReadout(question, segments_of("", False), part=part, features=features)
+                continue
             texts = [words_of(text) for text in arranged]
             windows = [segments_of(text, layout.by_token) for text in layout.texts_to_encode(arranged)]
             yield MatchReadout(
@@ -163,6 +177,10 @@ class MatchFormat(Format):
         return encode_options(vectors)
 
     def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None) -> Tensor:
+        if isinstance(readout, MentionsReadout):
+            assert readout.part.mentions is not None
+            evidence = Evidence.of_mentions(readout.part.mentions.scores(readout.features))
+            return torch.from_numpy(readout.part.blend.logits(evidence))
         assert isinstance(readout, MatchReadout)
         encoded = readout.encoded(vectors)
         part, matches = self.parts[readout.layout.key], readout.matches(encoded, options)
@@ -178,7 +196,7 @@ class MatchFormat(Format):
             # A new option can be matched by its text. A new level of a score cannot.
             if options or columns.min() >= 0:
                 return part, options, columns
-        if any(part.scorers for part in self.parts.values()):
+        if any(part.scorers or part.mentions for part in self.parts.values()):
             raise BadRequest(f"questions.{name[:80]}: this decider was not trained on this question.")
         raise BadRequest(
             f"questions.{name[:80]}: an untrained encoder can only match a choice's options against the state. "

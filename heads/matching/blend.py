@@ -40,6 +40,12 @@ class Evidence:
             learned += [-4 * distances**2, np.log(shares[columns] + LEAST_ESTIMATE)]
         return cls(matches, np.array(learned, np.float32).T, columns >= 0, estimates[:, -1] * SCORE_SCALE)
 
+    @classmethod
+    def of_mentions(cls, scores: Vector) -> "Evidence":
+        """For a head that goes by nothing else. Every option is as good as new to it."""
+        learned = np.zeros((len(scores), len(USUAL_LEARNED_WEIGHTS)), np.float32)
+        return cls(scores[:, None], learned, np.zeros(len(scores), np.bool_), np.zeros(0, np.float32))
+
     @property
     def of_known(self) -> Vector:
         """[outcomes, kinds]: all that counts for an outcome that the cases listed."""

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from operator import not_
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -44,6 +45,8 @@ class Layout(Schema):
     encoded_fields: list[str]  # Those that the encoder reads, the most telling first.
     by_token: bool  # Whether options are also compared with the state token by token.
     columns: list[str]  # Digests of the outcomes that the cases listed. One more column is for "none is right".
+    # From folder version 5. Such a part has no `Scorers`, and the encoder reads nothing for it.
+    mentions_only: bool = Field(default=False, exclude_if=not_)
 
     @cached_property
     def _column_of(self) -> dict[str, int]:
@@ -78,7 +81,7 @@ class Scorers:
 class QuestionHead:
     layout: Layout
     blend: Blend
-    scorers: Scorers | None  # None if it has seen no label.
+    scorers: Scorers | None  # None if it has seen no label, or goes by mentions alone.
     mentions: MentionScorer | None = None  # If it has one, its scores are the last kind of match.
 
     def logits(
@@ -111,12 +114,14 @@ def untrained_head() -> list[QuestionHead]:
 def write_head(parts: Sequence[QuestionHead], path: Path) -> None:
     arrays = {}
     for number, part in enumerate(parts):
-        assert part.scorers is not None  # An untrained head has no file.
-        arrays[f"{number}.shares"] = part.scorers.shares
-        scorers = part.scorers
-        groups = {"blend": part.blend, "ngrams": scorers.ngrams, "space": scorers.space, "examples": scorers.examples}
-        for name, group in (groups | ({"mentions": part.mentions} if part.mentions else {})).items():
-            arrays |= {f"{number}.{name}.{field.name}": getattr(group, field.name) for field in fields(group)}  # type: ignore[arg-type]
+        groups: dict[str, Any] = {"blend": part.blend}
+        if scorers := part.scorers:
+            arrays[f"{number}.shares"] = scorers.shares
+            groups |= {"ngrams": scorers.ngrams, "space": scorers.space, "examples": scorers.examples}
+        if part.mentions:
+            groups["mentions"] = part.mentions
+        for name, group in groups.items():
+            arrays |= {f"{number}.{name}.{field.name}": getattr(group, field.name) for field in fields(group)}
     layouts = TypeAdapter(list[Layout]).dump_json([part.layout for part in parts]).decode()
     save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path, {LAYOUTS_KEY: layouts})
 
@@ -134,6 +139,8 @@ def _read_part(file: Any, number: int, layout: Layout) -> QuestionHead:
     def group(kind: type[T], name: str) -> T:
         return kind(*(file.get_tensor(f"{number}.{name}.{field.name}") for field in fields(kind)))  # type: ignore[arg-type]
 
+    if layout.mentions_only:
+        return QuestionHead(layout, group(Blend, "blend"), None, group(MentionScorer, "mentions"))
     shares = file.get_tensor(f"{number}.shares")
     scorers = Scorers(shares, group(NGramScorer, "ngrams"), group(Space, "space"), group(ExampleScorer, "examples"))
     has_mentions = f"{number}.mentions.keys" in file.keys()  # noqa: SIM118 (it is not a dict)

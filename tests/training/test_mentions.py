@@ -13,7 +13,7 @@ from turnout.heads.matching.amounts import amounts_of_state
 from turnout.heads.matching.mention_scorer import HIDDEN_UNITS, OUTPUT_WEIGHTS, STATE_SCALE, FeatureRows
 from turnout.heads.matching.mentions import Features
 from turnout.heads.questions import parse
-from turnout.training.matching import mention_fit
+from turnout.training.matching import mention_fit, question_fit
 from turnout.training.train import train
 
 
@@ -36,6 +36,17 @@ def test_a_rule_about_two_fields_is_learned_and_holds_for_options_that_are_all_n
     with Decider(tmp_path / "errands", dtype="float32") as decider:
         for new in (errand(seed, as_text) for seed in range(1000, 1020)):
             assert ask(decider, new)["q"]["choice"] == new.labels["q"]
+        assert all(part.layout.mentions_only for part in decider.default.format.parts.values())
+
+
+def test_mentions_are_blended_with_the_other_evidence_where_that_helps(encoder, tmp_path, monkeypatch):
+    monkeypatch.setattr(question_fit, "LEAST_GAIN_OVER_MENTIONS", -1)
+    train([errand(seed) for seed in range(60)], tmp_path / "errands", recipe(encoder))
+    with Decider(tmp_path / "errands", dtype="float32") as decider:
+        assert all(part.scorers and part.mentions for part in decider.default.format.parts.values())
+        assert (
+            sum(ask(decider, errand(seed))["q"]["choice"] == errand(seed).labels["q"] for seed in range(900, 920)) > 17
+        )
 
 
 def heading(seed):

@@ -25,7 +25,6 @@ from turnout.heads.matching.mentions import Features
 from turnout.heads.matching.scorers import Vector
 from turnout.training.matching.blend_fit import BLEND_FOLDS
 from turnout.training.matching.lessons import Lessons
-from turnout.training.matching.ngram_fit import MIN_GROUPS
 from turnout.training.matching.rows import NO_FOLD, Row
 
 LEAST_ROWS = 50
@@ -34,6 +33,7 @@ LEAST_LISTS = 10  # With so many different lists, the options depend on the stat
 LEAST_STEPS_IN_A_GROUP = 3  # On average. Such groups are an agent's episodes.
 LEAST_ERROR = 0.02  # Where the n-grams err less, nothing more is tried.
 PROBE_ROWS, PROBE_SLACK = 800, 0.05
+MIN_GROUPS = 3  # A feature that fewer groups have would only let a network learn those by heart.
 MAX_FEATURES = 100_000  # 33 MB. Past this, the rarest are left out.
 EPOCHS, ROWS_IN_A_STEP, LEAST_STEPS, MOST_STEPS = 20, 32, 200, 8000
 START_SPREAD, DROPOUT = 0.01, 0.2

@@ -1,7 +1,7 @@
 """Fitting one question's part of a head, and answering each of its rows without that row's fold."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -26,6 +26,9 @@ MAX_ENCODED_FIELDS = 3
 LEAST_FIELD_SHARE = 0.2  # Of the best field's weight. Each field that the encoder reads costs a request time.
 MOST_CATEGORIES = 100  # A field with fewer values, each of which recurs, is a category, which n-grams learn as well.
 USUAL_MENTION_WEIGHT = np.float32(0.5)
+# In accuracy. The other evidence remembers which options were right before. That gains a little on held-out cases, but
+# overrules a sound rule where familiar things come in a new combination.
+LEAST_GAIN_OVER_MENTIONS = 0.01
 LEAST_PROBABILITY = 1e-4  # In a comparison, so that one wrong label cannot decide it.
 
 
@@ -124,44 +127,66 @@ def fit_question(words: WordsFit, encoder: Encoder, seed: int, tuned_on: frozens
     settings = tune_examples(lessons, encoded.vectors, ridge.tuning_sample(lessons, seed, tuned_on))
     examples = fit_examples(lessons, encoded.vectors, settings, seed)
 
+    fit = _blended(words, examples, encoded.matches, seed, tuned_on)
+    rows = lessons.rows
+    groups = [rows[number].group for number in fit.rights]
+    # For each judged row, 1 if only the blend is right, and -1 if only the words are.
+    gains = [float(right) - (words.best_tops[n] == rows[n].truth.label) for n, right in fit.rights.items()]
+    if words.mentions and not is_gain([gain - LEAST_GAIN_OVER_MENTIONS for gain in gains], groups):
+        words = replace(words, layout=layout.model_copy(update={"mentions_only": True}))
+        return _blended(words, examples, encoded.matches, seed, tuned_on)
+    if not words.mentions and is_gain([-gain for gain in gains], groups):
+        return _blended(words, examples, encoded.matches, seed, tuned_on, ngrams_only=True)
+    return fit
+
+
+def _blended(
+    words: WordsFit,
+    examples: ExampleFit,
+    matches: Mapping[int, Vector],
+    seed: int,
+    tuned_on: frozenset[str],
+    ngrams_only: bool = False,
+) -> QuestionFit:
+    """Fits the weights of the evidence, and answers each row by those that did not see it."""
+    lessons, layout = words.lessons, words.layout
     shares = [lessons.shares_without(fold) for fold in range(lessons.fold_count + 1)]
     taught = _taught_columns(lessons)
     answered = {}
     for number, row in enumerate(lessons.rows):
         if row.is_real and row.group not in tuned_on:
-            scores, matches = examples.held_out[number], encoded.matches[number]
-            evidence = held_out_evidence(words, number, shares[row.fold], scores, matches)
+            evidence = held_out_evidence(words, number, shares[row.fold], examples.held_out[number], matches[number])
             was_taught = bool(taught[row.fold] @ lessons.targets[number] > 0)
             answered[number] = Answered(evidence, row.shares, float(lessons.weights[number]), row.fold, was_taught)
-    scorers = Scorers(shares[-1], words.ngrams.scorer, examples.space, examples.scorer)
+    rows = [row for row in answered.values() if row.weight] or [_stand_in(words, matches[0], shares[-1])]
+    blends = fit_blends(rows, _usual_match_weights(words), lessons.rows[0].question.has_options, seed, ngrams_only)
+    outcomes = {
+        number: Outcome.of(
+            lessons.rows[number].question, blends[row.fold % BLEND_FOLDS].logits(row.evidence).astype(np.float64)
+        )
+        for number, row in answered.items()
+    }
+    scorers = (
+        None if layout.mentions_only else Scorers(shares[-1], words.ngrams.scorer, examples.space, examples.scorer)
+    )
+    head = QuestionHead(layout, blends[-1], scorers, words.mentions.scorer if words.mentions else None)
+    return QuestionFit(words, head, outcomes, ngrams_only, examples, blends)
 
-    def blended(ngrams_only: bool) -> QuestionFit:
-        has_options = lessons.rows[0].question.has_options
-        usual = usual_weights(len(layout.encoded_fields), len(layout.fields), layout.by_token)
-        if words.mentions:
-            usual = np.append(usual, USUAL_MENTION_WEIGHT)
-        rows = [row for row in answered.values() if row.weight] or [_stand_in(words, encoded.matches[0], shares[-1])]
-        blends = fit_blends(rows, usual if has_options else usual[:0], has_options, seed, ngrams_only)
-        outcomes = {
-            number: Outcome.of(
-                lessons.rows[number].question, blends[row.fold % BLEND_FOLDS].logits(row.evidence).astype(np.float64)
-            )
-            for number, row in answered.items()
-        }
-        head = QuestionHead(layout, blends[-1], scorers, words.mentions.scorer if words.mentions else None)
-        return QuestionFit(words, head, outcomes, ngrams_only, examples, blends)
 
-    fit = blended(ngrams_only=False)
-    rows = lessons.rows
-    gains = {n: (words.tops[n] == rows[n].truth.label) - float(right) for n, right in fit.rights.items()}
-    ngrams_win = is_gain(list(gains.values()), [rows[number].group for number in gains])
-    return blended(ngrams_only=True) if ngrams_win else fit
+def _usual_match_weights(words: WordsFit) -> Vector:
+    layout = words.layout
+    usual = usual_weights(len(layout.encoded_fields), len(layout.fields), layout.by_token)
+    if layout.mentions_only or not words.lessons.rows[0].question.has_options:
+        usual = usual[:0]
+    return np.append(usual, USUAL_MENTION_WEIGHT) if words.mentions else usual
 
 
 def held_out_evidence(
     words: WordsFit, number: int, shares: Vector, example_scores: Vector, matches: Vector
 ) -> Evidence:
     """For the row of this number. `shares` and `example_scores` are those without its fold."""
+    if words.mentions and words.layout.mentions_only:
+        return Evidence.of_mentions(words.mentions.held_out[number])
     question, columns = words.lessons.rows[number].question, words.lessons.known_columns(number)
     estimates = np.stack([words.ngrams.held_out[number], example_scores]) + shares
     return Evidence.of(question, words.with_mentions(number, matches), estimates, shares, columns)
@@ -186,6 +211,5 @@ def _taught_columns(lessons: Lessons) -> NDArray[np.bool_]:
 
 def _stand_in(words: WordsFit, matches: Vector, shares: Vector) -> Answered:
     """For a question with no row to judge by. It has no weight, so the blend keeps its usual weights."""
-    row, columns = words.lessons.rows[0], words.lessons.columns[0]
-    evidence = Evidence.of(row.question, words.with_mentions(0, matches), np.stack([shares, shares]), shares, columns)
-    return Answered(evidence, row.shares, 0.0, 0, was_taught=False)
+    evidence = held_out_evidence(words, 0, shares, np.zeros_like(shares), matches)
+    return Answered(evidence, words.lessons.rows[0].shares, 0.0, 0, was_taught=False)
