@@ -12,10 +12,11 @@ import tarfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from random import Random
 from typing import Any
 
 import numpy as np
-from pages import page_cases
+from pages import NAMES, WORDINGS, draw_page, page_cases
 from PIL import Image, ImageFilter
 
 from turnout.engine import Decider
@@ -32,7 +33,7 @@ CELL_QUESTIONS = {
     "platelets": {"type": "noul", "instructions": "Are there platelets?"},
 }
 SMEAR_WIDTH, SMEAR_HEIGHT = 640, 480
-TRAINING_PAGES, TEST_PAGES = 120, 40
+TRAINING_PAGES, TEST_PAGES, PAGES_ASKED_FOR_ALL = 120, 40, 20
 
 Json = dict[str, Any]
 
@@ -87,6 +88,18 @@ def report_foreign_input(decider_folder: Path, case: Case, folder: Path) -> None
             print("a target that no case named: refused")
 
 
+def report_absent_buttons(decider_folder: Path) -> None:
+    """Each of some new pages is asked for every name, whether or not it has that button."""
+    rng, accepted = Random("absent"), []
+    questions = {name: {"type": "box", "instructions": WORDINGS[0].format(name)} for name in NAMES}
+    with Decider(decider_folder) as decider:
+        for _ in range(PAGES_ASKED_FOR_ALL):
+            page, boxes = draw_page(rng)
+            answers = decider.decide("", questions, images=[page])["answers"]
+            accepted += [answer["x_accept"] for name, answer in answers.items() if name not in boxes]
+    print(f"Asked for a button that the page lacks, it accepted {sum(accepted)} of {len(accepted)} answers.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["cells", "pages"])
@@ -115,6 +128,8 @@ def main() -> None:
     print(*as_lines([result]), *summary(result["thresholds"], result), sep="\n")
     print(f"Training and testing took {seconds:.0f} s, {cpu_seconds:.0f} CPU s, and at most {peak_gb:.1f} GB.")
     report_foreign_input(folder / "decider", test[0], folder)
+    if args.task == "pages":
+        report_absent_buttons(folder / "decider")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from turnout.heads.formats.image_layouts import ImageLayout, Pixels, TiledLayout
 from turnout.heads.formats.options import MAX_OPTIONS
 from turnout.heads.formats.vocabulary import Vocabulary
 from turnout.heads.images import Asset
-from turnout.heads.patches.head import Part, PatchesHead
+from turnout.heads.patches.head import Part, PartAnswer, PatchesHead
 from turnout.heads.patches.projection import ImageVectors
 from turnout.heads.patches.wordlist import RequestWords
 from turnout.heads.questions import QUESTION_TYPES, Question, Request, as_text
@@ -88,11 +88,19 @@ class _ShownImage:
     vectors: ImageVectors | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class PatchesReadout(Readout):
+@dataclass
+class _Asked:
+    """One question, whose answer is worked out once for both `logits` and `knows_image`."""
+
     image: _ShownImage
     part: Part
     words: RequestWords
+    answer: PartAnswer | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PatchesReadout(Readout):
+    asked: _Asked
 
 
 class PatchesFormat(Format):
@@ -121,19 +129,18 @@ class PatchesFormat(Format):
             image = shown(only_image(request, name, question))
             words = RequestWords.of(request, question, stated)
             stated = words.stated
-            yield PatchesReadout(question, image.segments, image=image, part=part, words=words)
+            yield PatchesReadout(question, image.segments, asked=_Asked(image, part, words))
 
     def logits(self, readout: Readout, vectors: Sequence[Tensor], options: Tensor | None) -> Tensor:
-        assert isinstance(readout, PatchesReadout)
-        return readout.part.logits(readout.question, self._projected(readout.image, vectors), readout.words)
+        return self._answered(readout, vectors)[0].logits
 
     def knows_image(self, readout: Readout, vectors: Sequence[Tensor]) -> bool:
-        assert isinstance(readout, PatchesReadout)
-        if readout.part.layout.words.is_surprised_by(readout.words):
-            return False
-        return self.head.guard.is_familiar(self._projected(readout.image, vectors).overall.numpy())
+        answer, image = self._answered(readout, vectors)
+        return not answer.is_unusual and self.head.guard.is_familiar(image.overall.numpy())
 
-    def _projected(self, image: _ShownImage, vectors: Sequence[Tensor]) -> ImageVectors:
-        if image.vectors is None:
-            image.vectors = self.head.projection(self.squares.joined(vectors))
-        return image.vectors
+    def _answered(self, readout: Readout, vectors: Sequence[Tensor]) -> tuple[PartAnswer, ImageVectors]:
+        assert isinstance(readout, PatchesReadout)
+        asked, image = readout.asked, readout.asked.image
+        image.vectors = image.vectors or self.head.projection(self.squares.joined(vectors))
+        asked.answer = asked.answer or asked.part.answer(readout.question, image.vectors, asked.words)
+        return asked.answer, image.vectors

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from pydantic import PositiveInt, ValidationError
@@ -13,7 +14,7 @@ from turnout.heads.calibration.image_guard import ImageGuard
 from turnout.heads.calibration.keys import digest
 from turnout.heads.errors import LoadError
 from turnout.heads.matching.head import question_keys
-from turnout.heads.patches.locator import SIGN_COUNT, Locator, settle
+from turnout.heads.patches.locator import SIGN_COUNT, SUPPORT, Locator, settle
 from turnout.heads.patches.projection import ImageVectors, Projection
 from turnout.heads.patches.scorer import Scorer
 from turnout.heads.patches.wordlist import RequestWords, Wordlist
@@ -47,26 +48,40 @@ class HeadLayout(Schema):
     parts: list[PartLayout]
 
 
+class PartAnswer(NamedTuple):
+    logits: Tensor
+    is_unusual: bool  # If so, too few cases were like this one to say how often the part is right on it.
+
+
 class BoxPart(nn.Module):
+    """Its cases all had their target, so its confidence knows nothing of one that is absent.
+
+    The vote is then split among other things, though, and so an answer with less than `least_support` is unusual.
+    """
+
+    least_support: Tensor
+
     def __init__(self, layout: PartLayout, width: int) -> None:
         super().__init__()
         self.layout = layout
         self.locator = Locator(layout.words.width, width)
         self.confidence = nn.Linear(SIGN_COUNT + 1, 1)  # The last sign is whether the question has a new word.
+        self.register_buffer("least_support", torch.zeros(()))
 
     def can_answer(self, question: Question) -> bool:
         return True
 
-    def logits(self, question: Question, image: ImageVectors, words: RequestWords) -> Tensor:
+    def answer(self, question: Question, image: ImageVectors, words: RequestWords) -> PartAnswer:
         edges, signs = settle(self.locator(image.patches[None], self.layout.words.vector(words)[None]))
-        return self.logits_of(edges[0], self.all_signs(signs[0], words))
+        return self.answer_from(edges[0], self.all_signs(signs[0], words), words)
 
     def all_signs(self, signs: Tensor, words: RequestWords) -> Tensor:
         return torch.cat([signs, signs.new_tensor([self.layout.words.has_new_words(words)])])
 
-    def logits_of(self, edges: Tensor, all_signs: Tensor) -> Tensor:
+    def answer_from(self, edges: Tensor, all_signs: Tensor, words: RequestWords) -> PartAnswer:
         confidence = float(self.confidence(all_signs).double().sigmoid())
-        return torch.tensor(box_logits(edges.tolist(), confidence))
+        is_unusual = bool(all_signs[SUPPORT] < self.least_support) or self.layout.words.is_surprised_by(words)
+        return PartAnswer(torch.tensor(box_logits(edges.tolist(), confidence)), is_unusual)
 
 
 class OutcomesPart(nn.Module):
@@ -84,12 +99,12 @@ class OutcomesPart(nn.Module):
     def can_answer(self, question: Question) -> bool:
         return self.layout.columns_of(question) is not None
 
-    def logits(self, question: Question, image: ImageVectors, words: RequestWords) -> Tensor:
+    def answer(self, question: Question, image: ImageVectors, words: RequestWords) -> PartAnswer:
         vector = self.layout.words.vector(words)[None]
         scores = self.blend[0] * self.of_whole(image.overall[None, None], vector)
         if self.blend[1]:
             scores += self.blend[1] * self.of_patches(image.patches.flatten(0, 1)[None], vector)
-        return scores[0, 0, self.layout.columns_of(question)]
+        return PartAnswer(scores[0, 0, self.layout.columns_of(question)], self.layout.words.is_surprised_by(words))
 
 
 Part = BoxPart | OutcomesPart

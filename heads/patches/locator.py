@@ -25,6 +25,7 @@ class Placing(NamedTuple):
 
 
 SIGN_COUNT = 3
+SUPPORT = 0  # The place among them of the log odds of the share of the vote that is on the answer's target.
 
 
 class Locator(nn.Module):

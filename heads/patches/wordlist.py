@@ -59,5 +59,4 @@ class Wordlist(Schema):
         return any(word not in self._place_of for word in words.asked)
 
     def is_surprised_by(self, words: RequestWords) -> bool:
-        """If so, too few cases were like this one to say how often the head is right on it."""
         return not self.expects_new_words and self.has_new_words(words)

@@ -158,6 +158,15 @@ def test_a_foreign_image_is_not_accepted_even_if_it_has_the_usual_colours(decide
             assert ask(by_tower_alone, foreign, dot=HAS_DOT)["dot"]["x_reason"] == "unfamiliar_state"
 
 
+def test_a_box_around_something_that_is_not_there_is_seldom_accepted(decider):
+    accepted = []
+    for image, boxes, _ in map(scene, range(520, 540)):
+        top, bottom, left, right = (round(SIDE * edge) for edge in boxes["red"].values())
+        image.paste("blue", (left, top, right, bottom))
+        accepted.append(ask(decider, image, red=where("click red"))["red"]["x_accept"])
+    assert np.mean(accepted) <= 0.25
+
+
 def test_an_image_that_cannot_be_encoded_fails_alone(decider, tmp_path):
     """The file is gone by the time that the engine wants its pixels."""
     requests = []

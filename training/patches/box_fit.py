@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from turnout.heads.patches.head import BOXES, BoxPart, PartLayout
-from turnout.heads.patches.locator import Locator, closeness_to_middle, overlaps, settle
+from turnout.heads.patches.head import BOXES, BoxPart, PartAnswer, PartLayout
+from turnout.heads.patches.locator import SUPPORT, Locator, closeness_to_middle, overlaps, settle
 from turnout.heads.questions.edges import MIN_OVERLAP, Edges
 from turnout.training.patches.lessons import FOLDS, Lessons, Schedule, descend
 from turnout.training.patches.store import Store
@@ -17,10 +17,12 @@ OVERLAP_WEIGHT = 4.0  # Of the edges' loss, against that of finding the target.
 # With few misses to learn from, the confidence stays near these weights, for each of `BoxPart.all_signs`.
 USUAL_SIGN_WEIGHTS = (0.5, 0.5, 0.0, -1.0)
 PULL_TO_USUAL = 1.0
+# An answer is unusual if it has less support than all but this share of the held-out hits, unless it has this much.
+UNUSUAL_SHARE, AMPLE_SUPPORT = 0.05, 3.0  # As log odds, so 95% of the vote.
 
 
-def fit_boxes(lessons: Lessons, store: Store, epochs: float | None) -> tuple[BoxPart, list[Tensor]]:
-    """The part, and each row's logits from a locator that lacked its fold."""
+def fit_boxes(lessons: Lessons, store: Store, epochs: float | None) -> tuple[BoxPart, list[PartAnswer]]:
+    """The part, and each row's answer from a locator that lacked its fold."""
     part = BoxPart(PartLayout(key=BOXES, words=lessons.wordlist), store.patches.shape[-1])
     boxes = torch.tensor([Edges.from_text(str(row.truth.label)) for row in lessons.rows])
     edges, signs = torch.zeros(len(boxes), 4), torch.zeros(len(boxes), part.confidence.in_features)
@@ -31,8 +33,11 @@ def fit_boxes(lessons: Lessons, store: Store, epochs: float | None) -> tuple[Box
             placing = settle(locator(store.patches_of(lessons.images[[number]]), words))
             edges[number], signs[number] = placing.edges[0], part.all_signs(placing.signs[0], lessons.words[number])
     part.locator = locator.cpu()
-    _fit_confidence(part.confidence, signs, overlaps(edges, boxes) >= MIN_OVERLAP)
-    return part, [part.logits_of(*each) for each in zip(edges, signs, strict=True)]
+    hits = overlaps(edges, boxes) >= MIN_OVERLAP
+    _fit_confidence(part.confidence, signs, hits)
+    if hits.any():
+        part.least_support.copy_(signs[hits, SUPPORT].quantile(UNUSUAL_SHARE).clamp(max=AMPLE_SUPPORT))
+    return part, [part.answer_from(*each) for each in zip(edges, signs, lessons.words, strict=True)]
 
 
 def _fit_locator(lessons: Lessons, learned: Tensor, boxes: Tensor, store: Store, epochs: float | None) -> Locator:

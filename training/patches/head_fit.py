@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from turnout.engine.patches.tower import PatchTower
@@ -14,7 +13,7 @@ from turnout.heads.cases import Case
 from turnout.heads.errors import BadRequest, TurnoutError
 from turnout.heads.formats.patches import SquareImages, only_image
 from turnout.heads.images import Asset
-from turnout.heads.patches.head import BOXES, Part, PatchesHead
+from turnout.heads.patches.head import BOXES, Part, PartAnswer, PatchesHead
 from turnout.heads.questions import Edges
 from turnout.training.calibrating.image_guards import fit_image_guard
 from turnout.training.cases.truth import truths
@@ -23,7 +22,7 @@ from turnout.training.output.workspace import Workspace
 from turnout.training.patches.box_fit import fit_boxes
 from turnout.training.patches.lessons import Lessons
 from turnout.training.patches.outcomes_fit import fit_outcomes
-from turnout.training.patches.store import encode_all
+from turnout.training.patches.store import Store, encode_all
 
 log = logging.getLogger(__name__)
 
@@ -65,17 +64,20 @@ def fit_head(
         lessons = Lessons.of(its_rows, [store.number_of[_image_of(row).digest] for row in its_rows])
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            if key != BOXES:
-                log.info("Learning %r from %s labels.", its_rows[0].name[:80], f"{len(its_rows):,}")
-            part, logits = (
-                fit_boxes(lessons, store, epochs) if key == BOXES else fit_outcomes(key, lessons, store, epochs)
-            )
+            part, answers = _fit_part(key, lessons, store, epochs)
         parts.append(part)
-        for row, image, words, own in zip(its_rows, lessons.images.tolist(), lessons.words, logits, strict=True):
+        for row, image, answer in zip(its_rows, lessons.images.tolist(), answers, strict=True):
             if row.is_real:
-                is_foreign = not is_familiar[image] or lessons.wordlist.is_surprised_by(words)
-                outcomes[id(row.case), row.name] = Outcome.of(row.question, own.numpy().astype(np.float64), is_foreign)
+                logits, is_foreign = answer.logits.double().numpy(), answer.is_unusual or not is_familiar[image]
+                outcomes[id(row.case), row.name] = Outcome.of(row.question, logits, is_foreign)
     return HeadFit(PatchesHead(squares.size, store.projection, guard, parts), outcomes)
+
+
+def _fit_part(key: str, lessons: Lessons, store: Store, epochs: float | None) -> tuple[Part, list[PartAnswer]]:
+    if key == BOXES:
+        return fit_boxes(lessons, store, epochs)
+    log.info("Learning %r from %s labels.", lessons.rows[0].name[:80], f"{len(lessons.rows):,}")
+    return fit_outcomes(key, lessons, store, epochs)
 
 
 def _image_of(row: Row) -> Asset:

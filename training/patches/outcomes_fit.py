@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from turnout.heads.calibration.keys import digest
-from turnout.heads.patches.head import OutcomesPart, PartLayout
+from turnout.heads.patches.head import OutcomesPart, PartAnswer, PartLayout
 from turnout.heads.patches.scorer import Scorer
 from turnout.heads.questions import QUESTION_TYPES
 from turnout.training.patches.lessons import FOLDS, Lessons, Schedule, descend
@@ -59,8 +59,10 @@ class _Targets:
         return self._kind.loss(scores.masked_fill(~is_listed, UNLISTED).log_softmax(-1), shares.expand_as(scores))
 
 
-def fit_outcomes(key: str, lessons: Lessons, store: Store, epochs: float | None) -> tuple[OutcomesPart, list[Tensor]]:
-    """The part, and each row's logits from scorers that lacked its fold."""
+def fit_outcomes(
+    key: str, lessons: Lessons, store: Store, epochs: float | None
+) -> tuple[OutcomesPart, list[PartAnswer]]:
+    """The part, and each row's answer from scorers that lacked its fold."""
     # In the order of their first use, which keeps a score's levels in theirs.
     outcomes = dict.fromkeys(outcome for row in lessons.rows for outcome in row.question.outcomes)
     layout = PartLayout(
@@ -83,7 +85,10 @@ def fit_outcomes(key: str, lessons: Lessons, store: Store, epochs: float | None)
         held_out.append(_fit_scorer(part.of_patches, OF_PATCHES, patches, lessons, targets, epochs))
     scores = torch.stack(held_out, -1)  # [rows, columns, scorers]
     part.blend[: len(held_out)] = weights = _blend_weights(scores, targets, lessons.weights)
-    return part, [row[columns] for row, columns in zip(scores @ weights, targets.columns, strict=True)]
+    return part, [
+        PartAnswer(row[columns], layout.words.is_surprised_by(words))
+        for row, columns, words in zip(scores @ weights, targets.columns, lessons.words, strict=True)
+    ]
 
 
 def _fit_scorer(
