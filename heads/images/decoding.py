@@ -34,8 +34,18 @@ def decode(data: bytes, place: str) -> DecodedImage:
 
 def is_rotated(data: bytes, place: str) -> bool:
     """Whether the file says that its pixels must be turned or mirrored. A PNG file has to be decoded to find out."""
+    return bool(orientation_as_exif(data, place))
+
+
+def orientation_as_exif(data: bytes, place: str) -> bytes:
+    """EXIF data that says only how the file's pixels must be turned or mirrored. Empty if they are upright."""
     with _opened(data, place) as image:
-        return image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    if orientation not in range(2, 9):
+        return b""
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = int(orientation)
+    return exif.tobytes()
 
 
 def upright_file(data: bytes, place: str) -> bytes:

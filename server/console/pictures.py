@@ -40,7 +40,7 @@ def pictures_for_boxes(request: Request) -> dict[str, list[dict[str, Any]]]:
 
 
 def files_seen_by(request: Request, question: Question) -> list[dict[str, Any]]:
-    """As they were sent, for the playground."""
+    """At their full size, for the playground."""
     return [{"reference": name, "url": asset.as_data_url()} for name, asset in _images_seen_by(request, question)]
 
 

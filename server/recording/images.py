@@ -1,4 +1,4 @@
-"""Storing a request's images. Each file is stored once, as it was sent, under the SHA-256 of its bytes."""
+"""Storing a request's images. Each file is stored once, without its metadata, under the SHA-256 of what is left."""
 
 import sqlite3
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Self
 
 from turnout.heads.errors import TurnoutError
 from turnout.heads.images import Asset
+from turnout.heads.images.limits import check_request_pixels
 from turnout.heads.recording import ImageDigests, ImageFile
 from turnout.server.recording.pending import PendingWrite
 
@@ -21,17 +22,21 @@ class ImagesToStore:
 
     @classmethod
     def of(cls, write: PendingWrite) -> Self | None:
-        """None if one is no image within the limits. Nothing is decoded, so a model that cannot see records cheaply."""
-        if not write.is_new or not (write.assets or write.images):
+        """None unless all are images within the limits. JPEG, PNG and WebP files are not decoded for this."""
+        if not write.has_images_to_store:
             return cls(None, {})
+        from turnout.heads.images.metadata import without_metadata  # It loads Pillow.
+
         files = {}
 
         def add(asset: Asset) -> str:
-            digest = sha256(asset.read_bytes()).hexdigest()
-            files[digest] = ImageFile(asset.header().media_type, asset.read_bytes())
+            bare = Asset(without_metadata(asset.read_bytes(), asset.place))
+            digest = sha256(bare.read_bytes()).hexdigest()
+            files[digest] = ImageFile(bare.header().media_type, bare.read_bytes())
             return digest
 
         try:
+            check_request_pixels(sum(asset.header().pixel_count for asset in (*write.assets.values(), *write.images)))
             assets = {reference: add(asset) for reference, asset in write.assets.items()}
             digests = ImageDigests(assets=assets, images=[add(asset) for asset in write.images])
         except TurnoutError:

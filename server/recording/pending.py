@@ -58,6 +58,10 @@ class PendingWrite:
         return cls(is_new, columns | _answer_columns(exchange, call), profile, assets, images)
 
     @property
+    def has_images_to_store(self) -> bool:
+        return self.is_new and bool(self.assets or self.images)
+
+    @property
     def size_bytes(self) -> int:
         """Of the row alone."""
         return sum(len(value.encode()) for value in self.unmasked.values() if isinstance(value, str))

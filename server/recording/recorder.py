@@ -41,7 +41,7 @@ class Recorder:
         self._waiting: list[PendingWrite] = []
         self._waiting_bytes = 0
         self._next_flush: Future[None] | None = None  # The one that will write what is waiting.
-        self._lost_since_flush = Counter[str]()  # By reason.
+        self._lost_since_write = Counter[str]()  # By reason.
 
         self._reasons_logged: set[str] = set()
         self._overdue_flush: Future[None] | None = None
@@ -104,15 +104,32 @@ class Recorder:
 
     def _flush(self) -> None:
         with self._lock:
-            writes, lost = self._waiting, self._lost_since_flush
-            self._waiting, self._waiting_bytes, self._lost_since_flush = [], 0, Counter()
+            writes, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        # A request with images has a transaction to itself. So only one request's files are made ready at a time,
+        # and a photo that does not fit on the disk takes no other request with it.
+        together: list[PendingWrite] = []
+        for write in writes:
+            if write.has_images_to_store:
+                self._write(together)
+                self._write([write])
+                together = []
+            else:
+                together.append(write)
+        self._write(together)
+
+    def _write(self, writes: list[PendingWrite]) -> None:
+        """In one transaction, which also stores the counts of the requests that were lost since the last."""
+        with self._lock:
+            lost, self._lost_since_write = self._lost_since_write, Counter()
+        if not writes and not lost:
+            return
         try:
             results = self._file.write(writes, lost)
         except Exception as error:
             if not isinstance(error, sqlite3.Error):
                 log.exception("Writing to the recording failed")
             with self._lock:
-                self._lost_since_flush += lost
+                self._lost_since_write += lost
             results = ["write_failed" for _ in writes]
         for write, result in zip(writes, results, strict=True):
             if write.is_new and result == "written":
@@ -124,7 +141,7 @@ class Recorder:
 
     def _count_lost(self, reason: str) -> None:
         with self._lock:
-            self._lost_since_flush[reason] += 1
+            self._lost_since_write[reason] += 1
         self._count_result(reason, 1)
         if reason not in self._reasons_logged:
             self._reasons_logged.add(reason)
