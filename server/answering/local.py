@@ -54,9 +54,7 @@ class LocalModel:
 
     async def decide(self, exchange: Exchange) -> None:
         def submit() -> Future[Decision]:
-            call = exchange.parse()
-            exchange.decider = self._profile(self._served_for(call))
-            return self._submit(call, call.request)
+            return self._submit(exchange, exchange.parse().request)
 
         await self._take_decision(exchange, await _without_stalling(exchange, submit))
 
@@ -131,18 +129,23 @@ class LocalModel:
         """Questions that the decider never learned are left to the upstream. None if that is all of them."""
         call = exchange.parse()
         request, served = call.request, self._served_for(call)
-        exchange.decider = self._profile(served)  # There may have been a reload since the request was read.
         if unknown := set(served.unknown_questions(request.model_copy(update={"state": ""}))):
             known = {name: question for name, question in request.questions.items() if name not in unknown}
             request = request.model_copy(update={"questions": known})
-        return self._submit(call, request) if request.questions else None
+        return self._submit(exchange, request) if request.questions else None
 
-    def _submit(self, call: ApiCall, request: Request) -> Future[Decision]:
+    def _submit(self, exchange: Exchange, request: Request) -> Future[Decision]:
         """A model that cannot see refuses images without their being decoded."""
-        model = self._model_to_ask(call)
+        call = exchange.parse()
+
+        def ask(ready: Request) -> Future[Decision]:
+            # There may have been a reload since the request was read, or while its images waited to be decoded.
+            exchange.decider = self._profile(self._served_for(call))
+            return self._recent.submit(ready, self._model_to_ask(call))
+
         if request.has_images and self._served_for(call).format.reads_images:
-            return self._images.submit(request, partial(self._decider.submit, model=model))
-        return self._recent.submit(request, model)
+            return self._images.submit(request, ask)
+        return ask(request)
 
     @contextmanager
     def _failures_counted(self, exchange: Exchange) -> Iterator[None]:

@@ -17,6 +17,7 @@ from turnout.engine import Decider
 from turnout.engine.loading import Served
 from turnout.engine.option_encodings import SHARE_OF_CACHE
 from turnout.heads.answers import Decision
+from turnout.heads.errors import TurnoutError
 from turnout.heads.questions import Request
 
 DEFAULT_BYTES = 32 << 20
@@ -60,8 +61,8 @@ class RecentDecisions:
     def submit(self, request: Request, model: str | None) -> Future[Decision]:
         """As `Decider.submit`. For a request that came before, the future is done already."""
         served = self._decider.find(model)
-        served.engine.check_accepting()
-        key = self._key(served, request)
+        # The decider words the refusal. There may be none, if a reload has closed this engine since `find`.
+        key = self._key(served, request) if _takes_requests(served) else None
         if key is None:
             return self._decider.submit(request, model)
         with self._lock:
@@ -97,3 +98,11 @@ class RecentDecisions:
         with self._lock:
             if remembered.size_bytes() <= self._decisions.maxsize:
                 self._decisions[key] = remembered
+
+
+def _takes_requests(served: Served) -> bool:
+    try:
+        served.engine.check_accepting()
+    except TurnoutError:
+        return False
+    return True

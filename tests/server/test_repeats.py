@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import dialects
 import httpx
@@ -71,6 +72,24 @@ def test_a_repeat_is_refused_as_a_new_request_is_and_a_reload_forgets_it(dense, 
         after = memory.submit(request, None).result()
         assert after == decider.submit(request).result()
     assert after.answers["sure"] != before.answers["sure"]
+
+
+def test_a_request_that_meets_a_reload_is_answered_by_the_new_engine(dense, tmp_path, monkeypatch):
+    live, request = tmp_path / "live", request_for("the order")
+    live.symlink_to(dense)
+    with Decider(live) as decider:
+        memory, old = RecentDecisions(decider, lambda _: None), decider.default
+
+        def find_just_before_a_reload(_):
+            monkeypatch.undo()
+            live.unlink()
+            live.symlink_to(shutil.copytree(dense, tmp_path / "copy"))
+            decider.reload()
+            return old
+
+        monkeypatch.setattr(decider, "find", find_just_before_a_reload)
+        assert memory.submit(request, None).result() == decider.submit(request).result()
+        assert not old.engine.health().ok
 
 
 def test_the_oldest_decisions_make_room_and_one_that_is_too_large_is_not_kept(decider, monkeypatch):
