@@ -2,13 +2,16 @@
 
 import base64
 import re
+from collections.abc import Collection
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from turnout.heads.errors import BadRequest
+from turnout.heads.errors import BadRequest, TooManyTokens
 from turnout.heads.images import limits
 from turnout.heads.images.asset import Asset
 from turnout.heads.images.decoded import DecodedImage
+from turnout.heads.images.references import each_use
 
 DATA_URL_START = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 URL_SCHEME = re.compile(r"[a-z][a-z0-9+.-]{0,30}:", re.IGNORECASE)
@@ -28,6 +31,7 @@ def read_image_fields(data: dict[str, Any], folder: Path | None) -> dict[str, An
     if assets:
         for reference in assets:
             _check_reference(reference)
+        _check_uses([data.get("state"), data.get("questions")], assets)
         fields["assets"] = {name: read_asset(given, f"assets.{name[:80]}", folder) for name, given in assets.items()}
     if images:
         fields["images"] = [read_asset(given, f"images.{index}", folder) for index, given in enumerate(images)]
@@ -39,6 +43,15 @@ def _check_reference(reference: object) -> None:
         raise BadRequest("assets: a reference must be text that is not blank.")
     if (size := len(reference.encode(errors="replace"))) > limits.MAX_REFERENCE_BYTES:
         raise BadRequest(f"assets: a reference is {size:,} bytes long; the limit is {limits.MAX_REFERENCE_BYTES:,}.")
+
+
+def _check_uses(content: Any, references: Collection[str]) -> None:
+    """A reference such as "A" can match millions of times, and each use takes memory long before tokens are counted."""
+    if any(islice(each_use(content, references), limits.MAX_REFERENCE_USES, None)):
+        raise TooManyTokens(
+            f"assets: the text has references in more than {limits.MAX_REFERENCE_USES:,} places. Choose references "
+            "that ordinary text cannot contain, such as <photo>."
+        )
 
 
 def read_asset(given: Any, place: str, folder: Path | None = None) -> Asset:

@@ -8,6 +8,7 @@ MAX_SIDE_PIXELS = 32_768
 MAX_IMAGE_PIXELS = 52_000_000  # Room for a phone's 50-megapixel photo. A decoded pixel takes four bytes.
 MAX_REQUEST_PIXELS = 100_000_000
 MAX_REFERENCE_BYTES = 1024
+MAX_REFERENCE_USES = 65_536  # As many as a request may have tokens.
 
 
 def check_count(count: int) -> None:

@@ -42,8 +42,13 @@ def references_in(content: Any, references: Collection[str]) -> list[str]:
     """Those that a JSON value uses, each once, in the order of their first use."""
     if not references:
         return []
+    return list(dict.fromkeys(each_use(content, references)))
+
+
+def each_use(content: Any, references: Collection[str]) -> Iterator[str]:
+    """The reference at each place where a JSON value has one."""
     pieces = (piece for text in _strings_in(content) for piece in _pieces(text, references))
-    return list(dict.fromkeys(piece.name for piece in pieces if isinstance(piece, Reference)))
+    return (piece.name for piece in pieces if isinstance(piece, Reference))
 
 
 def _pieces(text: str, references: Collection[str]) -> Iterator[str | Reference]:

@@ -83,7 +83,7 @@ def read_request(body: bytes, headers: Mapping[str, str], takes_multipart: bool)
         raise BadRequest(NO_MULTIPART_HERE)
     json, parts = read_parts(body, headers)
     data, repeated = read_json(json)
-    return with_parts(data, parts), repeated
+    return with_parts(data, parts, MAX_BODY_BYTES), repeated
 
 
 def read_json(body: bytes) -> tuple[Any, str | None]:

@@ -9,6 +9,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from turnout.heads.errors import BadRequest
 from turnout.heads.images.limits import check_count
+from turnout.server.errors import BodyTooLarge
 
 REQUEST_PART = "request"
 
@@ -34,7 +35,7 @@ def read_parts(body: bytes, headers: Mapping[str, str]) -> tuple[bytes, dict[str
     return reader.parts.pop(REQUEST_PART), reader.parts
 
 
-def with_parts(data: Any, parts: Mapping[str, bytes]) -> Any:
+def with_parts(data: Any, parts: Mapping[str, bytes], max_bytes: int) -> Any:
     """The request's JSON, with a part's bytes in the place of each asset that names one."""
     assets = data.get("assets") if isinstance(data, dict) else None
     filled, used = {}, set()
@@ -43,6 +44,12 @@ def with_parts(data: Any, parts: Mapping[str, bytes]) -> Any:
             case {"part": str(name)} if name in parts:
                 filled[reference] = parts[name]
                 used.add(name)
+    # A part is sent once, but an upstream gets it in base64 for each asset that names it.
+    if (size := sum(map(len, filled.values()))) > max_bytes:
+        raise BodyTooLarge(
+            f"The assets come to {size:,} bytes, since several name the same part; the limit is {max_bytes:,}. "
+            "Give each image one reference, and use that as often as you need."
+        )
     if unused := sorted(parts.keys() - used):
         raise BadRequest(f'No asset names the part {unused[0][:80]!r}. Add {{"part": NAME}} for it to `assets`.')
     return data | {"assets": data["assets"] | filled} if filled else data

@@ -189,6 +189,14 @@ def test_multipart_bodies(url, expected):
     ):
         assert (reply.status_code, words in reply.text) == (400, True), reply.text
     assert post(multipart(request, *((str(number), b"") for number in range(5000)))).status_code == 413
+    shared = asking("A B C D", assets={reference: {"part": "p"} for reference in "ABCD"})
+    reply = post(multipart(("request", json.dumps(shared).encode()), ("p", PNG + bytes(9 << 20))))
+    assert (reply.status_code, "several name the same part" in reply.text) == (413, True)
+
+
+def test_a_reference_that_ordinary_text_is_full_of_is_refused(url):
+    reply = send(url, json=asking(["A" * 100] * 700, assets={"A": ASSET}))
+    assert (reply.status_code, "references in more than 65,536 places" in reply.text) == (400, True)
 
 
 def test_what_a_dialect_lacks_is_refused_and_never_ignored(url):
@@ -365,6 +373,15 @@ def test_recorded_images_are_stored_once_and_come_back_as_cases(decider, tmp_pat
     assert (of_truth.labels, of_truth.opinions) == ({"where": truth}, {"where": boxed(0.1)["box"]})
     assert (of_opinions.tags, of_opinions.labels) == ([OPINION], {"where": boxed(0.1)["box"]})
     assert truths(of_opinions).keys() == {"sure", "where"}
+
+
+def test_a_recorded_photo_keeps_its_pixels_and_not_where_it_was_taken(seeing, tmp_path):
+    sent = sideways(picture(0, 40, 64), "JPEG", xmp=b"<x place='Harbour Road'/>")
+    with console_of(seeing, record=tmp_path / "db") as console:
+        console.post(TYPESAFE, json=asking(images=[in_base64(sent)])).raise_for_status()
+    [(media_type, stored)] = query(tmp_path / "db", "SELECT media_type, data FROM images")
+    assert (media_type, Asset(stored).decode()) == ("image/jpeg", Asset(sent).decode())
+    assert not any(b"Harbour" in file.read_bytes() for file in tmp_path.iterdir())
 
 
 def test_two_boxes_agree_if_they_overlap_by_half(box_decider, tmp_path):
