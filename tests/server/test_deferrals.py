@@ -1,5 +1,8 @@
 """Every answer that is not ours to stand by says why, whoever gives it."""
 
+import json
+
+import checkpoints
 import httpx
 import pytest
 import tiny
@@ -8,9 +11,12 @@ from running import serving
 from upstreams import answering, scripted
 
 from turnout.engine import Decider
+from turnout.heads.cases import Case
 from turnout.heads.errors import TurnoutError
+from turnout.heads.questions import parse
 from turnout.server.listening.listen import bind, local_url
 from turnout.server.options import ServerOptions
+from turnout.training.calibrate import calibrate
 
 REASONS = {"team": "unknown_question", "sure": None, "rush": "unknown_question"}
 
@@ -45,6 +51,30 @@ def test_a_decider_with_no_calibration_and_a_request_that_we_cannot_read(decider
         assert field("x_reason", post(url)) == dict.fromkeys(QUESTIONS, "not_calibrated")
         with_images = httpx.post(url + PATHS[0], json=body(PATHS[0]) | {"assets": {"a": 0}}, trust_env=False)
     assert field("x_reason", with_images) == dict.fromkeys(QUESTIONS, "no_local_answer")
+
+
+def test_questions_that_sway_each_other_are_answered_together_though_some_go_upstream(tmp_path):
+    published, fitted = tmp_path / "published", tmp_path / "fitted"
+    checkpoints.intern_decision(published)
+    cases = [parse(Case, {"id": 0, "state": "the order", "questions": QUESTIONS, "labels": {"sure": True}})]
+    calibrate(str(published), cases, fitted, 0.05, False, dtype="float32", device="cpu")
+    calibration = json.loads((fitted / "calibration.json").read_text())
+    [fit] = calibration["questions"]
+    fit["guard"], fit["ordinary"]["threshold"] = None, 0.0
+    (fitted / "calibration.json").write_text(json.dumps(calibration))
+    with (
+        Decider(fitted, dtype="float32", device="cpu") as decider,
+        scripted(200, answering()) as (upstream, seen),
+        falling_back(decider, upstream) as url,
+    ):
+        together, alone = answers(post(url))["sure"], answers(post(url, names=["sure"]))["sure"]
+        ours = [
+            decider.decide("the order", asked)["answers"]["sure"] for asked in (QUESTIONS, {"sure": QUESTIONS["sure"]})
+        ]
+    assert together == ours[0] | {"x_accept": True, "x_source": "local"}
+    assert together["noul"] != pytest.approx(ours[1]["noul"], abs=1e-4)
+    assert (alone["x_source"], alone["x_reason"]) == ("upstream", "unknown_question_set")
+    assert [list(json.loads(sent)["questions"]) for _, sent in seen] == [["team", "rush"], ["sure"]]
 
 
 def test_an_upstream_that_accepts_its_answer_is_not_contradicted(local, decider):

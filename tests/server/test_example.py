@@ -8,6 +8,7 @@ import pytest
 from browsers import browser_page
 from playwright.sync_api import expect
 from running import ENV, serving
+from tiny_vision import picture
 
 from turnout.engine import Decider
 from turnout.heads.cases import Case
@@ -50,6 +51,21 @@ def reply_to_the_startup_curl(decider):
 def test_the_startup_curl_is_answered(decider, trained):
     assert list(reply_to_the_startup_curl(decider)["answers"]) == list(EXAMPLE["questions"])
     assert list(reply_to_the_startup_curl(trained)["answers"]) == ["it's late"]
+
+
+def test_a_decider_that_needs_an_image_is_offered_one(vision_folder_of, tmp_path):
+    asked = {"state": "a parcel", "questions": {"late": QUESTIONS["it's late"]}}
+    cases = [
+        parse(Case, asked | {"id": seed, "images": [picture(seed, 32, 32)], "labels": {"late": seed % 2 == 0}})
+        for seed in range(30)
+    ]
+    recipe = Recipe(base=str(vision_folder_of("qwen")), image_size=64, epochs=1, device="cpu", dtype="float32")
+    train(cases, tmp_path / "mine", recipe)
+    with Decider(tmp_path / "mine", device="cpu", dtype="float32") as decider, serving(decider) as url:
+        example = httpx.get(f"{url}/v1/example", trust_env=False).json()
+        bodies = [example, example | {"images": []}]
+        statuses = [httpx.post(f"{url}/v1/systemone", json=each, trust_env=False).status_code for each in bodies]
+    assert statuses == [200, 400]
 
 
 def test_after_a_rehearsal_no_caller_waits_for_the_options_to_be_encoded(trained):
