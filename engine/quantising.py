@@ -36,7 +36,8 @@ def choose_quantisation(checkpoints: Sequence[Checkpoint], settings: Settings) -
         if settings.calibrated and not (checkpoint.source.path / UNQUANTISED_CALIBRATION).exists():
             raise LoadError(
                 f"{problem} Its thresholds do not hold for other numbers. To fit some that do, run: "
-                f"turnout calibrate {name} CASES --quantize none -o NEW_FOLDER"
+                f"turnout calibrate {name} CASES --quantize none -o NEW_FOLDER\n"
+                "If `turnout trial` wrote it, run that trial again with --quantize none."
             )
         log.info("%s It is served unquantised, with the thresholds that were fitted for that.", problem)
     return "none"

@@ -241,5 +241,5 @@ def _describe_trial(trial: _Trial, judged: Sequence[Case]) -> list[str]:
         if fit.ngrams_only:
             lines.append(f"{name} goes by words alone, which did better than a blend.")
         if fit.head.layout.mentions_only:
-            lines.append(f"{name} goes by how its states mention the options, since the encoder added little to that.")
+            lines.append(f"{name} goes by the words and numbers in its states, since the encoder added little to them.")
     return lines

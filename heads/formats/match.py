@@ -123,6 +123,9 @@ def _joined(name: str, description: str | None) -> str:
 
 
 def option_texts(question: Question) -> list[str]:
+    """For the mention scorer. Outcomes that are not options get names that no state mentions."""
+    if not question.has_options:
+        return [f"outcome{number}" for number in range(question.outcome_count)]
     return [option_words(outcome, description) for outcome, description in question.described_outcomes().items()]
 
 

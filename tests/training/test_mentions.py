@@ -127,3 +127,19 @@ def test_the_gradient_that_is_worked_out_by_hand_is_autograds():
     by_hand = np.zeros_like(table)
     by_hand[rows] = slopes
     np.testing.assert_allclose(by_hand, weights.grad.numpy(), atol=1e-5)
+
+
+def claim(seed):
+    rng = random.Random(seed)
+    amount, limit = rng.sample(range(10, 900), 2)
+    state = {"amount": amount, "limit": limit, "note": rng.choice(["the card", "the order"])}
+    questions = {"over": {"type": "noul", "instructions": "late"}}
+    return parse(Case, {"id": seed, "state": state, "questions": questions, "labels": {"over": amount > limit}})
+
+
+def test_a_yes_or_no_that_turns_on_which_number_is_greater_is_learned(encoder, tmp_path):
+    evaluation = train([claim(seed) for seed in range(120)], tmp_path / "claims", recipe(encoder))
+    assert evaluation["slices"]["all"]["ngrams"] < 0.95 < evaluation["slices"]["all"]["accuracy"]
+    with Decider(tmp_path / "claims", dtype="float32") as decider:
+        for new in map(claim, range(1000, 1030)):
+            assert (ask(decider, new)["over"]["noul"] > 0.5) == new.labels["over"]

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from turnout.heads.calibration.guard import Hashes
 from turnout.heads.formats.match import option_texts
+from turnout.heads.matching.amounts import amounts_of_state
 from turnout.heads.matching.mention_scorer import (
     HIDDEN_UNITS,
     OUTPUT_WEIGHTS,
@@ -58,7 +59,7 @@ class _Example:
 def fit_mentions(lessons: Lessons, ngram_rights: Mapping[int, bool], seed: int) -> MentionFit | None:
     """None where it cannot be worth its time. `ngram_rights` says which rows the n-grams answer rightly, held out."""
     rows = lessons.rows
-    if not _may_help(rows) or not ngram_rights or np.mean(list(ngram_rights.values())) >= 1 - LEAST_ERROR:
+    if not _may_help(lessons) or not ngram_rights or np.mean(list(ngram_rights.values())) >= 1 - LEAST_ERROR:
         return None
     if len(rows) > 2 * PROBE_ROWS and not _probe_is_promising(lessons, ngram_rights, seed):
         return None
@@ -74,12 +75,15 @@ def fit_mentions(lessons: Lessons, ngram_rights: Mapping[int, bool], seed: int) 
     return MentionFit(MentionScorer(keys, np.stack(tables, axis=1).astype(np.float16)), held_out, tops)
 
 
-def _may_help(rows: Sequence[Row]) -> bool:
-    """Whether these are choices among options that depend on the state, or the steps of an agent."""
-    rows = [row for row in rows if row.weight and row.truth.shares]
-    if len(rows) < LEAST_ROWS or not rows[0].question.has_options:
+def _may_help(lessons: Lessons) -> bool:
+    """Whether the states have numbers to compare, or the options depend on the state, or these are an agent's steps."""
+    rows = [row for row in lessons.rows if row.weight and row.truth.shares]
+    if len(rows) < LEAST_ROWS or np.mean([row.question.outcome_count for row in rows]) > MOST_OPTIONS:
         return False
-    if np.mean([row.question.outcome_count for row in rows]) > MOST_OPTIONS:
+    sample = lessons.texts[: len(lessons.rows) : len(lessons.rows) // LEAST_ROWS]
+    if np.median([len(amounts_of_state(texts)) for texts in sample]) >= 2:
+        return True
+    if not rows[0].question.has_options:
         return False
     if len(rows) >= LEAST_STEPS_IN_A_GROUP * len({row.group for row in rows}):
         return True
