@@ -15,6 +15,7 @@ from turnout.heads.errors import (
 )
 
 RETRY_HEADERS = ("retry-after", "retry-after-ms", "x-should-retry")
+NO_RECORDING = "This server records nothing. Start it with --record."
 
 
 class Unauthorized(TurnoutError):
@@ -42,7 +43,7 @@ class Disconnected(TurnoutError):
 
 
 class NotFound(TurnoutError):
-    """Feedback names a request that is not in the recording."""
+    """Feedback or the console asks for something that this server does not have, such as a recorded request."""
 
 
 class UpstreamFailed(TurnoutError):

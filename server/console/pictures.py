@@ -1,6 +1,7 @@
 """A request's images for the page to show."""
 
 import sqlite3
+from functools import cache
 from typing import Any
 
 from turnout.heads.errors import TurnoutError
@@ -21,22 +22,27 @@ def with_recorded_images(database: sqlite3.Connection, request: Request, images_
 
 
 def pictures_seen_by(request: Request, question: Question) -> list[dict[str, Any]]:
-    """Small copies of the pixels that a model is given, since a browser may rotate a file otherwise, or not open it."""
-    from turnout.heads.images.decoding import small_copy
-
-    pictures = []
-    for reference, asset in _images_seen_by(request, question):
-        try:
-            url = Asset(small_copy(asset.decode(), MAX_SIDE_PIXELS)).as_data_url()
-            pictures.append({"reference": reference, "url": url})
-        except TurnoutError as error:  # Only the start of a file is checked when it is recorded.
-            pictures.append({"reference": reference, "problem": str(error)})
-    return pictures
+    return [{"reference": name} | _small_picture(asset) for name, asset in _images_seen_by(request, question)]
 
 
 def pictures_for_boxes(request: Request) -> dict[str, list[dict[str, Any]]]:
-    """By the name of each box question."""
-    return {name: pictures_seen_by(request, asked) for name, asked in request.questions.items() if asked.type == "box"}
+    """By the name of each box question. An image is decoded once, however many questions see it."""
+    small_picture = cache(_small_picture)
+    return {
+        name: [{"reference": reference} | small_picture(asset) for reference, asset in _images_seen_by(request, asked)]
+        for name, asked in request.questions.items()
+        if asked.type == "box"
+    }
+
+
+def _small_picture(asset: Asset) -> dict[str, Any]:
+    """A small copy of the pixels that a model is given, since a browser may rotate a file otherwise, or not open it."""
+    from turnout.heads.images.decoding import small_copy
+
+    try:
+        return {"url": Asset(small_copy(asset.decode(), MAX_SIDE_PIXELS)).as_data_url()}
+    except TurnoutError as error:  # Most files are recorded without being decoded, so one may be damaged.
+        return {"problem": str(error)}
 
 
 def files_seen_by(request: Request, question: Question) -> list[dict[str, Any]]:

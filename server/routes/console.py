@@ -20,13 +20,12 @@ from turnout.server.console.overview import overview
 from turnout.server.console.page import FILES, HEADERS, PAGE
 from turnout.server.console.pictures import pictures_for_boxes
 from turnout.server.dialects import TypeSafeCall
-from turnout.server.errors import NotFound
+from turnout.server.errors import NO_RECORDING, NotFound
 from turnout.server.exchange import Exchange
 from turnout.server.intake import body
 from turnout.server.listening.capacity import Intake
 from turnout.server.recording.feedback import Feedback
 
-NO_RECORDING = "This server records nothing. Start it with --record."
 PAST_THE_END = 1 << 62
 
 S = TypeVar("S", bound=Schema)

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 
 from turnout.heads.questions import parse
 from turnout.server.answering.service import Service
-from turnout.server.errors import NotFound
+from turnout.server.errors import NO_RECORDING, NotFound
 from turnout.server.intake import body
 from turnout.server.intake.access import check_key
 from turnout.server.listening.capacity import Intake
@@ -25,6 +25,6 @@ def add_routes(app: FastAPI, service: Service, intake: Intake) -> None:
                 thread, lambda: parse(Feedback, body.decode(upload.raw, request.headers))
             )
         if not service.recorder:
-            raise NotFound("This server records nothing. Start it with --record.")
+            raise NotFound(NO_RECORDING)
         await asyncio.wrap_future(service.recorder.add_feedback(given))
         return json_response({"stored": len(given.labels)})
