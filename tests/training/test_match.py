@@ -239,3 +239,11 @@ def test_a_cross_fitted_threshold_holds_for_the_head_that_learned_from_every_lab
     results = [one_run([ticket(rng, number) for number in range(200)], others, loaded, 0.15) for _ in range(8)]
     assert sum(result.error > 0.15 for result in results) <= 1
     assert 0.25 < np.mean([result.accepted for result in results]) < 0.8
+
+
+def test_cases_whose_states_are_all_empty_give_the_commonest_answer(encoder, tmp_path):
+    cases = [case(number, "", QUESTIONS["billing"], number % 5 > 0) for number in range(30)]
+    cases = [each.model_copy(update={"group": each.id}) for each in cases]
+    train(cases, tmp_path / "empty", recipe(encoder))
+    with Decider(tmp_path / "empty", dtype="float32") as decider:
+        assert ask(decider, cases[0])["q"]["noul"] > 0.5

@@ -35,11 +35,15 @@ LEAST_STEPS_IN_A_GROUP = 3  # On average. Such groups are an agent's episodes.
 LEAST_ERROR = 0.02  # Where the n-grams err less, nothing more is tried.
 PROBE_ROWS, PROBE_SLACK = 800, 0.05
 MIN_GROUPS = 3  # A feature that fewer groups have would only let a network learn those by heart.
+FILLER_KEY = 0  # It always has a row, so that the table is never empty.
 MAX_FEATURES = 100_000  # 33 MB. Past this, the rarest are left out.
-EPOCHS, ROWS_IN_A_STEP, LEAST_STEPS, MOST_STEPS = 20, 32, 200, 8000
+EPOCHS, ROWS_IN_A_STEP, LEAST_STEPS, MOST_STEPS = 30, 32, 300, 8000
 START_SPREAD, DROPOUT = 0.01, 0.2
 # Adagrad's. With less to start from, a feature that was seen twice would get as much weight as a common one.
 RATE, START_SQUARES = 0.07, 0.1
+# A group lasso. A feature that merely goes with a rule in the cases ends with no weight, so the rule also holds where
+# that feature is absent. It is applied once in so many steps, since it touches the whole table.
+SHRINKAGE, STEPS_TO_SHRINK = 0.004, 8
 LEAST_SLOPE = 1e-3  # An option that the loss hardly depends on is left out of a step's gradient.
 
 
@@ -72,7 +76,9 @@ def fit_mentions(lessons: Lessons, ngram_rights: Mapping[int, bool], seed: int) 
     # A row of no fold gets the last network's logits. They are not held out, so nothing may be judged by them.
     held_out = [network_logits(each.features.sums(tables[fold])) for each, fold in zip(examples, folds, strict=True)]
     tops = [row.question.outcomes[int(logits.argmax())] for row, logits in zip(rows, held_out, strict=True)]
-    return MentionFit(MentionScorer(keys, np.stack(tables, axis=1).astype(np.float16)), held_out, tops)
+    weights = np.stack(tables, axis=1).astype(np.float16)
+    is_used = weights.any(axis=(1, 2)) | (keys == FILLER_KEY)
+    return MentionFit(MentionScorer(keys[is_used], weights[is_used]), held_out, tops)
 
 
 def _may_help(lessons: Lessons) -> bool:
@@ -125,21 +131,25 @@ def _recurring_keys(rows: Sequence[Row], features: Sequence[Features]) -> Hashes
         if row.weight:
             by_group[row.group] += [own.of_state, own.of_options]
     once_a_group = [np.unique(np.concatenate(hashes)) for hashes in by_group.values()]
-    filler = np.zeros(MIN_GROUPS, np.uint32)  # So that the table is never empty.
+    filler = np.full(len(by_group) + MIN_GROUPS, FILLER_KEY, np.uint32)
     keys, groups = np.unique(np.concatenate([*once_a_group, filler]), return_counts=True)
     commonest = np.sort(np.argsort(-groups, kind="stable")[:MAX_FEATURES])
     return keys[commonest][groups[commonest] >= MIN_GROUPS]
 
 
 def _fit_network(examples: Sequence[_Example], features: int, random: np.random.Generator) -> Vector:
-    """Its table, [features, 1 + HIDDEN_UNITS]. A step touches only the rows of the features that it meets."""
+    """Its table, [features, 1 + HIDDEN_UNITS]."""
     table = START_SPREAD * random.standard_normal((features, 1 + HIDDEN_UNITS), np.float32)
     squares = np.full(features, START_SQUARES, np.float32)
-    for batch in _batches([example for example in examples if example.truth.any()], random):
+    batches = _batches([example for example in examples if example.truth.any()], random)
+    for step, batch in enumerate(batches, 1):
         rows, slopes = _gradient(table, batch, random)
         squares[rows] += np.square(slopes[:, 1:]).mean(1)
         slopes[:, 0] /= HIDDEN_UNITS**0.5  # So that the plain sum moves no faster than a hidden unit.
         table[rows] -= RATE * slopes / np.sqrt(squares[rows, None])
+        if step % STEPS_TO_SHRINK == 0:
+            lengths = np.sqrt(np.einsum("ij,ij->i", table, table)) + 1e-9
+            table *= np.maximum(1 - STEPS_TO_SHRINK * SHRINKAGE * RATE / np.sqrt(squares) / lengths, 0)[:, None]
     return table
 
 

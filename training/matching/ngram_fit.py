@@ -33,7 +33,8 @@ def fit_ngrams(lessons: Lessons, seed: int) -> NGramFit:
     ngrams = [NGrams.of([words_of(text) for text in texts], lessons.layout.with_letters) for texts in lessons.texts]
     keys, key_numbers = np.unique(np.concatenate([each.keys for each in ngrams]), return_inverse=True)
     starts = np.cumsum([0, *(len(each.keys) for each in ngrams)])
-    groups_with = _groups_with(lessons, csr_array((np.ones(len(key_numbers), np.float32), key_numbers, starts)))
+    shape = len(ngrams), len(keys)
+    groups_with = _groups_with(lessons, csr_array((np.ones(len(key_numbers), np.float32), key_numbers, starts), shape))
     in_all_folds = groups_with.sum(0)
     min_groups = _least_groups(in_all_folds, lessons.targets.shape[1])
 
@@ -43,7 +44,7 @@ def fit_ngrams(lessons: Lessons, seed: int) -> NGramFit:
     rarities = (1 + np.log((1 + group_count) / (1 + counts))).astype(np.float32)
     own_rarities = np.split(rarities[key_numbers], starts[1:-1])
     values = [each.values(own) for each, own in zip(ngrams, own_rarities, strict=True)]
-    matrix = csr_array((np.concatenate(values), key_numbers, starts), shape=(len(ngrams), len(keys)))
+    matrix = csr_array((np.concatenate(values), key_numbers, starts), shape)
 
     blocks = keys >> BLOCK_SHIFT
     block_weights, penalty = _tune_blocks(lessons, matrix, blocks, seed)
