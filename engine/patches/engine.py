@@ -81,7 +81,8 @@ class PatchesEngine(PassLoop[StartedPass]):
             if not all(each.isfinite().all() for each in computed):
                 raise NotFinite(NOT_FINITE)
         except Exception as error:
-            self._to_run_alone += started.jobs if len(started.jobs) > 1 else []
+            if len(started.jobs) > 1:
+                self._to_run_alone += started.jobs
             self._fail_if_alone(started.jobs, error)
             return
         self._record_success(started_at=started.started_at, tokens=sum(map(len, computed)), cached_tokens=0)

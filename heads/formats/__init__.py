@@ -1,1 +1,1 @@
-"""How a request becomes segments and logits: our own two formats, and what they share with the published ones."""
+"""How a request becomes segments and logits: our own formats, and what they share with the published ones."""

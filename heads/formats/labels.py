@@ -74,10 +74,13 @@ class LabelsFormat(RowsFormat):
         opening = self._opening
         if images.shared_passage:
             opening = Segment(join(self._opening_for_images, images.shared_passage))
-        state = opening if images.state == "" else self._state(images.state, opening)
+        state = self._state(images.state, opening)
         for question in request.questions.values():
             own_images, reworded = images.for_question(question)
-            readout = self._readout(reworded, Segment(own_images, state) if own_images else state)
+            # Beside an image, an empty state adds no tokens. A question that sees no image keeps the prompt for text.
+            sees_images = opening.sees_images or bool(own_images)
+            trunk = opening if sees_images and images.state == "" else state
+            readout = self._readout(reworded, Segment(own_images, trunk) if own_images else trunk)
             yield replace(readout, question=question)
 
     def _state(self, state: Content, opening: Segment) -> Segment:

@@ -32,11 +32,14 @@ class SimilarityFormat:
         self._option_windows = cached(remembered, lock=threading.Lock())(lambda text: texts.segments(text, "document"))
 
     def render(self, state: Content, readouts: Mapping[str, Readout]) -> "Comparison | None":
-        """`readouts` is the chat model's, by question. None if none of them is of a long list."""
+        """`readouts` is the chat model's, by question. None if none of them is of a long list.
+
+        A question that sees an image is left out, since the encoder would vote on the words beside it alone.
+        """
         options_by_question = {
             name: [self._option_windows(text) for text in _option_texts(readout.question)]
             for name, readout in readouts.items()
-            if isinstance(readout, LongListReadout)
+            if isinstance(readout, LongListReadout) and not readout.segments[0].sees_images
         }
         if not options_by_question:
             return None

@@ -29,7 +29,9 @@ from turnout.engine.tree.pools import Pools
 from turnout.engine.tree.runner import PortableRunner
 from turnout.engine.tree.setup import swap_modules
 from turnout.heads.errors import BadRequest, LoadError, NotFinite, OutOfMemory, TooManyTokens
+from turnout.heads.formats.encoder_texts import EncoderSettings, EncoderTexts
 from turnout.heads.formats.format import render
+from turnout.heads.formats.similarity import SimilarityFormat
 from turnout.heads.questions import Request, parse
 from turnout.heads.segments import Segment, every_position, join, last
 
@@ -308,6 +310,26 @@ def test_a_long_list_does_not_push_the_image_out_of_the_prompt(qwen):
     questions = {"q": {"type": "choice", "criteria": dict.fromkeys(f"team {number}" for number in range(30))}}
     one, other = (decide(qwen, questions=questions, images=[picture(seed)])["q"] for seed in range(2))
     assert one["probabilities"] != pytest.approx(other["probabilities"], abs=1e-4)
+
+
+@pytest.mark.parametrize("options", [2, 30])
+def test_a_question_that_sees_no_image_is_not_swayed_by_anothers_image(qwen, options):
+    text = {"type": "choice", "criteria": dict.fromkeys(f"team {number}" for number in range(options))}
+    with_image = {"type": "noul", "instructions": "Is @a late?"}
+    alone = qwen.decide("", {"text": text})
+    together = qwen.decide("", {"text": text, "other": with_image}, assets={"@a": picture(0)})
+    expected = alone["answers"]["text"]["probabilities"]
+    assert together["answers"]["text"]["probabilities"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_list_encoder_has_no_say_in_a_question_about_an_image(qwen):
+    served = qwen.default
+    similarity = SimilarityFormat(EncoderTexts(served.format.vocabulary, EncoderSettings(window=64)))
+    text = {"type": "choice", "criteria": dict.fromkeys(f"team {number}" for number in range(30))}
+    questions = {"text": text, "image": text | {"instructions": "Which team is in @a?"}}
+    request = parse(Request, {"state": "team 3", "questions": questions, "assets": {"@a": picture(0)}})
+    readouts = dict(zip(questions, render(served.format, request, 9999)[0], strict=True))
+    assert list(similarity.render(request.state, readouts).options_by_question) == ["text"]
 
 
 def test_text_is_answered_as_without_the_tower(qwen, vision_folder_of):
