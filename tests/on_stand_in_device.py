@@ -17,6 +17,7 @@ from turnout.engine.batching.passes import Pass
 from turnout.engine.encoder.setup import start_encoder
 from turnout.engine.interface import Variant
 from turnout.engine.models import towers, weights
+from turnout.engine.patches.tower import VIEWS_AT_ONCE
 from turnout.engine.settings import Settings
 from turnout.engine.tree import tiles
 from turnout.engine.tree.backbone import Backbone
@@ -27,7 +28,7 @@ from turnout.engine.tree.runner import PortableRunner
 from turnout.heads.bases.base import BaseCheckpoint
 from turnout.heads.bases.files import locate
 from turnout.heads.cases import Case
-from turnout.heads.questions import Request, parse
+from turnout.heads.questions import Edges, Request, parse
 from turnout.training.fitting import recipe
 from turnout.training.train import train
 
@@ -42,13 +43,21 @@ QUESTIONS = {
 @pytest.fixture(autouse=True)
 def as_the_gpu(monkeypatch):
     """The stand-in gets what a GPU gets by name. safetensors cannot load straight onto it."""
-    load_base = weights.load_base
+    load_base, load_stock_modules = weights.load_base, towers.load_stock_modules
     monkeypatch.setitem(tiles.TILE_ROWS, NAME, tiles.TILE_ROWS["cuda"])
     monkeypatch.setitem(recipe.WORK_BUDGET, NAME, recipe.WORK_BUDGET["cuda"])
     monkeypatch.setattr(weights, "choose_device", lambda name: torch.device("cpu") if name == "cpu" else DEVICE)
     monkeypatch.setattr(
         weights, "load_base", lambda base, device, dtype: load_base(base, torch.device("cpu"), dtype).to(device)
     )
+    monkeypatch.setattr(
+        towers,
+        "load_stock_modules",
+        lambda files, device, dtype: {
+            name: module.to(device) for name, module in load_stock_modules(files, torch.device("cpu"), dtype).items()
+        },
+    )
+    monkeypatch.setitem(VIEWS_AT_ONCE, NAME, VIEWS_AT_ONCE["cuda"])
     monkeypatch.setattr("turnout.engine.tree.setup.CpuRunner", PortableRunner)
 
 
@@ -88,15 +97,7 @@ def test_the_portable_path_serves_cached_and_uncached(kind):
 
 
 @pytest.mark.parametrize("kind", ["qwen", "smolvlm"])
-def test_images_are_answered_as_on_the_cpu(vision_folder_of, kind, monkeypatch):
-    load = towers.load_stock_modules
-    monkeypatch.setattr(
-        towers,
-        "load_stock_modules",
-        lambda files, device, dtype: {
-            name: module.to(device) for name, module in load(files, torch.device("cpu"), dtype).items()
-        },
-    )
+def test_images_are_answered_as_on_the_cpu(vision_folder_of, kind):
     request = parse(Request, {"state": "the order", "questions": QUESTIONS, "images": [tiny_vision.picture(0)]})
     answers = []
     for device in ("auto", "cpu"):
@@ -149,3 +150,22 @@ def train_and_serve(base: Path, output: Path, **options):
 @pytest.mark.parametrize(("kind", "head"), [("hybrid", "labels"), ("dense", "set")])
 def test_a_decider_trains_and_then_answers_as_on_the_cpu(folder_of, tmp_path, kind, head):
     train_and_serve(folder_of(kind), tmp_path / "decider", head=head)
+
+
+def test_a_decider_trains_on_images_and_then_answers_as_on_the_cpu(vision_folder_of, tmp_path):
+    questions = {"team": QUESTIONS["team"], "where": {"type": "box", "instructions": "the order"}}
+    cases = []
+    for number in range(30):
+        box = Edges(top=0.1, bottom=0.5, left=number % 3 / 4, right=number % 3 / 4 + 0.3)
+        labels = {"team": TEAMS[number % 3], "where": box.as_json()}
+        fields = {"id": number, "state": "the order", "questions": questions, "labels": labels}
+        cases.append(parse(Case, fields | {"images": [tiny_vision.picture(number)]}))
+    base = str(vision_folder_of("qwen"))
+    train(cases, tmp_path / "decider", recipe.Recipe(base=base, dtype="float32", epochs=1, image_size=64))
+    answers = []
+    for device in ("auto", "cpu"):
+        with Decider(tmp_path / "decider", device=device, dtype="float32") as decider:
+            assert isinstance(decider.engine.tower.tower.scale, DeviceTensor) == (device == "auto")
+            answers.append(decider.decide("the order", questions, images=[tiny_vision.picture(99)])["answers"])
+    assert answers[0]["team"]["probabilities"] == pytest.approx(answers[1]["team"]["probabilities"], abs=1e-3)
+    assert answers[0]["where"]["box"] == pytest.approx(answers[1]["where"]["box"], abs=1e-3)
