@@ -22,7 +22,7 @@ from turnout.training.fitting.batches import in_passes
 from turnout.training.fitting.learner import Learner
 from turnout.training.fitting.losses import Target, Targets, answer_loss, none_loss
 from turnout.training.fitting.recipe import LETTERS
-from turnout.training.fitting.rendered import RenderedCases
+from turnout.training.fitting.rendered import RenderedCases, as_asked
 from turnout.training.fitting.trainable import TrainableLanguageModel, mixed_precision
 
 REMOVED_SHARE = 0.1  # The share of choices that lose their right option in training, to teach "none of these".
@@ -89,14 +89,15 @@ class LabelsLearner(Learner):
         readouts: list[Readout] = []
         wanted: list[Target] = []
         for case in cases:
-            questions = {}
-            for name, truth in truths(case).items():
+            questions, labelled = dict(as_asked(case, self.format).questions), truths(case)
+            for name, truth in labelled.items():
                 question = case.questions[name]
                 if step is not None:
                     question, truth = self._vary(question, truth, step)
                 questions[name] = question
                 wanted.append(Target.of(question, truth, case.weight))
-            readouts += self.format.render(Request.model_construct(state=case.state, questions=questions))
+            rendered = self.format.render(Request.model_construct(state=case.state, questions=questions))
+            readouts += [readout for name, readout in zip(questions, rendered, strict=True) if name in labelled]
 
         # A row has a logit for each outcome. A choice's row ends with one more, for "none of these".
         rows = self._logits(readouts)

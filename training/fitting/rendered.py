@@ -22,8 +22,10 @@ class RenderedCases:
         self._rows_by_case: list[range] = []
         for case in cases:
             first_row = len(self.targets)
-            self.readouts += render_case(labelled_part(case), format, vocabulary)
+            asked = as_asked(case, format)
+            readouts = dict(zip(asked.questions, render_case(asked, format, vocabulary), strict=True))
             for name, truth in truths(case).items():
+                self.readouts.append(readouts[name])
                 self.targets.append(Target.of(case.questions[name], truth, case.weight))
             self._rows_by_case.append(range(first_row, len(self.targets)))
         self.packs = make_packs(cases, [self.segments_of(rows) for rows in self._rows_by_case])
@@ -33,6 +35,11 @@ class RenderedCases:
 
     def rows_of(self, cases: Sequence[int]) -> list[int]:
         return [row for case in cases for row in self._rows_by_case[case]]
+
+
+def as_asked(case: Case, format: Renderer) -> Case:
+    """Questions with no label are left out, unless they sway the others. Then the prompt must be a live request's."""
+    return case if format.questions_interact else labelled_part(case)
 
 
 def render_case(case: Case, format: Renderer, vocabulary: Vocabulary) -> list[Readout]:
