@@ -26,7 +26,8 @@ def assert_same_answers(decider, model, cases, answers_then):
     answers_now = [decision.answers for decision in decider.outcomes(read_cases(cases), model)]
     for now, then in zip(answers_now, answers_then, strict=True):
         for name, answer in then.items():
-            for field in answer.keys() & {"probabilities", "noul", "x_none", "x_accept"}:
+            of_a_box = {"box", "confidence"} if "box" in answer else set()
+            for field in answer.keys() & {"probabilities", "noul", "x_none", "x_accept", *of_a_box}:
                 assert now[name][field] == pytest.approx(answer[field], abs=1e-4), (name, field)
 
 
@@ -92,3 +93,12 @@ def test_the_deciders_of_0_3_0_and_0_4_0(stored, version):
     with Decider(stored / version / "trained", **ON_CPU) as decider:
         answers = json.loads((stored / version / "answers.json").read_text())
         assert_same_answers(decider, "trained", stored / version / "cases.jsonl", answers)
+
+
+@pytest.mark.parametrize("name", ["patches", "mentions"])
+def test_the_deciders_of_0_5_0(stored, name):
+    """The first places boxes and sorts images. The second goes by mentions alone, under a trial's joint thresholds."""
+    folder = stored / "v5"
+    with Decider(folder / name, **ON_CPU) as decider:
+        answers = json.loads((folder / "answers.json").read_text())[name]
+        assert_same_answers(decider, name, folder / f"{name}.jsonl", answers)
