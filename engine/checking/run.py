@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from turnout.engine import Decider
-from turnout.engine.checking import answers, encoders, images
+from turnout.engine.checking import answers, encoders, images, patch_tower
 from turnout.engine.checking.comparing import compare_backward, compare_forward, measure_limits
 from turnout.engine.checking.machine import machine_facts
 from turnout.engine.checking.plain import PlainModel, PlainPath
@@ -71,9 +71,9 @@ def _check_engine(report: Report, model: str | None, settings: dict[str, Any]) -
         report.facts["Model"] = served.description + (f"; revision {revision[:7]}" if revision else "")
         report.facts["Engine"] = ", ".join([*facts.values(), *quantised])
         if served.checkpoint.head == "patches":
-            detail = "It loads and encodes an image. The other steps need the language model, which it does not run."
-            advice = f"To hold its tower to stock transformers, run: turnout check {served.checkpoint.base.source.name}"
-            report.findings += [answers.judge_calibration(served), Finding("Tower", Status.UNPROVEN, detail, advice)]
+            report.findings.append(answers.judge_calibration(served))
+            with _step(report, patch_tower.FINDING, "Comparing the vision tower with stock transformers"):
+                report.findings.append(patch_tower.compare_patches(served))
             return None
         encoder = served.checkpoint.base.encoder
         if kernels := encoders.judge_layers(served) if encoder else _judge_kernels(served):

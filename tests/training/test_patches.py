@@ -14,6 +14,8 @@ from PIL import Image, ImageDraw
 from running import serving
 
 from turnout.engine import Decider
+from turnout.engine.checking.report import Status
+from turnout.engine.checking.run import check
 from turnout.engine.patches.tower import PatchTower
 from turnout.heads.cases import Case
 from turnout.heads.checkpoint.recognise import recognise
@@ -116,6 +118,18 @@ def test_patches_are_stock_transformers_hidden_states_in_the_images_own_order(vi
         states = stock.vision_model(tiles, output_hidden_states=True).hidden_states
         places = [(r // 8 * along // 8 + c // 8) * 64 + r % 8 * 8 + c % 8 for r in range(along) for c in range(along)]
     torch.testing.assert_close(ours.flatten(0, 1), states[1].flatten(0, -2)[places], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["qwen", "smolvlm"])
+def test_check_holds_the_tower_to_stock_transformers(trained, stored, family, monkeypatch):
+    def status_of_tower():
+        report = check(str(trained[0] if family == "qwen" else stored / "v5/patches"), **PLAIN)
+        return next(finding.status for finding in report.findings if finding.name == "Tower")
+
+    assert status_of_tower() is Status.PASSED
+    joined = SquareImages.joined
+    monkeypatch.setattr(SquareImages, "joined", lambda *arguments: joined(*arguments).transpose(0, 1))
+    assert status_of_tower() is Status.FAILED
 
 
 def test_every_type_is_learned_far_beyond_its_baselines(trained):
