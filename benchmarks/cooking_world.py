@@ -28,10 +28,10 @@ TEST_SEEDS = 20_000
 SLIPS = 0.2
 
 
-def headline(folder: Path, first_seed: int) -> None:
+def headline(folder: Path, first_seed: int, slips: float) -> None:
     """Trains on 300 games, chooses thresholds on three rooms, and measures them on new games and on six rooms."""
     decider, gated = folder / "decider", folder / "gated"
-    cases = played(folder / "expert.jsonl", range(300))
+    cases = played(folder / "cases.jsonl", range(300), slips=slips)
     started = time.perf_counter()
     train(cases, decider, Recipe(), overwrite=True)
     print(f"Trained on {len(cases):,} cases in {time.perf_counter() - started:.0f} s.")
@@ -41,7 +41,7 @@ def headline(folder: Path, first_seed: int) -> None:
         print(*as_lines(trial(task, gated, some, as_is=True)), sep="\n", flush=True)
 
 
-def recipes(folder: Path, first_seed: int) -> None:
+def recipes(folder: Path, first_seed: int, slips: float) -> None:
     """Three ways to get as many cases as 100 expert games give. Each repeat plays other training games."""
     after_errors = played(folder / "test.jsonl", range(first_seed + 500, first_seed + 600), slips=SLIPS)
     after_errors = [case for case in after_errors if is_post_error(case)]
@@ -53,7 +53,7 @@ def recipes(folder: Path, first_seed: int) -> None:
         train(start, folder / "start", Recipe(), overwrite=True)
         others = {
             "Expert games": expert[len(start) :],
-            "Planted slips": played(folder / "slips.jsonl", seeds[33:], slips=SLIPS),
+            "Planted slips": played(folder / "slips.jsonl", seeds[33:], slips=slips),
             "The decider's own mistakes": played(folder / "own.jsonl", seeds[33:], model=folder / "start"),
         }
         for name, more in others.items():
@@ -92,9 +92,10 @@ def main() -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("--output", type=Path, required=True, help="a folder for the cases and deciders")
     parser.add_argument("--first-seed", type=int, default=TEST_SEEDS, help="10000 for the game's development seeds")
+    parser.add_argument("--slips", type=float, default=SLIPS, help="the share of training steps that get a slip")
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
-    parts[args.part](args.output, args.first_seed)
+    parts[args.part](args.output, args.first_seed, args.slips)
 
 
 if __name__ == "__main__":
