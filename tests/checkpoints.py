@@ -165,7 +165,7 @@ def jeva(folder, layout, **settings):
     } | {"tau_dec.raw": (), "tau_cov.raw": (), "coverage_bias": ()}
     shapes |= {"final_norm.weight": (16,)} if settings.get("decision_final_norm") else {}
     head = {name: {"weight": 0.3 * torch.randn(16, WIDTH)} for name in ("context_proj", "option_proj")}
-    core = {name: 0.4 * torch.randn(shape) for name, shape in shapes.items()}
+    core = {name: 0.3 * torch.randn(shape) for name, shape in shapes.items()}
     torch.save(head | {"decision_arch": "matrix_stack", "core": core}, folder / "head.pt")
     return whole
 
